@@ -1,0 +1,71 @@
+"""The table of models, and preparing one in the cache."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from benchmarks.cache import ModelFolder
+from benchmarks.files import atomic
+from benchmarks.models import classifiers, decisions, minilm, ocr
+from benchmarks.models.photos import Photos
+from benchmarks.models.yolo import preparation as yolo
+
+PHOTOS_STAMP = "photos.txt"
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    name: str
+    # Fills an empty folder. Takes the photos as well, if `needs_photos`.
+    build: Callable[..., None]
+    decision: decisions.Decision[Any]
+    needs_photos: bool = False
+    is_transformer: bool = False
+    other_shape: str | None = None
+
+
+BENCHMARKS = {
+    benchmark.name: benchmark
+    for benchmark in (
+        Benchmark("resnet18", classifiers.prepare_resnet18, decisions.TOP_CLASS, needs_photos=True),
+        Benchmark("resnet50", classifiers.prepare_resnet50, decisions.TOP_CLASS, needs_photos=True),
+        Benchmark(
+            "vit",
+            classifiers.prepare_vit,
+            decisions.TOP_CLASS,
+            needs_photos=True,
+            is_transformer=True,
+        ),
+        Benchmark(
+            "minilm",
+            minilm.prepare,
+            decisions.NEAREST_SENTENCE,
+            is_transformer=True,
+            other_shape=minilm.OTHER_SHAPE,
+        ),
+        Benchmark("ocr-det", ocr.prepare_detector, decisions.TEXT_MASK),
+        Benchmark("ocr-rec", ocr.prepare_recognizer, decisions.DECODED_LINE),
+        Benchmark("yolo", yolo.prepare, decisions.DETECTED_OBJECT),
+    )
+}
+
+
+def prepare(benchmark: Benchmark, cache: Path, photos: Photos | None) -> ModelFolder:
+    """Builds the model's folder, unless it is there already and was made from these photos."""
+    folder = ModelFolder(cache / benchmark.name)
+    photos = photos if benchmark.needs_photos else None
+    stamp = folder.root / PHOTOS_STAMP
+    same_photos = not photos or (stamp.exists() and stamp.read_text() == photos.fingerprint())
+    if folder.float_model.exists() and same_photos:
+        return folder
+
+    print(f"{benchmark.name}: preparing the model and its samples", flush=True)
+    with atomic(folder.root) as partial:
+        partial.mkdir()
+        if photos:
+            benchmark.build(ModelFolder(partial), photos)
+            (partial / PHOTOS_STAMP).write_text(photos.fingerprint())
+        else:
+            benchmark.build(ModelFolder(partial))
+    return folder

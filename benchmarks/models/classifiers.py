@@ -1,0 +1,72 @@
+"""ResNet-18, ResNet-50 and ViT-B/16 on ImageNet photos."""
+
+import subprocess
+import sys
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.cache import Feed, ModelFolder
+from benchmarks.errors import BenchmarkError
+from benchmarks.files import write_json
+from benchmarks.models.photos import CROP, Photos, central_crop
+
+RESNET18_BUILDER = Path(__file__).parents[2] / "samples" / "resnet" / "build_model.py"
+EXPORTED_INPUT = "pixel_values"
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    input_name: str
+    rgb_mean: tuple[float, float, float] = (0.485, 0.456, 0.406)
+    rgb_deviation: tuple[float, float, float] = (0.229, 0.224, 0.225)
+    bgr: bool = False
+
+    def feed(self, photo: Path) -> Feed:
+        planes = ((central_crop(photo) - self.rgb_mean) / self.rgb_deviation).transpose(2, 0, 1)
+        return {self.input_name: (planes[::-1] if self.bgr else planes)[None].astype(np.float32)}
+
+
+def prepare_resnet18(folder: ModelFolder, photos: Photos) -> None:
+    command = [sys.executable, str(RESNET18_BUILDER), str(folder.float_model)]
+    if subprocess.run(command, stdout=subprocess.DEVNULL, check=False).returncode:
+        raise BenchmarkError(f"{RESNET18_BUILDER} failed; its message is above.")
+    _write_samples(folder, photos, Preprocessing("data", bgr=True))
+
+
+def prepare_resnet50(folder: ModelFolder, photos: Photos) -> None:
+    _export("microsoft/resnet-50", folder.float_model)
+    _write_samples(folder, photos, Preprocessing(EXPORTED_INPUT))
+
+
+def prepare_vit(folder: ModelFolder, photos: Photos) -> None:
+    _export("google/vit-base-patch16-224", folder.float_model)
+    _write_samples(folder, photos, Preprocessing(EXPORTED_INPUT, (0.5, 0.5, 0.5), (0.5, 0.5, 0.5)))
+
+
+def _write_samples(folder: ModelFolder, photos: Photos, preprocessing: Preprocessing) -> None:
+    folder.calibration.write(map(preprocessing.feed, photos.calibration))
+    folder.evaluation.write(map(preprocessing.feed, photos.evaluation))
+    write_json(folder.labels_file, photos.labels)
+
+
+def _export(repository: str, destination: Path) -> None:
+    # Imported here: they take seconds to load, and a run from the cache needs neither.
+    import torch
+
+    from transformers import AutoModelForImageClassification
+
+    model = AutoModelForImageClassification.from_pretrained(repository, attn_implementation="eager")
+    with warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(
+            model.eval(),
+            (torch.zeros(1, 3, CROP, CROP),),
+            str(destination),
+            input_names=[EXPORTED_INPUT],
+            output_names=["logits"],
+            dynamic_axes={EXPORTED_INPUT: {0: "batch"}, "logits": {0: "batch"}},
+            opset_version=17,
+            dynamo=False,
+        )

@@ -1,0 +1,33 @@
+"""Runs a model as a user would: in stock onnxruntime, here on one thread."""
+
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+
+from benchmarks.cache import Feed
+from benchmarks.errors import BenchmarkError
+
+FATAL_ONLY = 4
+
+
+class Model:
+    """`run` may be called from several threads at once."""
+
+    def __init__(self, path: Path) -> None:
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = 1
+        options.log_severity_level = FATAL_ONLY
+        try:
+            self._session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+        except Exception as error:  # onnxruntime's exceptions share no narrower base
+            raise BenchmarkError(f"{path.name} does not load: {error}") from error
+        self._file_name = path.name
+        self._first_output = self._session.get_outputs()[0].name
+
+    def run(self, feed: Feed) -> np.ndarray:
+        """The first output."""
+        try:
+            return self._session.run([self._first_output], feed)[0]
+        except Exception as error:
+            raise BenchmarkError(f"{self._file_name} does not run: {error}") from error
