@@ -1,0 +1,3 @@
+from quantline.cli import main
+
+main()

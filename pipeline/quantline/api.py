@@ -1,0 +1,104 @@
+"""The jobs, as functions. The command line is a thin layer over these."""
+
+import os
+import tempfile
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from quantline.config.load import config_from_options, load_config
+from quantline.config.schema import Config
+from quantline.errors import QuantlineError
+from quantline.progress import Progress
+from quantline.report.schema import Report
+from quantline.stages.files import OutputFiles
+from quantline.stages.job import Job
+from quantline.stages.runner import run_stages
+
+
+@dataclass(frozen=True)
+class Result:
+    """What a conversion made. What `until` stopped short of is None."""
+
+    model_path: Path | None
+    report_path: Path | None
+    report: Report | None
+    warnings: tuple[str, ...]
+
+    @property
+    def verdict(self) -> str | None:
+        return self.report.verdict if self.report else None
+
+    @property
+    def ok(self) -> bool:
+        """False if the verdict is `broken` or a limit in the config was missed."""
+        return not self.report or (self.verdict != "broken" and not self.report.missed_limits)
+
+
+def convert(
+    config: str | os.PathLike[str],
+    *,
+    overrides: Iterable[str] = (),
+    until: str = "report",
+    force: bool = False,
+) -> Result:
+    """Convert the model that a YAML file describes.
+
+    `overrides` are `section.key=value` strings, `until` names the last stage to run, and `force`
+    ignores cached stages. Bad input raises `QuantlineError`.
+    """
+    return convert_config(Path(config), overrides, until, force, Progress())
+
+
+def convert_config(
+    path: Path, overrides: Iterable[str], until: str, force: bool, progress: Progress
+) -> Result:
+    config, warnings = load_config(path, overrides)
+    return _result(run_stages(config, warnings, _files(config), progress, until, force))
+
+
+def check_config(path: Path, overrides: Iterable[str], progress: Progress) -> list[str]:
+    """Validate the config, the model and the samples, writing nothing. Returns the warnings."""
+    config, warnings = load_config(path, overrides)
+    if config.preprocess_parameters.src_dir:
+        config = config.reading_images_directly()
+    return run_stages(config, warnings, _files(config), progress, "preprocess").warnings
+
+
+def write_samples(
+    path: Path, overrides: Iterable[str], force: bool, progress: Progress
+) -> list[str]:
+    config, warnings = load_config(path, overrides)
+    if not config.preprocess_parameters.src_dir:
+        message = "missing, so there is nothing to write. Add the folder of images to read."
+        raise QuantlineError(config.about("src_dir", message))
+    return run_stages(config, warnings, _files(config), progress, "preprocess", force).warnings
+
+
+def convert_options(options: Mapping[str, object], output: Path, progress: Progress) -> Result:
+    """Convert from flat config keys, keeping only the model, its plan and its report."""
+    config, warnings = config_from_options(options)
+    beside = OutputFiles.under(output.absolute().parent, output.stem)
+    with tempfile.TemporaryDirectory() as scratch:
+        files = replace(
+            OutputFiles.under(Path(scratch), "model"),
+            quantized=output.absolute(),
+            plan=beside.plan,
+            report=beside.report,
+        )
+        return _result(run_stages(config, warnings, files, progress))
+
+
+def _files(config: Config) -> OutputFiles:
+    settings = config.model_parameters
+    return OutputFiles.under(settings.working_dir, settings.output_model_file_prefix)
+
+
+def _result(job: Job) -> Result:
+    has_model = any(stage.name == "quantize" for stage in job.times)
+    return Result(
+        model_path=job.files.quantized if has_model else None,
+        report_path=job.files.report if job.report else None,
+        report=job.report,
+        warnings=tuple(job.warnings),
+    )

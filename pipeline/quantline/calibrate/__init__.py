@@ -1,0 +1,1 @@
+"""Streaming statistics, and the methods that turn them into ranges."""

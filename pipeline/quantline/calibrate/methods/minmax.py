@@ -1,0 +1,8 @@
+"""The smallest and largest value seen."""
+
+from quantline.calibrate.methods.base import Range, RangeOptions
+from quantline.calibrate.statistics import TensorStatistics
+
+
+def minmax_range(statistics: TensorStatistics, options: RangeOptions) -> Range:
+    return statistics.low, statistics.high

@@ -1,0 +1,99 @@
+"""What calibration keeps of a tensor: a summary of fixed size that merges in any order."""
+
+import math
+from dataclasses import dataclass, replace
+from fractions import Fraction
+
+import numpy as np
+
+from quantline.calibrate.histogram import Histogram
+from quantline.signature import Array
+
+_HISTOGRAM_VALUES = 1 << 16  # a sample; the extremes and the channel figures use all values
+
+
+@dataclass(frozen=True)
+class Channels:
+    low: Array
+    high: Array
+    total: Array
+    count: int
+
+    @property
+    def mean(self) -> Array:
+        return self.total / self.count
+
+    def __add__(self, other: "Channels") -> "Channels":
+        return Channels(
+            np.minimum(self.low, other.low),
+            np.maximum(self.high, other.high),
+            self.total + other.total,
+            self.count + other.count,
+        )
+
+
+@dataclass(frozen=True)
+class TensorStatistics:
+    low: float
+    high: float
+    samples: int  # that had a finite value
+    low_total: Fraction  # of each sample's extreme; exact, so that order cannot matter
+    high_total: Fraction
+    histogram: Histogram
+    channels: Channels | None
+    not_finite: bool
+
+    def __add__(self, other: "TensorStatistics") -> "TensorStatistics":
+        channels = self.channels or other.channels
+        if self.channels and other.channels:
+            channels = self.channels + other.channels
+        return TensorStatistics(
+            min(self.low, other.low),
+            max(self.high, other.high),
+            self.samples + other.samples,
+            self.low_total + other.low_total,
+            self.high_total + other.high_total,
+            self.histogram + other.histogram,
+            channels,
+            self.not_finite or other.not_finite,
+        )
+
+    def bins(self) -> tuple[Array, Array, Array]:
+        return self.histogram.bins(self.low, self.high)
+
+
+Statistics = dict[str, TensorStatistics]
+
+
+def summarize(tensor: Array, channel_axis: int | None = None) -> TensorStatistics:
+    """The statistics of one sample. NaN and infinities are left out, and flagged."""
+    values = np.asarray(tensor, np.float32).reshape(-1)
+    if not values.size:
+        zero = Fraction(0)
+        return TensorStatistics(
+            math.inf, -math.inf, 0, zero, zero, Histogram.of(values), None, False
+        )
+    channels = None if channel_axis is None else _by_channel(tensor, channel_axis)
+    low = float((channels.low if channels else values).min())
+    high = float((channels.high if channels else values).max())
+    if not (math.isfinite(low) and math.isfinite(high)):
+        return replace(summarize(values[np.isfinite(values)]), not_finite=True)
+    stride = _stride(values.size)
+    histogram = Histogram.of(values[::stride], stride)
+    return TensorStatistics(low, high, 1, Fraction(low), Fraction(high), histogram, channels, False)
+
+
+def _by_channel(tensor: Array, axis: int) -> Channels:
+    size = tensor.shape[axis]
+    cube = tensor.reshape(math.prod(tensor.shape[:axis]), size, -1)
+    with np.errstate(invalid="ignore", over="ignore"):
+        total = cube.sum(axis=(0, 2)).astype(np.float64)
+    return Channels(cube.min(axis=(0, 2)), cube.max(axis=(0, 2)), total, tensor.size // size)
+
+
+def _stride(size: int) -> int:
+    """Sharing no factor with the size, it visits all rows, columns and channels alike."""
+    stride = -(-size // _HISTOGRAM_VALUES)
+    while math.gcd(stride, size) > 1:
+        stride += 1
+    return stride

@@ -1,0 +1,60 @@
+"""Statistics in an .npz file: a JSON header, and arrays named `<tensor's position>.<field>`."""
+
+import json
+from fractions import Fraction
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from quantline.calibrate.histogram import Histogram
+from quantline.calibrate.statistics import Channels, Statistics, TensorStatistics
+from quantline.files import replacing
+
+FORMAT_VERSION = 1
+
+
+def save_statistics(statistics: Statistics, path: Path) -> None:
+    entries = []
+    arrays: dict[str, Any] = {}
+    for position, (name, item) in enumerate(statistics.items()):
+        entries.append(
+            {
+                "name": name,
+                "low": item.low,
+                "high": item.high,
+                "samples": item.samples,
+                "low_total": str(item.low_total),
+                "high_total": str(item.high_total),
+                "not_finite": item.not_finite,
+                "channel_count": item.channels.count if item.channels else 0,
+            }
+        )
+        arrays[f"{position}.histogram"] = np.stack([item.histogram.keys, item.histogram.counts])
+        if channels := item.channels:
+            arrays[f"{position}.channels"] = np.stack([channels.low, channels.high, channels.total])
+    header = json.dumps({"format_version": FORMAT_VERSION, "tensors": entries})
+    with replacing(path) as temporary, temporary.open("wb") as stream:
+        np.savez(stream, header=np.frombuffer(header.encode(), np.uint8), **arrays)
+
+
+def load_statistics(path: Path) -> Statistics:
+    statistics = {}
+    with np.load(path) as arrays:
+        for position, entry in enumerate(json.loads(arrays["header"].tobytes())["tensors"]):
+            keys, counts = arrays[f"{position}.histogram"]
+            channels = None
+            if entry["channel_count"]:
+                low, high, total = arrays[f"{position}.channels"]
+                channels = Channels(low, high, total, entry["channel_count"])
+            statistics[entry["name"]] = TensorStatistics(
+                entry["low"],
+                entry["high"],
+                entry["samples"],
+                Fraction(entry["low_total"]),
+                Fraction(entry["high_total"]),
+                Histogram(keys.astype(np.uint16), counts),
+                channels,
+                entry["not_finite"],
+            )
+    return statistics

@@ -1,0 +1,81 @@
+"""The `transformers` list: names and parameters, checked and turned into objects."""
+
+import inspect
+from typing import Any, Literal, get_origin, get_type_hints
+
+from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
+
+from quantline.errors import did_you_mean
+from quantline_transformers.base import REGISTRY, Transformer
+
+
+class Step(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    name: str
+    parameters: dict[str, Any] = {}
+
+    def build(self) -> Transformer:
+        return REGISTRY[self.name](**self.parameters)
+
+
+def parse_chain(value: object) -> list[Step]:
+    if not isinstance(value, list | tuple):
+        raise ValueError("this must be a list, with one `- Name: {parameter: value}` a line.")
+    steps, problems = [], []
+    for position, item in enumerate(value, 1):
+        try:
+            steps.append(_parse_step(item))
+        except ValueError as error:
+            problems.append(f"item {position}: {error}")
+    if problems:
+        raise ValueError("\n".join(problems))
+    return steps
+
+
+def _parse_step(item: object) -> Step:
+    if isinstance(item, dict) and item.keys() == {"name", "parameters"}:  # a resolved config
+        item = {item["name"]: item["parameters"]}
+    if isinstance(item, str):
+        item = {item: None}
+    if not isinstance(item, dict) or len(item) != 1:
+        raise ValueError("write one transformer an item, as in `- CenterCrop: {crop_size: 224}`.")
+    ((spelled, given),) = item.items()
+    name = _registered_name(spelled)
+    try:
+        step = Step(name=name, parameters=_typed_parameters(REGISTRY[name], given or {}))
+        step.build()
+    except ValueError as error:
+        raise ValueError(f"{name}: {error}") from error
+    return step
+
+
+def _registered_name(spelled: str) -> str:
+    for name in REGISTRY:
+        if name.lower() == spelled.strip().lower().removesuffix("transformer"):
+            return name
+    hint = did_you_mean(spelled, REGISTRY) or f" Use one of: {', '.join(sorted(REGISTRY))}."
+    raise ValueError(f"there is no transformer {spelled!r}.{hint}")
+
+
+def _typed_parameters(transformer: type[Transformer], given: object) -> dict[str, Any]:
+    declared = inspect.signature(transformer).parameters
+    takes = f"It takes {', '.join(declared) or 'none'}."
+    if not isinstance(given, dict):
+        raise ValueError(f"write its parameters as {{name: value}}. {takes}")
+    for key in given:
+        if key not in declared:
+            raise ValueError(f"there is no parameter {key!r}. {takes}")
+    for key, parameter in declared.items():
+        if parameter.default is parameter.empty and key not in given:
+            raise ValueError(f"{key} is missing. Add it, as {{{key}: …}}.")
+    hints = get_type_hints(transformer.__init__)
+    typed = {}
+    for key, value in given.items():
+        # Constructors check their own enumerations, in any letter case.
+        hint = str if get_origin(hints[key]) is Literal else hints[key]
+        try:
+            typed[key] = TypeAdapter(hint).validate_python(value)
+        except ValidationError as error:
+            raise ValueError(f"{key} is {value!r}. {error.errors()[0]['msg']}.") from error
+    return typed

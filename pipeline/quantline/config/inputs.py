@@ -1,0 +1,137 @@
+"""Matching the config's input keys with the inputs that the model declares."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from quantline.config.consistency import item_for
+from quantline.config.schema import Config
+from quantline.errors import QuantlineError, did_you_mean
+from quantline.signature import InputSpec, Layout, Shape, fits, shape_text
+
+
+class _Mismatch(Exception):
+    """Raised with a key and a message."""
+
+
+def resolve_inputs(config: Config, declared: Sequence[InputSpec]) -> list[InputSpec]:
+    """The model's inputs as configured, in the order of `input_name`."""
+    ordered = _in_config_order(config, declared)
+    _check_counts(config, ordered)
+    resolved, problems = [], []
+    for index, spec in enumerate(ordered):
+        try:
+            resolved.append(_resolve(config, index, spec))
+        except _Mismatch as mismatch:
+            problems.append(config.about(*mismatch.args))
+    if problems:
+        raise QuantlineError("\n".join(problems))
+    return resolved
+
+
+def _in_config_order(config: Config, declared: Sequence[InputSpec]) -> list[InputSpec]:
+    by_name = {spec.name: spec for spec in declared}
+    names = config.input_parameters.input_name or tuple(by_name)
+    listed = f"Its inputs are: {'; '.join(by_name)}."
+    problems = [
+        f"the model has no input {name!r}.{did_you_mean(name, by_name)} {listed}"
+        for name in names
+        if name not in by_name
+    ] or [f"the input {name!r} is left out. Add it." for name in by_name if name not in names]
+    if problems:
+        raise QuantlineError("\n".join(config.about("input_name", text) for text in problems))
+    return [by_name[name] for name in names]
+
+
+def _check_counts(config: Config, inputs: Sequence[InputSpec]) -> None:
+    calibration = config.calibration_parameters
+    per_input = dict(config.input_parameters) | {
+        "cal_data_dir": calibration.cal_data_dir,
+        "cal_data_type": calibration.cal_data_type,
+    }
+    names = "; ".join(spec.name for spec in inputs)
+    problems = [
+        config.about(
+            key,
+            f"{len(values)} given for the model's {len(inputs)} input(s): {names}. "
+            "Give one for each input, separated by `;`.",
+        )
+        for key, values in per_input.items()
+        if len(values) not in ((len(inputs),) if key == "cal_data_dir" else (0, 1, len(inputs)))
+    ]
+    if config.preprocess_parameters.src_dir and len(inputs) > 1:
+        problems.append(
+            config.about("src_dir", "this feeds one input only. Fill each cal_data_dir yourself.")
+        )
+    if problems:
+        raise QuantlineError("\n".join(problems))
+
+
+def _resolve(config: Config, index: int, spec: InputSpec) -> InputSpec:
+    keys = config.input_parameters
+    fixed = item_for(keys.input_shape, index)
+    if fixed and spec.shape is not None and not fits(fixed, spec.shape):
+        raise _Mismatch(
+            "input_shape",
+            f"{shape_text(fixed)} does not fit {spec.name!r}, which is {shape_text(spec.shape)}. "
+            "Only dynamic axes (?) can be set; for another size, export the model again.",
+        )
+    shape = fixed or spec.shape
+    train_type = item_for(keys.input_type_train, index) or "featuremap"
+    layout = item_for(keys.input_layout_train, index) or _layout_of(shape)
+    norm = item_for(keys.norm_type, index) or "data_mean_and_scale"
+    std = item_for(keys.std_value, index) or ()
+    scale = item_for(keys.scale_value, index) or tuple(1 / value for value in std)
+    spec = replace(
+        spec,
+        shape=shape,
+        train_type=train_type,
+        runtime_type=item_for(keys.input_type_rt, index) or train_type,
+        train_layout=layout,
+        runtime_layout=item_for(keys.input_layout_rt, index) or layout,
+        mean=(item_for(keys.mean_value, index) or ()) if "mean" in norm else (),
+        scale=scale if "scale" in norm else (),
+    )
+    _check_layout(spec)
+    _check_channel_values(spec, "mean_value", spec.mean)
+    _check_channel_values(spec, "std_value" if std else "scale_value", spec.scale)
+    return spec
+
+
+def _layout_of(shape: Shape | None) -> Layout:
+    channels_last = shape and len(shape) == 4 and shape[3] in (1, 3) and shape[1] not in (1, 3)
+    return "NHWC" if channels_last else "NCHW"
+
+
+def _check_layout(spec: InputSpec) -> None:
+    if not spec.is_image and not spec.runtime_order:
+        return
+    if spec.shape is None or len(spec.shape) != 4:
+        raise _Mismatch(
+            "input_type_train" if spec.is_image else "input_layout_rt",
+            f"this needs an input of four axes, which {spec.name!r} is not. "
+            "Remove the key, or set input_shape if the model declares no shape.",
+        )
+    channels = 1 if spec.train_type == "gray" else 3
+    if spec.is_image and spec.shape[spec.channel_axis] not in (None, channels):
+        raise _Mismatch(
+            "input_type_train",
+            f"{spec.train_type} has {channels} channel(s), but {spec.name!r} is "
+            f"{shape_text(spec.shape)} in {spec.train_layout}. "
+            "Correct this key or input_layout_train.",
+        )
+
+
+def _check_channel_values(spec: InputSpec, key: str, values: Sequence[float]) -> None:
+    if values and spec.dtype.kind != "f":
+        raise _Mismatch(key, f"{spec.name!r} takes {spec.dtype}, not floats. Leave it unset there.")
+    if len(values) <= 1:
+        return
+    channels = spec.shape[spec.channel_axis] if spec.shape and len(spec.shape) > 1 else 1
+    if spec.is_image:
+        channels = 1 if spec.train_type == "gray" else 3
+    if channels not in (None, len(values)):
+        raise _Mismatch(
+            key,
+            f"{len(values)} values for the {channels} channel(s) of {spec.name!r} in "
+            f"{spec.train_layout}. Give one for each channel, or one for all.",
+        )

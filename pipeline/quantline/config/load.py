@@ -1,0 +1,83 @@
+"""From a YAML file or from options to a `Config`, with every problem reported at once."""
+
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from quantline.config.consistency import find_conflicts, find_idle_keys
+from quantline.config.keys import Keys
+from quantline.config.reader import Entries, Entry, read_file
+from quantline.config.schema import SECTION_OF, SECTIONS, Config
+from quantline.errors import QuantlineError
+from quantline.files import shown
+
+
+def load_config(path: Path, overrides: Iterable[str] = ()) -> tuple[Config, list[str]]:
+    """The config and its warnings. Opens no file but `path`."""
+    keys = Keys()
+    keys.add_document(read_file(path))
+    keys.add_overrides(overrides)
+    return _validate(keys, shown(path), path.absolute().parent)
+
+
+def config_from_options(options: Mapping[str, object]) -> tuple[Config, list[str]]:
+    """As `load_config`, for flat keys given as flags or arguments."""
+    keys = Keys()
+    keys.add_document(Entries(Entry(key, value, "options") for key, value in options.items()))
+    return _validate(keys, "options", Path.cwd())
+
+
+def _validate(keys: Keys, name: str, folder: Path) -> tuple[Config, list[str]]:
+    problems, values = list(keys.problems), dict(keys.values)
+    rejected: set[str] = set()
+    try:
+        config = _build(values, folder)
+    except ValidationError as error:
+        for detail in error.errors():
+            key = str(detail["loc"][1])
+            rejected.add(key)
+            origin = keys.origins.get(key, name)
+            problems += [f"{origin}: {key}: {line}" for line in _explain(detail).splitlines()]
+        # The keys that did parse can still be checked against each other.
+        valid = {key: value for key, value in values.items() if key not in rejected}
+        config = _build({"onnx_model": "unset", **valid}, folder)
+    config.remember_origins(name, keys.origins)
+    problems += [
+        config.about(conflict.key, conflict.message)
+        for conflict in find_conflicts(config)
+        if rejected.isdisjoint((conflict.key, *conflict.others))
+    ]
+    if problems:
+        raise QuantlineError("\n".join(sorted(dict.fromkeys(problems), key=_line_number)))
+
+    warnings = list(find_idle_keys(config))
+    if keys.without_effect:
+        listed = ", ".join(keys.without_effect)
+        warnings.append(f"{name}: no effect, as they steer the vendor's compiler: {listed}.")
+    return config, warnings
+
+
+def _build(values: Mapping[str, object], folder: Path) -> Config:
+    sections = {
+        section: {key: value for key, value in values.items() if SECTION_OF[key] == section}
+        for section in SECTIONS
+    }
+    return Config.model_validate(sections, context={"folder": folder})
+
+
+def _explain(detail: Mapping[str, Any]) -> str:
+    if detail["type"] == "missing":
+        return "missing. Add the path of the float model, as in `onnx_model: model.onnx`."
+    if detail["type"] == "value_error":
+        return str(detail["ctx"]["error"])
+    wanted = detail["msg"].removeprefix("Input should be ").split(", unable")[0]
+    wanted = wanted.replace("a valid boolean", "true or false").replace("a valid string", "a name")
+    return f"{detail['input']!r} is not accepted. It must be {wanted}."
+
+
+def _line_number(problem: str) -> float:
+    match = re.search(r":(\d+): ", problem)
+    return int(match[1]) if match else float("inf")

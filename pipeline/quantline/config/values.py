@@ -1,0 +1,100 @@
+"""Parsers for values as people type them. Each raises ValueError with the remedy."""
+
+import math
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, get_args
+
+from pydantic import BeforeValidator, ValidationInfo
+
+from quantline.errors import did_you_mean
+
+
+def is_unset(value: object) -> bool:
+    return value is None or value in ([], {}) or (isinstance(value, str) and not value.strip())
+
+
+def split_items(value: object) -> list[Any]:
+    """A YAML list, or text split on `;`. An empty item leaves its input unset."""
+    if isinstance(value, list | tuple):
+        return [None if is_unset(item) else item for item in value]
+    if not isinstance(value, str):
+        return [value]
+    return [item.strip() or None for item in value.strip().removesuffix(";").split(";")]
+
+
+def _is_number(value: object) -> bool:
+    try:
+        float(str(value))
+    except ValueError:
+        return False
+    return True
+
+
+def _split_groups(value: object) -> list[Any]:
+    """As `split_items`, but a flat list of numbers belongs to one input."""
+    if isinstance(value, list | tuple) and all(map(_is_number, value)):
+        return [value]
+    return split_items(value)
+
+
+def _tokens(value: object, separators: str) -> list[str]:
+    if isinstance(value, list | tuple):
+        return [str(item).strip() for item in value]
+    return re.split(rf"\s*[{separators}]\s*|\s+", str(value).strip("()[] ").rstrip(", "))
+
+
+def parse_shape(value: object) -> tuple[int, ...]:
+    sizes = _tokens(value, "xX×*,")
+    if not all(size.isdecimal() and int(size) > 0 for size in sizes):
+        raise ValueError(f"{value!r} is not a shape. Write positive sizes, as in 1x3x224x224.")
+    return tuple(map(int, sizes))
+
+
+def parse_numbers(value: object) -> tuple[float, ...]:
+    numbers = _tokens(value, ",，")  # noqa: RUF001 (the comma of Chinese keyboards)
+    if not all(_is_number(number) and math.isfinite(float(number)) for number in numbers):
+        raise ValueError(
+            f"{value!r} is not a list of numbers. "
+            "Write one for each channel, or one for all, as in 103.53 116.28 123.675."
+        )
+    return tuple(map(float, numbers))
+
+
+def _for_each_input(parse: Callable[[object], object]) -> BeforeValidator:
+    return BeforeValidator(
+        lambda value: [None if item is None else parse(item) for item in _split_groups(value)]
+    )
+
+
+def choice(literal: object) -> BeforeValidator:
+    """Accept the members of a Literal in any letter case."""
+    allowed = get_args(literal)
+
+    def parse(value: object) -> object:
+        for member in allowed:
+            if str(value).strip().lower() == member.lower():
+                return member
+        raise ValueError(
+            f"{value!r} is not supported.{did_you_mean(str(value), allowed)} "
+            f"Use one of: {', '.join(allowed)}."
+        )
+
+    return BeforeValidator(parse)
+
+
+def resolve_path(value: object, info: ValidationInfo) -> Path:
+    """Relative paths start at the config's folder; backslashes separate on any system."""
+    if not isinstance(value, str | Path) or "\0" in str(value):
+        raise ValueError(f"{value!r} is not a path. Give one file or folder.")
+    text = value.strip().replace("\\", "/") if isinstance(value, str) else value
+    folder: Path = (info.context or {}).get("folder", Path.cwd())
+    return (folder / os.path.expanduser(text)).resolve()  # noqa: PTH111 (never raises)
+
+
+PER_INPUT = BeforeValidator(split_items)
+SHAPES = _for_each_input(parse_shape)
+CHANNEL_VALUES = _for_each_input(parse_numbers)
+PATH = BeforeValidator(resolve_path)

@@ -1,0 +1,1 @@
+"""Calibration samples: finding, reading, checking, splitting and writing them."""

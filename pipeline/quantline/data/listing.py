@@ -1,0 +1,95 @@
+"""Finding the sample files in a folder."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from quantline.errors import QuantlineError
+from quantline.files import shown
+
+IMAGE_SUFFIXES = frozenset({".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp"})
+_STRAY_SUFFIXES = frozenset({".txt", ".md", ".json", ".csv", ".xml", ".yaml", ".yml", ".ini"})
+_STRAY_NAMES = frozenset({"thumbs.db", "__macosx", "readme", "license", "labels"})
+
+
+@dataclass(frozen=True)
+class Listing:
+    files: list[Path]
+    notes: list[str]
+
+
+def natural_key(path: Path) -> list[int | str]:
+    """Sorts 2.bin before 10.bin."""
+    parts = re.split(r"(\d+)", path.as_posix())
+    return [int(part) if position % 2 else part for position, part in enumerate(parts)]
+
+
+def list_images(folder: Path, limit: int) -> Listing:
+    """At most `limit` images, spread evenly over the folder and its subfolders."""
+    images, others, strays = _scan(folder)
+    if not images:
+        remedy = "If it holds tensors, use it as cal_data_dir with preprocess_on: false."
+        raise QuantlineError(
+            f"{shown(folder)} holds no images. Put 20 to 100 JPEG, PNG, BMP, TIFF or WebP files "
+            f"there. {remedy if others else ''}".strip()
+        )
+    count = min(limit, len(images))
+    spread = [images[position * len(images) // count] for position in range(count)]
+    return Listing(spread, _skipped(folder, len(others) + strays, "that are not images"))
+
+
+def list_tensors(folder: Path) -> Listing:
+    images, tensors, strays = _scan(folder)
+    if images and not tensors:
+        raise QuantlineError(
+            f"{shown(folder)} holds images, not tensors. To calibrate on images, use a config "
+            "with preprocess_on: true and input_type_train (rgb, bgr or gray)."
+        )
+    if not tensors:
+        raise QuantlineError(
+            f"{shown(folder)} holds no samples. Put 20 to 100 raw or .npy files there, "
+            "one sample a file."
+        )
+    notes = _skipped(folder, len(images), "that are images among tensors")
+    return Listing(tensors, notes + _skipped(folder, strays, "that are not samples"))
+
+
+def pair_up(listings: Sequence[Sequence[Path]]) -> list[tuple[Path, ...]]:
+    """One file of each input for each sample: by file stem, else by natural order."""
+    if len({len(files) for files in listings}) > 1:
+        counts = ", ".join(f"{len(files)} in {shown(files[0].parent)}" for files in listings)
+        raise QuantlineError(
+            f"The inputs have unequal numbers of samples: {counts}. "
+            "Give every input one file for each sample."
+        )
+    by_stem = [{path.stem: path for path in files} for files in listings]
+    if len(by_stem[0]) == len(listings[0]) and all(s.keys() == by_stem[0].keys() for s in by_stem):
+        return [tuple(files[stem] for files in by_stem) for stem in by_stem[0]]
+    return list(zip(*listings, strict=True))
+
+
+def _scan(folder: Path) -> tuple[list[Path], list[Path], int]:
+    """The images, the other candidate files, and the number of strays."""
+    if not folder.is_dir():
+        cause = "is not a folder" if folder.exists() else "does not exist"
+        raise QuantlineError(
+            f"{shown(folder)} {cause}. Give the folder that holds the samples; "
+            "in a config, a relative path starts at the config's own folder."
+        )
+    images: list[Path] = []
+    others: list[Path] = []
+    strays = 0
+    for path in sorted(folder.rglob("*"), key=natural_key):
+        parts = [part.lower() for part in path.relative_to(folder).parts]
+        if path.is_dir() or any(part.startswith(".") for part in parts):
+            continue
+        if path.suffix.lower() in _STRAY_SUFFIXES or _STRAY_NAMES.intersection(parts):
+            strays += 1
+        else:
+            (images if path.suffix.lower() in IMAGE_SUFFIXES else others).append(path)
+    return images, others, strays
+
+
+def _skipped(folder: Path, count: int, kind: str) -> list[str]:
+    return [f"Skipped {count} file(s) in {shown(folder)} {kind}."] if count else []

@@ -1,0 +1,100 @@
+"""Reading one input's samples from raw and .npy files."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from quantline.errors import QuantlineError
+from quantline.files import shown
+from quantline.signature import Array, InputSpec, fits, shape_text
+
+_NPY_MAGIC = b"\x93NUMPY"
+# In order of preference among types of one size.
+_FLOAT_INPUT_TYPES = ("float32", "uint8", "int16", "float64")
+_INTEGER_INPUT_TYPES = ("int32", "uint8", "int16", "int64")
+
+
+class TensorReader:
+    """All raw files of a folder share one element type: the given one, or the one that fits."""
+
+    def __init__(self, spec: InputSpec, files: Sequence[Path], raw_type: str | None) -> None:
+        self.spec = spec
+        self.notes: list[str] = []
+        self._raw_type = np.dtype(raw_type or spec.dtype)
+        raw = [path for path in files if not _is_npy(path)]
+        if raw and not raw_type:
+            ((size, _),) = Counter(path.stat().st_size for path in raw).most_common(1)
+            self._raw_type = self._type_that_fits(size, raw[0]) or self._raw_type
+            if self._raw_type not in (spec.dtype, spec.runtime_dtype):
+                self.notes.append(
+                    f"The raw files in {shown(raw[0].parent)} were read as {self._raw_type}, which "
+                    "fits their size. Set cal_data_type to confirm or correct that."
+                )
+
+    def read(self, paths: Sequence[Path]) -> Array:
+        (path,) = paths
+        return self._read_npy(path) if _is_npy(path) else self._read_raw(path)
+
+    def _raw_shape(self, path: Path) -> tuple[int, ...]:
+        shape = self.spec.shape
+        if shape is None or None in shape[1:]:
+            raise QuantlineError(
+                f"{shown(path)} is raw, and the size of {self.spec.name!r} is not fixed, so it "
+                "cannot be read. Set input_shape, or save the samples as .npy."
+            )
+        return tuple(size or 1 for size in shape)
+
+    def _type_that_fits(self, size: int, path: Path) -> np.dtype[Any] | None:
+        count = math.prod(self._raw_shape(path))
+        others = _FLOAT_INPUT_TYPES if self.spec.dtype.kind == "f" else _INTEGER_INPUT_TYPES
+        types = (self.spec.dtype, *map(np.dtype, others))
+        return next((dtype for dtype in types if dtype.itemsize * count == size), None)
+
+    def _read_raw(self, path: Path) -> Array:
+        shape, size = self._raw_shape(path), path.stat().st_size
+        needed = math.prod(shape) * self._raw_type.itemsize
+        if size != needed:
+            fitting = self._type_that_fits(size, path)
+            remedy = (
+                f"; it fits {fitting}. Write all samples in one type, and name it in cal_data_type."
+                if fitting
+                else ". Write it again at that size, or correct input_shape."
+            )
+            raise QuantlineError(
+                f"{shown(path)} holds {size:,} bytes; {shape_text(shape)} as {self._raw_type} "
+                f"needs {needed:,}{remedy}"
+            )
+        return np.fromfile(path, self._raw_type).reshape(shape)
+
+    def _read_npy(self, path: Path) -> Array:
+        try:
+            with path.open("rb") as stream:
+                array = np.lib.format.read_array(stream, allow_pickle=False)
+        except (ValueError, EOFError, MemoryError) as error:
+            raise QuantlineError(
+                f"{shown(path)} is not a readable .npy array ({error}). "
+                "Save one numeric array with numpy.save; pickled objects are refused."
+            ) from error
+        shape = self.spec.shape
+        if shape is None or fits(array.shape, shape):
+            return array
+        if fits((1, *array.shape), shape):
+            return array[None]
+        raise QuantlineError(
+            f"{shown(path)} is {shape_text(array.shape)}, but {self.spec.name!r} takes "
+            f"{shape_text(shape)}. Save it in that shape and layout, or correct input_shape."
+        )
+
+
+def _is_npy(path: Path) -> bool:
+    try:
+        with path.open("rb") as stream:
+            return stream.read(len(_NPY_MAGIC)) == _NPY_MAGIC or path.suffix.lower() == ".npy"
+    except OSError as error:
+        raise QuantlineError(
+            f"Cannot read {shown(path)}: {error.strerror}. Repair the file or remove it."
+        ) from error

@@ -1,0 +1,1 @@
+"""Loading, saving, reading and cleaning up ONNX graphs."""

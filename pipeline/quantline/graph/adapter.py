@@ -1,0 +1,51 @@
+"""Puts layout, colour order and normalization inside the model."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from quantline.graph.editing import Builder, name_of
+from quantline.signature import InputSpec
+
+
+def add_input_adapters(model: ir.Model, specs: Sequence[InputSpec]) -> None:
+    builder = Builder(model)
+    by_name = {spec.name: spec for spec in specs}
+    for position, value in enumerate(list(model.graph.inputs)):
+        spec = by_name[name_of(value)]
+        if spec.is_image or spec.runtime_order or spec.mean or spec.scale:
+            outer = _runtime_input(spec, value)
+            value.replace_all_uses_with(_adapt(spec, outer, builder))
+            model.graph.inputs[position] = outer
+    model.graph.sort()
+
+
+def _runtime_input(spec: InputSpec, trained: ir.Value) -> ir.Value:
+    shape = trained.shape
+    if shape is not None and spec.runtime_order:
+        shape = ir.Shape([shape[axis] for axis in spec.runtime_order])
+    value = ir.val(spec.name, ir.DataType.from_numpy(spec.runtime_dtype), shape)
+    value.doc_string = trained.doc_string
+    return value
+
+
+def _adapt(spec: InputSpec, value: ir.Value, builder: Builder) -> ir.Value:
+    name = spec.name
+    if spec.runtime_order:
+        back = np.argsort(spec.runtime_order).tolist()
+        value = builder.op("Transpose", [value], f"{name}_{spec.train_layout.lower()}", perm=back)
+    if spec.swaps_colours:
+        order = builder.constant(f"{name}_colour_order", np.array([2, 1, 0], np.int64))
+        value = builder.op(
+            "Gather", [value, order], f"{name}_{spec.train_type}", axis=spec.channel_axis
+        )
+    if spec.runtime_dtype != spec.dtype:
+        value = builder.op("Cast", [value], f"{name}_float", to=ir.DataType.from_numpy(spec.dtype))
+    if spec.mean:
+        mean = builder.constant(f"{name}_mean", spec.per_channel(spec.mean))
+        value = builder.op("Sub", [value, mean], f"{name}_centred")
+    if spec.scale:
+        scale = builder.constant(f"{name}_scale", spec.per_channel(spec.scale))
+        value = builder.op("Mul", [value, scale], f"{name}_normalized")
+    return value

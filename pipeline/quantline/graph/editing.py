@@ -1,0 +1,96 @@
+"""Small questions about a graph, and small changes to it."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import onnx_ir as ir
+
+from quantline.signature import Array
+
+_ABSORBED = "quantline.absorbed"
+
+
+def name_of(item: ir.Node | ir.Value | None) -> str:
+    return "" if item is None else item.name or ""
+
+
+def operand(node: ir.Node, index: int) -> ir.Value | None:
+    return node.inputs[index] if index < len(node.inputs) else None
+
+
+def constant(value: ir.Value | None) -> Array | None:
+    """The value's content, if it is an initializer."""
+    return None if value is None or value.const_value is None else value.const_value.numpy()
+
+
+def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
+    return node.attributes[name].value if name in node.attributes else default
+
+
+def is_op(node: ir.Node | None, *op_types: str) -> bool:
+    return node is not None and node.domain == "" and node.op_type in op_types
+
+
+def sole_consumer(value: ir.Value) -> ir.Node | None:
+    """The one node of the same graph that reads the value, if nothing else sees it."""
+    consumers = value.consumers()
+    if len(consumers) != 1 or value.is_graph_output() or consumers[0].graph is not value.graph:
+        return None
+    return consumers[0]
+
+
+def absorbed_names(node: ir.Node) -> list[str]:
+    """The names of the nodes that were fused into this one."""
+    return list(node.meta.get(_ABSORBED, []))
+
+
+def record_absorbed(survivor: ir.Node, nodes: Iterable[ir.Node]) -> None:
+    names = [name for node in nodes for name in (name_of(node), *absorbed_names(node))]
+    survivor.meta[_ABSORBED] = absorbed_names(survivor) + [n for n in names if n != survivor.name]
+
+
+def take_over(old: ir.Value, new: ir.Value) -> None:
+    """Let `new` replace `old` for all readers, and swap their names to keep the interface."""
+    old.replace_all_uses_with(new, replace_graph_outputs=True)
+    old.name, new.name = new.name, old.name
+    new.type, new.shape = old.type, old.shape
+
+
+class Builder:
+    """Adds nodes and constants under names that are free. Sort the graph afterwards."""
+
+    def __init__(self, model: ir.Model) -> None:
+        self.graph = model.graph
+        self._taken: set[str] = set()
+        for graph in model.graphs():
+            self._taken.update(map(name_of, (*graph.inputs, *graph.initializers.values())))
+            for node in graph:
+                self._taken.update([name_of(node), *map(name_of, node.outputs)])
+
+    def free_name(self, wanted: str) -> str:
+        name, count = wanted, 1
+        while name in self._taken:
+            count += 1
+            name = f"{wanted}_{count}"
+        self._taken.add(name)
+        return name
+
+    def constant(self, name: str, array: Array) -> ir.Value:
+        tensor = ir.tensor(array.copy(order="C"), name=self.free_name(name))
+        value = ir.val(tensor.name, tensor.dtype, ir.Shape(array.shape), const_value=tensor)
+        self.graph.register_initializer(value)
+        return value
+
+    def node(
+        self, op_type: str, inputs: Sequence[ir.Value | None], *outputs: str, **attributes: Any
+    ) -> ir.Node:
+        values = [ir.Value(name=self.free_name(output)) for output in outputs]
+        name = self.free_name(f"{outputs[0]}_{op_type}")
+        node = ir.node(op_type, inputs, attributes, outputs=values, name=name)
+        self.graph.append(node)
+        return node
+
+    def op(
+        self, op_type: str, inputs: Sequence[ir.Value | None], output: str, **attributes: Any
+    ) -> ir.Value:
+        return self.node(op_type, inputs, output, **attributes).outputs[0]

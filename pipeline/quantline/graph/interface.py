@@ -1,0 +1,69 @@
+"""A model's inputs, and the checks that it is a float model we can work on."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import onnx_ir as ir
+
+from quantline.errors import QuantlineError
+from quantline.files import shown
+from quantline.graph.editing import name_of
+from quantline.signature import InputSpec
+
+_QUANTIZED_OPS = ("QLinear", "QuantizeLinear", "DequantizeLinear", "DynamicQuantize", "QGemm")
+
+
+def declared_inputs(model: ir.Model, path: Path) -> list[InputSpec]:
+    specs = []
+    for value in model.graph.inputs:
+        if value.is_initializer():
+            continue
+        if not isinstance(value.type, ir.TensorType) or value.dtype == ir.DataType.STRING:
+            raise QuantlineError(
+                f"The input {value.name!r} of {shown(path)} is not a numeric tensor. "
+                "Export the model without the part that builds its tensors."
+            )
+        shape = None
+        if value.shape is not None:
+            shape = tuple(
+                size if isinstance(size, int) and size > 0 else None for size in value.shape
+            )
+        specs.append(InputSpec(name_of(value), value.type.dtype.numpy(), shape))
+    if not specs:
+        raise QuantlineError(f"{shown(path)} has no inputs. Export it with its inputs.")
+    return specs
+
+
+def require_float32(model: ir.Model, path: Path) -> None:
+    for node in model.graph.all_nodes():
+        if node.op_type.startswith(_QUANTIZED_OPS) or node.op_type.endswith(("Integer", "NBits")):
+            raise QuantlineError(
+                f"{shown(path)} is already quantized: it has a {node.op_type} node. "
+                "Give the float model that it was made from."
+            )
+    weights = {value.dtype for value in model.graph.initializers.values() if _is_weight(value)}
+    if weights and ir.DataType.FLOAT not in weights:
+        kinds = ", ".join(sorted(str(dtype).lower() for dtype in weights))
+        raise QuantlineError(f"{shown(path)} has {kinds} weights. Export it in float32.")
+
+
+def _is_weight(value: ir.Value) -> bool:
+    is_float = value.dtype is not None and value.dtype.is_floating_point()
+    return is_float and value.shape is not None and len(value.shape) > 1
+
+
+def fix_shapes(model: ir.Model, specs: Sequence[InputSpec]) -> None:
+    """Give the inputs their configured sizes, and forget inner shapes, which may be stale."""
+    by_name = {spec.name: spec for spec in specs}
+    for value in model.graph.inputs:
+        shape = by_name[name_of(value)].shape
+        if shape is not None:
+            old = value.shape or [None] * len(shape)
+            symbolic = [None if isinstance(size, int) else size for size in old]
+            value.shape = ir.Shape([size or dim for size, dim in zip(shape, symbolic, strict=True)])
+    for node in model.graph:
+        for value in node.outputs:
+            if not value.is_graph_output():
+                value.shape = None
+            elif value.shape is not None:  # some exporters write -1 for a dynamic axis
+                value.shape = ir.Shape([None if size == -1 else size for size in value.shape])

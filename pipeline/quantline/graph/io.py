@@ -1,0 +1,81 @@
+"""Models to and from files."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+from google.protobuf.message import DecodeError
+
+from quantline.errors import QuantlineError
+from quantline.files import digest, file_digest, shown, write_atomically
+
+_MAX_BYTES = 2**31 - 2**24  # protobuf's limit, less room for the graph
+
+
+def load_model(path: Path) -> ir.Model:
+    """The model with all its weights in memory, including those in external files."""
+    model = _open(path)
+    external = _external_tensors(model)
+    if path.stat().st_size + sum(tensor.nbytes for tensor in external) > _MAX_BYTES:
+        raise QuantlineError(
+            f"{shown(path)} has over 2 GB of weights, which is not supported. "
+            "Split the model and convert the parts."
+        )
+    try:
+        return ir.external_data.load_to_model(model) if external else model
+    except (OSError, ValueError) as error:
+        raise QuantlineError(
+            f"Cannot read the external weights of {shown(path)}: {error}. "
+            "Keep the weights file, whole, in the model's folder."
+        ) from error
+
+
+def model_digest(path: Path) -> str:
+    """A hash of the model file and its external weights."""
+    weight_files = sorted({Path(tensor.path) for tensor in _external_tensors(_open(path))})
+    return digest([file_digest(file) for file in (path, *weight_files)])
+
+
+def model_bytes(path: Path) -> int:
+    """The size of the model file and its external weights."""
+    return path.stat().st_size + sum(tensor.nbytes for tensor in _external_tensors(_open(path)))
+
+
+def serialize(model: ir.Model, expose: Iterable[str] = ()) -> bytes:
+    """The model's bytes, with the named inner tensors as further outputs."""
+    proto = ir.to_proto(model)
+    present = {output.name for output in proto.graph.output}
+    proto.graph.output.extend(
+        onnx.ValueInfoProto(name=name) for name in dict.fromkeys(expose) if name not in present
+    )
+    return bytes(proto.SerializeToString())
+
+
+def save_model(model: ir.Model, path: Path) -> None:
+    write_atomically(path, serialize(model))
+
+
+def _open(path: Path) -> ir.Model:
+    remedy = "Export the model to ONNX again, or download it again if it was cut short."
+    try:
+        model = ir.load(path, format="protobuf")
+    except OSError as error:
+        raise QuantlineError(
+            f"Cannot read the model {shown(path)}: {error.strerror}. Give the path of an .onnx "
+            "file; in a config, a relative path starts at the config's own folder."
+        ) from error
+    except (DecodeError, ValueError, ir.serde.SerdeError) as error:
+        raise QuantlineError(f"{shown(path)} is not a valid ONNX model. {remedy}") from error
+    if not model.graph.outputs:
+        raise QuantlineError(f"{shown(path)} holds no ONNX graph. {remedy}")
+    return model
+
+
+def _external_tensors(model: ir.Model) -> list[ir.ExternalTensor]:
+    return [
+        value.const_value
+        for graph in model.graphs()
+        for value in graph.initializers.values()
+        if isinstance(value.const_value, ir.ExternalTensor)
+    ]

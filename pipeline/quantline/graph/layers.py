@@ -1,0 +1,170 @@
+"""Layers: nodes with a constant weight, seen as a matrix with one row for each output channel."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import onnx_ir as ir
+
+from quantline.graph.editing import (
+    Builder,
+    attribute,
+    constant,
+    is_op,
+    name_of,
+    operand,
+    sole_consumer,
+)
+from quantline.signature import Array
+
+# Smaller tables tend to hold exact values, such as anchors, and save next to nothing.
+_MIN_TABLE = (16, 8)
+
+
+@dataclass(frozen=True)
+class Layer:
+    """`order` transposes the weight to output channels, then the kernel's order of summing.
+
+    A regular layer computes `input · weight + bias` with one bias value a channel, or none.
+    The bias of a MatMul is the constant of the Add behind it.
+    """
+
+    node: ir.Node
+    weight_index: int
+    order: tuple[int, ...]
+    regular: bool = True
+    bias_slot: tuple[ir.Node, int] | None = None
+
+    @property
+    def name(self) -> str:
+        return name_of(self.node)
+
+    @cached_property
+    def weight(self) -> Array:
+        weight = constant(self.node.inputs[self.weight_index])
+        assert weight is not None
+        return weight
+
+    @property
+    def axis(self) -> int:
+        return self.order[0]
+
+    @property
+    def input(self) -> ir.Value:
+        value = self.node.inputs[0 if self.weight_index else 1]
+        assert value is not None
+        return value
+
+    @property
+    def output(self) -> ir.Value:
+        return (self.bias_slot[0] if self.bias_slot else self.node).outputs[0]
+
+    @property
+    def bias(self) -> Array | None:
+        bias = constant(operand(*self.bias_slot)) if self.bias_slot else None
+        return None if bias is None else bias.reshape(-1)
+
+    @property
+    def is_convolution(self) -> bool:
+        return self.node.op_type in ("Conv", "ConvTranspose")
+
+    @property
+    def groups(self) -> int:
+        return int(attribute(self.node, "group", 1))
+
+    @property
+    def channels(self) -> int:
+        repeats = self.groups if self.node.op_type == "ConvTranspose" else 1
+        return int(self.weight.shape[self.axis]) * repeats
+
+    @property
+    def is_depthwise(self) -> bool:
+        return self.node.op_type == "Conv" and self.weight.shape[:2] == (self.groups, 1)
+
+    @property
+    def is_padded(self) -> bool:
+        same = attribute(self.node, "auto_pad", "NOTSET").startswith("SAME")
+        return any(attribute(self.node, "pads", ())) or (same and max(self.weight.shape[2:]) > 1)
+
+    @property
+    def channel_axis(self) -> int:
+        """Of the input and the output alike."""
+        return 1 if self.is_convolution else -1
+
+    def rows(self) -> Array:
+        return self.weight.transpose(self.order).reshape(self.weight.shape[self.axis], -1)
+
+    def from_rows(self, rows: Array) -> Array:
+        moved = rows.reshape([self.weight.shape[axis] for axis in self.order])
+        return moved.transpose(np.argsort(self.order))
+
+    def spread(self, per_input_channel: Array) -> Array:
+        """For each element of `rows`, the value of the input channel that it multiplies."""
+        by_group = per_input_channel.reshape(self.groups, -1)
+        taps = self.weight.size // self.channels // by_group.shape[1]
+        tiled = np.tile(by_group, (1, taps))
+        return tiled if self.groups == 1 else np.repeat(tiled, self.channels // self.groups, axis=0)
+
+    def set_rows(self, rows: Array, builder: Builder) -> None:
+        weight = self.from_rows(rows.astype(np.float32))
+        self.node.replace_input_with(
+            self.weight_index, builder.constant(f"{self.name}_weight", weight)
+        )
+
+    def set_bias(self, bias: ir.Value) -> None:
+        assert self.bias_slot is not None
+        node, index = self.bias_slot
+        node.resize_inputs(max(len(node.inputs), index + 1))
+        node.replace_input_with(index, bias)
+
+
+def find_layers(model: ir.Model) -> dict[str, Layer]:
+    return {layer.name: layer for layer in map(as_layer, model.graph) if layer}
+
+
+def as_layer(node: ir.Node) -> Layer | None:
+    if not is_op(node, "Conv", "ConvTranspose", "Gemm", "MatMul", "Gather"):
+        return None
+    first, second = _float_weight(node, 0), _float_weight(node, 1)
+    if node.op_type == "Gather":
+        is_table = first is not None and first.ndim == 2 and attribute(node, "axis", 0) in (0, -2)
+        if first is not None and is_table and np.all(np.array(first.shape) >= _MIN_TABLE):
+            return Layer(node, 0, (0, 1), regular=False)
+        return None
+    if second is None:
+        on_left = node.op_type == "MatMul" and first is not None and first.ndim == 2
+        return Layer(node, 0, (0, 1), regular=False) if on_left else None
+    if node.op_type == "MatMul":
+        order = (second.ndim - 1, *range(second.ndim - 1))
+        return Layer(node, 1, order, second.ndim == 2, _bias_add(node, second.shape[-1]))
+    if node.op_type == "Gemm":
+        order = (0, 1) if attribute(node, "transB", 0) else (1, 0)
+    else:
+        order = (0, *range(2, second.ndim), 1)
+        if node.op_type == "ConvTranspose":
+            order = (1, *range(2, second.ndim), 0)
+    layer = Layer(node, 1, order, bias_slot=(node, 2))
+    plain = attribute(node, "alpha", 1) == attribute(node, "beta", 1) == 1
+    plain = plain and not attribute(node, "transA", 0)
+    if plain and (operand(node, 2) is None or _is_bias(constant(operand(node, 2)), layer.channels)):
+        return layer
+    return Layer(node, 1, order, regular=False)
+
+
+def _float_weight(node: ir.Node, index: int) -> Array | None:
+    weight = constant(operand(node, index))
+    usable = weight is not None and weight.dtype == np.float32 and weight.ndim > 1 and weight.size
+    return weight if usable else None
+
+
+def _is_bias(array: Array | None, channels: int) -> bool:
+    return array is not None and array.shape == (channels,)
+
+
+def _bias_add(matmul: ir.Node, channels: int) -> tuple[ir.Node, int] | None:
+    add = sole_consumer(matmul.outputs[0])
+    if add is not None and is_op(add, "Add"):
+        for index, value in enumerate(add.inputs):
+            if _is_bias(constant(value), channels):
+                return add, index
+    return None

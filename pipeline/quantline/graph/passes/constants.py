@@ -1,0 +1,45 @@
+"""Constant folding."""
+
+import math
+
+import onnx_ir as ir
+from onnx_ir.passes import common as passes
+
+from quantline.graph.standardize import name_nodes
+
+_SIZE_LIMIT = 2**28  # the default leaves operations on weights unfolded
+_MAX_BROADCAST = 4096
+
+
+def fold_constants(model: ir.Model) -> None:
+    from onnxscript import optimizer
+
+    for _ in range(4):  # a folded shape can make further shapes known
+        folded = optimizer.fold_constants_ir(
+            model,
+            onnx_shape_inference=True,
+            input_size_limit=_SIZE_LIMIT,
+            output_size_limit=_SIZE_LIMIT,
+            should_fold=_unless_it_grows,
+        )
+        passes.RemoveUnusedNodesPass()(model)
+        if not folded.modified:
+            break
+    passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
+    passes.IdentityEliminationPass()(model)
+    passes.OutputFixPass()(model)
+    name_nodes(model)
+    passes.NameFixPass()(model)
+    for value in model.graph.initializers.values():
+        value.metadata_props.pop(optimizer.FOLDED_FROM_KEY, None)
+
+
+def _unless_it_grows(node: ir.Node) -> bool | None:
+    """Refuse to store a large broadcast; otherwise leave the choice to the library."""
+    if node.op_type == "Transpose":
+        return True  # also where another node shares the weight
+    shape = node.outputs[0].shape
+    is_small = (
+        shape is not None and shape.is_static() and math.prod(shape.numpy()) <= _MAX_BROADCAST
+    )
+    return False if node.op_type in ("Expand", "Tile") and not is_small else None

@@ -1,0 +1,19 @@
+"""The clean-up passes, in order."""
+
+import onnx_ir as ir
+from onnx_ir.passes import common as passes
+
+from quantline.graph.passes.affine import fold_affine
+from quantline.graph.passes.constants import fold_constants
+from quantline.graph.standardize import infer_shapes
+
+
+def simplified(model: ir.Model) -> ir.Model:
+    """A cleaned-up copy. A fused node keeps the name of its main part."""
+    model = model.clone()
+    fold_constants(model)
+    infer_shapes(model)
+    fold_affine(model)
+    model.graph.sort()
+    passes.RemoveUnusedNodesPass()(model)
+    return model

@@ -1,0 +1,69 @@
+"""Brings any exporter's output to one form, without changing what it computes."""
+
+import onnx
+import onnx_ir as ir
+from onnx_ir.passes import common as passes
+
+from quantline.errors import QuantlineError
+from quantline.graph.editing import name_of
+
+_MIN_IR_VERSION = 7  # initializers need not be inputs, and opset 13 is allowed
+
+
+def standardize(model: ir.Model) -> None:
+    """Inline functions, make constants initializers, and give every node a name of its own."""
+    model.ir_version = max(model.ir_version, _MIN_IR_VERSION)
+    if model.functions:
+        passes.InlinePass()(model)
+    model.graph.sort()
+    name_nodes(model)
+    passes.RemoveInitializersFromInputsPass()(model)
+    passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
+    passes.RemoveUnusedNodesPass()(model)
+    passes.RemoveUnusedOpsetsPass()(model)
+
+
+def name_nodes(model: ir.Model) -> None:
+    """Keep the first use of each name; call the others after their operator and position."""
+    given = {name_of(node) for node in model.graph.all_nodes()}
+    seen = {""}
+    for position, node in enumerate(model.graph.all_nodes()):
+        if name_of(node) in seen:
+            name = f"{node.name or node.op_type}_{position}"
+            while name in given or name in seen:
+                name += "_"
+            node.name = name
+        seen.add(name_of(node))
+
+
+def opset_of(model: ir.Model) -> int:
+    return model.opset_imports.get("", 0)
+
+
+def with_opset(model: ir.Model, lowest: int) -> ir.Model:
+    """The model at opset `lowest` or above."""
+    if opset_of(model) >= lowest:
+        return model
+    try:
+        proto = onnx.version_converter.convert_version(ir.to_proto(model), lowest)
+    except (
+        RuntimeError,
+        onnx.version_converter.ConvertError,
+        onnx.shape_inference.InferenceError,
+    ) as error:
+        raise QuantlineError(
+            f"The model's opset {opset_of(model)} could not be raised to {lowest}: {error}. "
+            f"Export it again with opset {lowest} or later."
+        ) from error
+    raised = ir.from_proto(proto)
+    raised.metadata_props.update(model.metadata_props)
+    raised.ir_version = max(
+        raised.ir_version,
+        onnx.helper.find_min_ir_version_for(proto.opset_import, ignore_unknown=True),
+    )
+    standardize(raised)
+    return raised
+
+
+def infer_shapes(model: ir.Model) -> None:
+    passes.ShapeInferencePass(check_type=False, strict_mode=False, data_prop=True)(model)

@@ -1,0 +1,20 @@
+"""How long jobs tell whoever is watching where they are."""
+
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
+
+Item = TypeVar("Item")
+
+
+class Progress:
+    """Shows nothing. The command line passes a subclass that draws."""
+
+    def stage_started(self, name: str) -> None:
+        """A stage begins."""
+
+    def stage_finished(self, name: str, seconds: float, summary: str, cached: bool) -> None:
+        """A stage has ended well."""
+
+    def track(self, items: Iterable[Item], total: int, description: str) -> Iterator[Item]:
+        """Yield the items, counting them off."""
+        yield from items

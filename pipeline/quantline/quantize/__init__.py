@@ -1,0 +1,1 @@
+"""The plan, and turning it into a quantized model."""

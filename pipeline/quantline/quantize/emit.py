@@ -1,0 +1,115 @@
+"""emit(graph, plan, weights): writes the plan into a copy of the graph as Q/DQ pairs."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+from onnx_ir.passes import common as passes
+
+from quantline.graph.editing import Builder, constant, is_op, name_of, take_over
+from quantline.graph.layers import Layer, find_layers
+from quantline.quantize.emit_weights import WeightWriter
+from quantline.quantize.grid import clamps_like, quantize
+from quantline.quantize.placement import clamp_bounds
+from quantline.quantize.plan import Plan
+from quantline.quantize.weights import RoundedWeight
+
+
+@dataclass(frozen=True)
+class Emitted:
+    model: ir.Model
+    integer_tensors: dict[str, str]  # a float tensor's name → that of its integer form
+    integer_weights: dict[str, str]  # a layer's name → that of its int8 weight
+
+
+def emit(model: ir.Model, plan: Plan, weights: Mapping[str, RoundedWeight]) -> Emitted:
+    return _Emitter(model.clone(), plan).run(weights)
+
+
+class _Emitter:
+    def __init__(self, model: ir.Model, plan: Plan) -> None:
+        self.model, self.plan = model, plan
+        self.builder = Builder(model)
+        self.integer: dict[str, ir.Value] = {}
+        self.dequantized: dict[ir.Value, str] = {}
+
+    def run(self, weights: Mapping[str, RoundedWeight]) -> Emitted:
+        graph, plan = self.model.graph, self.plan
+        layers = find_layers(self.model)
+        writer = WeightWriter(self.builder)
+        integer_weights = {}
+        for name, weight in weights.items():
+            if plan.nodes[name].precision == "int8":
+                scale = plan.tensors[name_of(layers[name].input)].scale
+                integer_weights[name] = writer.for_integer_kernel(layers[name], weight, scale)
+        for node in list(graph):
+            if node.name in plan.nodes and plan.nodes[name_of(node)].integer_output:
+                self._drop_if_redundant(node)
+        values = [*graph.inputs, *graph.initializers.values()]
+        for value in [*values, *(output for node in graph for output in node.outputs)]:
+            if value.name in plan.tensors:
+                self._add_pair(value)
+        for name, layer in layers.items():
+            if plan.nodes[name].precision != "int8":
+                self._keep_float(layer)
+            if plan.nodes[name].precision == "int8_weights":
+                writer.for_float_kernel(layer, weights[name])
+        graph.sort()
+        passes.RemoveUnusedNodesPass()(self.model)
+        integer_tensors = {name: name_of(value) for name, value in self.integer.items()}
+        return Emitted(self.model, integer_tensors, integer_weights)
+
+    def _drop_if_redundant(self, node: ir.Node) -> None:
+        """Remove a fused Relu or Clip where quantizing clamps in the same way."""
+        bounds, source = clamp_bounds(node), node.inputs[0]
+        if bounds and source and clamps_like(self.plan.tensors[name_of(node.outputs[0])], *bounds):
+            take_over(node.outputs[0], source)
+            self.model.graph.remove(node, safe=True)
+
+    def _add_pair(self, value: ir.Value) -> None:
+        name, builder = name_of(value), self.builder
+        tensor = self.plan.tensors[name]
+        uses = list(value.uses())
+        parameters = [
+            builder.constant(f"{name}_scale", np.array(tensor.scale, np.float32)),
+            builder.constant(f"{name}_zero_point", np.array(tensor.zero_point, tensor.dtype)),
+        ]
+        if (array := constant(value)) is not None:
+            integer = builder.constant(f"{name}_quantized", quantize(array, tensor))
+        else:
+            integer = builder.op("QuantizeLinear", [value, *parameters], f"{name}_quantized")
+            self.integer[name] = integer
+        real = builder.op("DequantizeLinear", [integer, *parameters], f"{name}_dequantized")
+        self.dequantized[real] = name
+
+        # An integer kernel has no float result. Otherwise only integer readers take the detour.
+        producer = self.plan.nodes.get(name_of(value.producer()))
+        if producer and producer.integer_output and (quantizer := integer.producer()):
+            if value.is_graph_output():
+                take_over(value, real)
+            else:
+                value.replace_all_uses_with(real)
+            quantizer.replace_input_with(0, value)
+            return
+        for node, index in uses:
+            reader = self.plan.nodes.get(name_of(node))
+            if reader and index in reader.inputs:
+                node.replace_input_with(index, real)
+
+    def _keep_float(self, layer: Layer) -> None:
+        """onnxruntime quantizes by itself a float layer that reads a per-tensor DequantizeLinear
+        and feeds a QuantizeLinear. The same scale, repeated for each channel, prevents that."""
+        name = self.dequantized.get(layer.input)
+        if name is None or not is_op(layer.node, "Conv", "ConvTranspose", "Gemm"):
+            return
+        channels = layer.weight.shape[layer.order[-1]]
+        channels *= layer.groups if layer.node.op_type == "Conv" else 1
+        tensor, builder = self.plan.tensors[name], self.builder
+        scale = builder.constant(f"{name}_scales", np.full(channels, tensor.scale, np.float32))
+        zero = builder.constant(f"{name}_zeros", np.full(channels, tensor.zero_point, tensor.dtype))
+        axis = 0 if layer.node.attributes.get_int("transA", 0) else 1
+        inputs = [self.integer[name], scale, zero]
+        layer.node.replace_input_with(
+            0, builder.op("DequantizeLinear", inputs, f"{name}_float", axis=axis)
+        )

@@ -1,0 +1,84 @@
+"""Writing 8-bit weights into a graph, in the forms that onnxruntime runs fastest."""
+
+import hashlib
+
+import numpy as np
+import onnx_ir as ir
+
+from quantline.graph.editing import Builder, name_of, take_over
+from quantline.graph.layers import Layer
+from quantline.quantize.weights import RoundedWeight, with_room_for_bias
+from quantline.signature import Array
+
+
+class WeightWriter:
+    def __init__(self, builder: Builder) -> None:
+        self.builder = builder
+        self._stored: dict[object, ir.Value] = {}
+
+    def for_integer_kernel(self, layer: Layer, weight: RoundedWeight, input_scale: float) -> str:
+        """Puts the weight and the bias behind DequantizeLinear; returns the int8 weight's name."""
+        weight = with_room_for_bias(weight, input_scale)
+        stored = self._store(layer, weight)
+        real = self._dequantize(stored, weight.scale, layer.axis, zero_type=np.int8)
+        layer.node.replace_input_with(layer.weight_index, real)
+        if weight.bias is not None:
+            scale = np.float32(input_scale) * weight.scale
+            if scale.ndim:  # the groups of a ConvTranspose share their weight scales
+                scale = np.tile(scale, layer.channels // scale.size)
+            bias = np.rint(weight.bias.astype(np.float64) / scale).astype(np.int32)
+            value = self.builder.constant(f"{layer.name}_bias_quantized", bias)
+            layer.set_bias(self._dequantize(value, np.asarray(scale), 0, zero_type=np.int32))
+        return name_of(stored)
+
+    def for_float_kernel(self, layer: Layer, weight: RoundedWeight) -> None:
+        """Cast and Mul fold when the model loads; a DequantizeLinear would run every time."""
+        node, builder, stored = layer.node, self.builder, self._store(layer, weight)
+        scale = weight.scale
+        if scale.ndim:
+            scale = scale.reshape(-1, *[1] * (layer.weight.ndim - layer.axis - 1))
+        factor = builder.constant(f"{layer.name}_weight_scale", scale)
+        if node.op_type == "Gather":
+            self._scale_after_lookup(layer, stored, factor, per_row=bool(scale.ndim))
+            return
+        real = self._times(stored, factor, f"{layer.name}_weight")
+        node.replace_input_with(layer.weight_index, real)
+        if weight.bias is not None:
+            layer.set_bias(builder.constant(f"{layer.name}_bias", weight.bias.astype(np.float32)))
+
+    def _scale_after_lookup(
+        self, layer: Layer, table: ir.Value, factor: ir.Value, per_row: bool
+    ) -> None:
+        """Only the rows that are looked up become float, so the table stays small in memory."""
+        node, rows = layer.node, layer.node.outputs[0]
+        if per_row:
+            factor = self.builder.op("Gather", [factor, layer.input], f"{layer.name}_row_scales")
+        node.replace_input_with(0, table)
+        cast = self.builder.node("Cast", [None], f"{layer.name}_float", to=ir.DataType.FLOAT)
+        take_over(rows, self.builder.op("Mul", [cast.outputs[0], factor], f"{layer.name}_rows"))
+        rows.dtype = ir.DataType.INT8
+        cast.replace_input_with(0, rows)
+
+    def _times(self, stored: ir.Value, factor: ir.Value, name: str) -> ir.Value:
+        real = self.builder.op("Cast", [stored], f"{name}_float", to=ir.DataType.FLOAT)
+        return self.builder.op("Mul", [real, factor], f"{name}_dequantized")
+
+    def _store(self, layer: Layer, weight: RoundedWeight) -> ir.Value:
+        """Layers that share a weight, and round it alike, share its 8-bit form."""
+        array = np.ascontiguousarray(layer.from_rows(weight.rows))
+        key = (array.shape, hashlib.sha1(array.data, usedforsecurity=False).digest())
+        if key not in self._stored:
+            self._stored[key] = self.builder.constant(f"{layer.name}_weight_quantized", array)
+        return self._stored[key]
+
+    def _dequantize(
+        self, stored: ir.Value, scale: Array, axis: int, zero_type: type[np.integer]
+    ) -> ir.Value:
+        name = name_of(stored).removesuffix("_quantized")
+        inputs = [
+            stored,
+            self.builder.constant(f"{name}_scale", scale),
+            self.builder.constant(f"{name}_zero_point", np.zeros(scale.shape, zero_type)),
+        ]
+        attributes = {"axis": axis} if scale.ndim else {}
+        return self.builder.op("DequantizeLinear", inputs, f"{name}_dequantized", **attributes)

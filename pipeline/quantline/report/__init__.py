@@ -1,0 +1,1 @@
+"""The report: its data, and how the terminal shows it."""

@@ -1,0 +1,71 @@
+"""Progress bars and messages in the terminal."""
+
+import re
+from collections.abc import Iterable, Iterator
+
+from rich import progress as bars
+from rich.console import Console
+from rich.text import Text
+
+from quantline.progress import Item, Progress
+
+_CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def literal(text: str, style: str = "") -> Text:
+    """Text that neither rich nor the terminal can take for markup or a command."""
+    return Text(_CONTROL.sub(lambda match: ascii(match[0])[1:-1], text), style)
+
+
+def print_labelled(console: Console, label: str, colour: str, lines: Iterable[str]) -> None:
+    for line in lines:
+        console.print(
+            Text.assemble((f"{label}: ", f"bold {colour}"), literal(line)), soft_wrap=True
+        )
+
+
+class ConsoleProgress(Progress):
+    """One line for each finished stage, under a bar that shows only in a terminal."""
+
+    def __init__(self, console: Console) -> None:
+        self.console = console
+        self._bars = bars.Progress(
+            bars.SpinnerColumn(),
+            bars.TextColumn("{task.description}", markup=False),
+            bars.BarColumn(),
+            bars.TaskProgressColumn(),
+            bars.TimeElapsedColumn(),
+            console=console,
+            transient=True,
+            disable=not console.is_terminal,
+        )
+        self._stage = ""
+
+    def close(self) -> None:
+        if self._bars.live.is_started:
+            self._bars.stop()
+
+    def stage_started(self, name: str) -> None:
+        self._stage = name
+        self._show(name, None)
+
+    def stage_finished(self, name: str, seconds: float, summary: str, cached: bool) -> None:
+        self.close()
+        duration = "cached" if cached else f"{seconds:.1f} s"
+        line = Text.assemble(
+            (f"  {name:<11}", "bold"), (f"{duration:>8}  ", "dim"), literal(summary)
+        )
+        self.console.print(line, soft_wrap=True)
+
+    def track(self, items: Iterable[Item], total: int, description: str) -> Iterator[Item]:
+        task = self._show(f"{self._stage}: {description}", total)
+        for item in items:
+            self._bars.advance(task)
+            yield item
+        self._show(self._stage, None)
+
+    def _show(self, description: str, total: int | None) -> bars.TaskID:
+        for task in self._bars.task_ids:
+            self._bars.remove_task(task)
+        self._bars.start()
+        return self._bars.add_task(description, total=total)

@@ -1,0 +1,87 @@
+"""The contents of `_report.json`."""
+
+from typing import Any
+
+from pydantic import BaseModel
+
+from quantline.analysis.metrics import Verdict
+from quantline.quantize.plan import Precision
+
+FORMAT_VERSION = 1
+
+
+class SliceReport(BaseModel):
+    name: str
+    cosine: float
+    sqnr_db: float
+
+
+class OutputReport(SliceReport):
+    finite: bool
+    worst_slice: SliceReport
+
+
+class NodeReport(BaseModel):
+    name: str
+    op_type: str
+    precision: Precision
+    reason: str
+    absorbed: list[str]
+    macs: int
+    integer_kernel: bool | None  # as onnxruntime runs it; None for nodes with no products
+    cosine: float | None
+    sqnr_db: float | None
+
+
+class Sizes(BaseModel):
+    float_bytes: int
+    quantized_bytes: int
+    ratio: float
+
+
+class Latency(BaseModel):
+    float_ms: float
+    quantized_ms: float
+    speedup: float
+    threads: int
+    cpu: str
+
+
+class SampleCounts(BaseModel):
+    total: int
+    fit: int
+    report: int
+    held_out: bool
+
+
+class Measurements(BaseModel):
+    """What the verify stage finds by running the written model."""
+
+    outputs: list[OutputReport]
+    integer_mac_share: float
+    sizes: Sizes
+    latency: Latency
+    samples: SampleCounts
+    nodes: list[NodeReport]
+
+
+class StageTime(BaseModel):
+    name: str
+    seconds: float
+    cached: bool
+
+
+class Judgement(BaseModel):
+    format_version: int = FORMAT_VERSION
+    verdict: Verdict
+    verdict_reason: str
+    missed_limits: list[str]
+    warnings: list[str]
+
+
+class Report(Measurements, Judgement):
+    target: str
+    model: str
+    stages: list[StageTime]
+    versions: dict[str, str]
+    config: dict[str, Any]

@@ -1,0 +1,32 @@
+"""Facts about this machine."""
+
+import platform
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+from quantline.runtime.session import Session
+
+_DEPTH = 64
+_PROBE = f"""
+<ir_version: 8, opset_import: ["" : 13]>
+probe (uint8[4, {_DEPTH}] a, int8[{_DEPTH}, 16] b) => (int32[4, 16] y) {{ y = MatMulInteger(a, b) }}
+"""
+
+
+@cache
+def saturates() -> bool:
+    """Whether uint8 × int8 kernels here clip sums to 16 bits, as on x86 without VNNI."""
+    session = Session(onnx.parser.parse_model(_PROBE).SerializeToString(), "the probe")
+    feed = {"a": np.full((4, _DEPTH), 255, np.uint8), "b": np.full((_DEPTH, 16), 127, np.int8)}
+    return bool((session.run(feed)["y"] != 255 * 127 * _DEPTH).any())
+
+
+def cpu_name() -> str:
+    info = Path("/proc/cpuinfo")
+    for line in info.read_text().splitlines() if info.exists() else ():
+        if line.startswith("model name"):
+            return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine()

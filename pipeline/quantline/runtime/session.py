@@ -1,0 +1,69 @@
+"""Running models in stock onnxruntime on the CPU."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import onnxruntime
+
+from quantline.errors import QuantlineError
+from quantline.parallel import CORES, WORKERS
+from quantline.signature import Array, Feed
+
+VERSION: str = onnxruntime.__version__
+QUANTIZED = "the quantized model"  # as a label: failing to load or run it is our bug
+_LEVELS = onnxruntime.GraphOptimizationLevel
+
+
+class RuntimeRefusal(QuantlineError):
+    """onnxruntime would not load or run a model."""
+
+
+class Session:
+    """By default it takes one worker's share of the cores; `run` may be called from any thread.
+
+    `label` names the model in errors. With `save_fused`, the graph is written there as it stands
+    after operator fusion.
+    """
+
+    def __init__(
+        self,
+        model: bytes | Path,
+        label: str,
+        *,
+        threads: int = CORES // WORKERS,
+        optimize: bool = True,
+        save_fused: Path | None = None,
+    ) -> None:
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = threads
+        options.log_severity_level = 4  # failures reach us as exceptions
+        if not optimize:
+            options.graph_optimization_level = _LEVELS.ORT_DISABLE_ALL
+        if save_fused:
+            options.graph_optimization_level = _LEVELS.ORT_ENABLE_EXTENDED
+            options.optimized_model_filepath = str(save_fused)
+        self.label = label
+        self._failure = RuntimeError if label == QUANTIZED else RuntimeRefusal
+        try:
+            self._session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+        except Exception as error:  # onnxruntime's exceptions share no base class
+            raise self._failure(
+                f"onnxruntime {VERSION} cannot load {label}: {_cause(error)} "
+                "Export the model again, with standard operators and an opset that it supports."
+            ) from error
+        self._session._model_bytes = None  # a copy of the weights, kept only to switch providers
+        self.output_names: list[str] = [output.name for output in self._session.get_outputs()]
+
+    def run(self, feed: Feed, outputs: Sequence[str] | None = None) -> dict[str, Array]:
+        names = self.output_names if outputs is None else list(outputs)
+        try:
+            return dict(zip(names, self._session.run(names, feed), strict=True)) if names else {}
+        except Exception as error:
+            raise self._failure(
+                f"onnxruntime cannot run {self.label}: {_cause(error)} "
+                "Check that the samples and input_shape are what the model was built for."
+            ) from error
+
+
+def _cause(error: Exception) -> str:
+    return " ".join(str(error).split(" : ", 3)[-1].split()).rstrip(".") + "."

@@ -1,0 +1,1 @@
+"""The staged runner, and one module for each stage."""

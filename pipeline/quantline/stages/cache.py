@@ -1,0 +1,79 @@
+"""Skipping a stage whose inputs and outputs are unchanged."""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+import quantline_transformers
+from quantline.files import digest, file_digest, write_atomically
+
+_LIBRARIES = ("quantline", "onnx", "onnxruntime", "onnx-ir", "onnxscript", "numpy")
+
+
+class Outcome(BaseModel):
+    """What a stage tells the user. Subclasses add what later stages need."""
+
+    summary: str
+    warnings: list[str] = []
+    cached: bool = False
+
+
+_Outcome = TypeVar("_Outcome", bound=Outcome)
+
+
+class _Record(BaseModel):
+    key: str
+    files: list[str]
+    outcome: dict[str, Any]
+
+
+def versions() -> dict[str, str]:
+    found = {}
+    for library in _LIBRARIES:
+        try:
+            found[library] = version(library)
+        except PackageNotFoundError:  # a build under another name, such as onnxruntime-gpu
+            found[library] = getattr(
+                __import__(library.replace("-", "_")), "__version__", "unknown"
+            )
+    return found
+
+
+@cache
+def code_digest() -> str:
+    """Installs from git share a version number, so the sources themselves are hashed."""
+    roots = (Path(__file__).parents[1], Path(quantline_transformers.__file__).parent)
+    sources = [file_digest(path) for root in roots for path in sorted(root.rglob("*.py"))]
+    return digest(sources, versions())
+
+
+class StageCache:
+    def __init__(self, folder: Path, force: bool) -> None:
+        self.folder, self.force = folder, force
+
+    def run(
+        self,
+        stage: str,
+        reads: object,
+        writes: Sequence[Path],
+        kind: type[_Outcome],
+        compute: Callable[[], _Outcome],
+    ) -> _Outcome:
+        """The recorded outcome if `reads` and the written files still match it; else `compute`."""
+        key, path = digest(code_digest(), reads), self.folder / f"{stage}.json"
+        if not self.force and path.is_file() and all(file.is_file() for file in writes):
+            try:
+                record = _Record.model_validate_json(path.read_bytes())
+                if record.key == key and record.files == [file_digest(file) for file in writes]:
+                    return kind.model_validate(record.outcome | {"cached": True})
+            except ValidationError:
+                pass  # a damaged record only costs a rerun
+        outcome = compute()
+        files = [file_digest(file) for file in writes]
+        record = _Record(key=key, files=files, outcome=outcome.model_dump(mode="json"))
+        write_atomically(path, record.model_dump_json())
+        return outcome

@@ -1,0 +1,33 @@
+"""calibrate: statistics of the tensors that will be quantized."""
+
+from collections.abc import Mapping
+
+from quantline.calibrate.collect import collect
+from quantline.calibrate.storage import save_statistics
+from quantline.files import file_digest
+from quantline.graph.editing import name_of
+from quantline.quantize.planner import tensors_to_observe
+from quantline.stages.cache import Outcome
+from quantline.stages.choices import initial_choices
+from quantline.stages.job import Job
+
+
+def calibrate(job: Job) -> Outcome:
+    job.choices = initial_choices(job)
+    tensors = tensors_to_observe(job.model, job.target, job.choices)
+    reads = (file_digest(job.files.optimized), tensors, [s.digest for s in job.samples.fit])
+    writes = (job.files.statistics,)
+    return job.cache.run("calibrate", reads, writes, Outcome, lambda: _calibrate(job, tensors))
+
+
+def _calibrate(job: Job, tensors: Mapping[str, int | None]) -> Outcome:
+    statistics = collect(job.model, tensors, job.samples.fit, job.progress)
+    save_statistics(statistics, job.files.statistics)
+    warnings = [
+        f"The result of {node.name} held NaN or infinity, which its range leaves out."
+        for node in job.model.graph
+        for output in node.outputs
+        if name_of(output) in statistics and statistics[name_of(output)].not_finite
+    ]
+    summary = f"{len(statistics)} tensors over {len(job.samples.fit)} samples"
+    return Outcome(summary=summary, warnings=warnings)

@@ -1,0 +1,29 @@
+"""Where a conversion's files go."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class OutputFiles:
+    original: Path
+    optimized: Path
+    statistics: Path
+    plan: Path
+    quantized: Path
+    report: Path
+    log: Path
+    records: Path  # a folder, for the stage cache
+
+    @classmethod
+    def under(cls, folder: Path, prefix: str) -> "OutputFiles":
+        return cls(
+            original=folder / f"{prefix}_original_float_model.onnx",
+            optimized=folder / f"{prefix}_optimized_float_model.onnx",
+            statistics=folder / f"{prefix}_statistics.npz",
+            plan=folder / f"{prefix}_plan.json",
+            quantized=folder / f"{prefix}_quantized_model.onnx",
+            report=folder / f"{prefix}_report.json",
+            log=folder / f"{prefix}.log",
+            records=folder / ".stages" / f"{prefix}_records",
+        )

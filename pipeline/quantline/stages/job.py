@@ -1,0 +1,49 @@
+"""One conversion: its settings, and what each stage hands to the next."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import onnx_ir as ir
+
+from quantline.config.schema import Config
+from quantline.data.samples import Split
+from quantline.graph.io import load_model
+from quantline.progress import Progress
+from quantline.quantize.plan import Choices
+from quantline.report.schema import Measurements, Report, StageTime
+from quantline.signature import InputSpec
+from quantline.stages.cache import StageCache
+from quantline.stages.files import OutputFiles
+from quantline.targets.schema import Target
+
+
+@dataclass
+class Job:
+    config: Config
+    files: OutputFiles
+    progress: Progress
+    cache: StageCache
+    warnings: list[str]
+    times: list[StageTime] = field(default_factory=list)
+
+    # check
+    target: Target = field(init=False)
+    inputs: list[InputSpec] = field(init=False)
+    # preprocess
+    samples: Split = field(init=False)
+    # prepare
+    absorbed: dict[str, list[str]] = field(init=False)
+    # calibrate
+    choices: Choices = field(init=False)
+    # quantize
+    integer_tensors: dict[str, str] = field(init=False)
+    integer_weights: dict[str, str] = field(init=False)
+    # verify
+    measurements: Measurements = field(init=False)
+    # report
+    report: Report | None = None
+
+    @cached_property
+    def model(self) -> ir.Model:
+        """The prepared float model. It is read from its file, so cached runs see the same."""
+        return load_model(self.files.optimized)

@@ -1,0 +1,39 @@
+"""The conversion's log file, which also takes the libraries' messages off the terminal."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from quantline.errors import QuantlineError
+from quantline.files import unwritable
+
+_LOGGERS = ("quantline", "onnx_ir", "onnxscript")
+
+
+@contextmanager
+def logging_to(path: Path | None) -> Iterator[None]:
+    """Append to the log, so that a failed run leaves the account of earlier ones."""
+    handler: logging.Handler = logging.NullHandler()
+    if path is not None:
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            handler = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
+        except OSError as error:
+            raise unwritable(path, error) from error
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    own = logging.getLogger(_LOGGERS[0])
+    level = own.level
+    own.setLevel(logging.INFO)
+    for name in _LOGGERS:
+        logging.getLogger(name).addHandler(handler)
+    try:
+        yield
+    except Exception as error:
+        own.error("%s", error, exc_info=not isinstance(error, QuantlineError))
+        raise
+    finally:
+        for name in _LOGGERS:
+            logging.getLogger(name).removeHandler(handler)
+        own.setLevel(level)
+        handler.close()

@@ -1,0 +1,110 @@
+"""prepare: the float models with the input adapter, checked against the user's own file."""
+
+import logging
+from collections.abc import Sequence
+
+import onnx_ir as ir
+
+from quantline.analysis.compare import is_numeric
+from quantline.analysis.metrics import LIMIT_DB
+from quantline.analysis.slices import OutputError
+from quantline.data.samples import Sample
+from quantline.errors import QuantlineError
+from quantline.files import shown
+from quantline.graph.adapter import add_input_adapters
+from quantline.graph.editing import absorbed_names, name_of
+from quantline.graph.interface import fix_shapes
+from quantline.graph.io import load_model, model_digest, save_model, serialize
+from quantline.graph.simplify import simplified
+from quantline.graph.standardize import infer_shapes, opset_of, standardize, with_opset
+from quantline.runtime.session import Session
+from quantline.signature import Array
+from quantline.stages.cache import Outcome
+from quantline.stages.job import Job
+
+_LOG = logging.getLogger(__name__)
+_SAME_DB = 60.0  # folding reorders float32 sums, which costs far less than this
+_CHECK_SAMPLES = 2
+
+
+class Prepared(Outcome):
+    absorbed: dict[str, list[str]]
+
+
+def prepare(job: Job) -> Outcome:
+    files = job.files
+    reads = (model_digest(job.config.model_parameters.onnx_model), job.inputs, job.target.min_opset)
+    writes = (files.original, files.optimized)
+    outcome = job.cache.run("prepare", reads, writes, Prepared, lambda: _prepare(job))
+    job.absorbed = outcome.absorbed
+    return outcome
+
+
+def _prepare(job: Job) -> Prepared:
+    path = job.config.model_parameters.onnx_model
+    oracle = _Oracle(Session(path, shown(path)), job.samples.fit[:_CHECK_SAMPLES])
+    original = load_model(path)
+    node_count = len(original.graph)
+    standardize(original)
+    fix_shapes(original, job.inputs)
+    original = with_opset(original, job.target.min_opset)
+    add_input_adapters(original, job.inputs)
+    infer_shapes(original)
+
+    warnings = []
+    if oracle.is_random:
+        warnings.append(
+            "The model gives other outputs on each run, so its preparation could not be checked, "
+            "and the errors in the report include its own randomness."
+        )
+    try:
+        optimized = simplified(original)
+        agreement = oracle.agreement(optimized)
+    except Exception:  # no clean-up is worth a failed conversion
+        _LOG.exception("Clean-up failed")
+        agreement = -LIMIT_DB
+    if agreement < _SAME_DB:
+        warnings.append("Graph clean-up failed or changed the outputs, and was skipped.")
+        optimized, agreement = original, oracle.agreement(original)
+    if agreement < _SAME_DB:
+        raise QuantlineError(
+            f"{shown(path)} gives other outputs at opset {opset_of(original)}. "
+            "Export it again with that opset or a later one."
+        )
+    job.files.report.unlink(missing_ok=True)
+    save_model(original, job.files.original)
+    save_model(optimized, job.files.optimized)
+    checked = "unchecked" if oracle.is_random else f"match to {agreement:.0f} dB"
+    return Prepared(
+        summary=f"{node_count} nodes to {len(optimized.graph)}; outputs {checked}",
+        warnings=warnings,
+        absorbed={name_of(n): names for n in optimized.graph if (names := absorbed_names(n))},
+    )
+
+
+class _Oracle:
+    """The outputs of the user's file, fed samples that numpy normalized."""
+
+    def __init__(self, session: Session, samples: Sequence[Sample]) -> None:
+        self.samples = samples
+        self.expected = [session.run(sample.original_feed()) for sample in samples]
+        if not any(map(is_numeric, self.expected[0].values())):
+            raise QuantlineError(
+                f"{session.label} has no numeric tensor among its outputs, so nothing could be "
+                "verified. Export it with its scores as a plain tensor."
+            )
+        self.is_random = self._worst([session.run(samples[0].original_feed())]) < _SAME_DB
+
+    def agreement(self, model: ir.Model) -> float:
+        session = Session(serialize(model), "the prepared model")
+        actual = [session.run(sample.feed()) for sample in self.samples]
+        return LIMIT_DB if self.is_random else self._worst(actual)
+
+    def _worst(self, actual: Sequence[dict[str, Array]]) -> float:
+        errors = [
+            OutputError(name) for name, value in self.expected[0].items() if is_numeric(value)
+        ]
+        for error in errors:
+            for expected, got in zip(self.expected, actual, strict=False):
+                error.add(expected[error.name], got[error.name])
+        return min(error.worst().energy.sqnr_db for error in errors)

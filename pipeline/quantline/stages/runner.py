@@ -1,0 +1,69 @@
+"""Runs the stages in order, timing and logging each."""
+
+import logging
+import time
+from collections.abc import Callable
+
+from quantline.config.schema import Config
+from quantline.errors import QuantlineError, did_you_mean
+from quantline.progress import Progress
+from quantline.report.schema import StageTime
+from quantline.stages.cache import Outcome, StageCache
+from quantline.stages.calibrate import calibrate
+from quantline.stages.check import check
+from quantline.stages.files import OutputFiles
+from quantline.stages.job import Job
+from quantline.stages.log import logging_to
+from quantline.stages.prepare import prepare
+from quantline.stages.preprocess import preprocess
+from quantline.stages.quantize import quantize
+from quantline.stages.report import report
+from quantline.stages.verify import verify
+
+_LOG = logging.getLogger(__name__)
+
+STAGES: dict[str, Callable[[Job], Outcome]] = {
+    stage.__name__: stage
+    for stage in (check, preprocess, prepare, calibrate, quantize, verify, report)
+}
+_NEED_NO_WORKING_DIR = ("check", "preprocess")
+
+
+def run_stages(
+    config: Config,
+    warnings: list[str],
+    files: OutputFiles,
+    progress: Progress,
+    until: str = "report",
+    force: bool = False,
+) -> Job:
+    if until not in STAGES:
+        raise QuantlineError(
+            f"There is no stage {until!r}.{did_you_mean(until, STAGES)} "
+            f"Use one of: {', '.join(STAGES)}."
+        )
+    job = Job(config, files, progress, StageCache(files.records, force), list(warnings))
+    with logging_to(None if until in _NEED_NO_WORKING_DIR else files.log):
+        _LOG.info("Config: %s", config.model_dump_json(exclude_defaults=True))
+        for warning in warnings:
+            _LOG.warning("%s", warning)
+        for name, stage in STAGES.items():
+            _run_stage(job, name, stage)
+            if name == until:
+                break
+        if job.report:
+            _LOG.info("Verdict: %s (%s)", job.report.verdict, job.report.verdict_reason)
+    return job
+
+
+def _run_stage(job: Job, name: str, stage: Callable[[Job], Outcome]) -> None:
+    job.progress.stage_started(name)
+    start = time.perf_counter()
+    outcome = stage(job)
+    seconds = time.perf_counter() - start
+    job.times.append(StageTime(name=name, seconds=seconds, cached=outcome.cached))
+    job.warnings += outcome.warnings
+    _LOG.info("%s, %.2f s%s: %s", name, seconds, ", cached" * outcome.cached, outcome.summary)
+    for warning in outcome.warnings:
+        _LOG.warning("%s", warning)
+    job.progress.stage_finished(name, seconds, outcome.summary, outcome.cached)

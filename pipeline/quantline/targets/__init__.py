@@ -1,0 +1,1 @@
+"""Targets: tables of what a runtime can do in integers."""

@@ -1,0 +1,40 @@
+name: cpu
+description: onnxruntime on a CPU like this machine's
+min_opset: 13
+
+# On x86, onnxruntime has fast kernels for uint8 activations only.
+activations: {dtype: uint8, symmetric: false}
+weights: {granularity: channel, limit_pairs: if_host_saturates}
+
+layers:
+  Conv: {}
+  Gemm: {float_output: true}
+  MatMul: {float_output: true}
+  ConvTranspose: {integer_kernel: false}
+  Gather: {integer_kernel: false}
+
+fused_activations: [Relu, Clip]
+
+operators:
+  Add: {inputs: all}
+  AveragePool: {}
+  Concat: {inputs: all}
+  GlobalAveragePool: {}
+  LeakyRelu: {}
+  MatMul: {inputs: all}
+  Mul: {inputs: all}
+  Sigmoid: {}
+
+  DepthToSpace: {keeps_scale: true}
+  Expand: {keeps_scale: true}
+  Flatten: {keeps_scale: true}
+  Gather: {keeps_scale: true}
+  MaxPool: {keeps_scale: true}
+  Reshape: {keeps_scale: true}
+  Resize: {keeps_scale: true, only_if: {mode: nearest}}
+  Slice: {keeps_scale: true}
+  Split: {keeps_scale: true}
+  Squeeze: {keeps_scale: true}
+  Tile: {keeps_scale: true}
+  Transpose: {keeps_scale: true}
+  Unsqueeze: {keeps_scale: true}

@@ -1,0 +1,59 @@
+"""Transformers that change values. Each returns float32."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from quantline_transformers.base import Array, DataFormat, Transformer, channel_axis, register
+
+
+@register
+class AddTransformer(Transformer):
+    """x + value"""
+
+    def __init__(self, value: float) -> None:
+        self.value = value
+
+    def run_transform(self, data: Array) -> Array:
+        return data.astype(np.float32) + np.float32(self.value)
+
+
+@register
+class ScaleTransformer(Transformer):
+    """x · scale_value"""
+
+    def __init__(self, scale_value: float) -> None:
+        self.scale_value = scale_value
+
+    def run_transform(self, data: Array) -> Array:
+        return data.astype(np.float32) * np.float32(self.scale_value)
+
+
+@register
+class NormalizeTransformer(Transformer):
+    """x / std"""
+
+    def __init__(self, std: float) -> None:
+        if std == 0:
+            raise ValueError("std is 0; give the number to divide by.")
+        self.std = std
+
+    def run_transform(self, data: Array) -> Array:
+        return data.astype(np.float32) / np.float32(self.std)
+
+
+@register
+class MeanTransformer(Transformer):
+    """x − means, with one mean for each channel or one for all."""
+
+    def __init__(self, means: float | Sequence[float], data_format: DataFormat = "CHW") -> None:
+        self.axis = channel_axis(data_format)
+        self.means = np.asarray(means, np.float32).reshape((-1, 1, 1) if self.axis == 0 else -1)
+
+    def run_transform(self, data: Array) -> Array:
+        if self.means.size not in (1, data.shape[self.axis]):
+            raise ValueError(
+                f"{self.means.size} means do not fit an array of shape {data.shape}; "
+                "check means and data_format."
+            )
+        return data.astype(np.float32) - self.means
