@@ -12,8 +12,8 @@ from benchmarks.models.yolo.network import Detector
 from benchmarks.models.yolo.scenes import OUTLINES, Scene, draw_scene
 
 # The network is convolutional, so it can learn on small scenes and run on large ones.
-TRAINING_SIDE = 160
-STEPS, BATCH = 1200, 12
+TRAINING_SIDE = 128
+STEPS, BATCH = 900, 8
 LEARNING_RATE = 4e-3
 BOX_WEIGHT = 3.0
 # Longer sides in pixels that each stride answers for. They overlap, to leave no size in doubt.

@@ -1,0 +1,87 @@
+"""How close a model's outputs are to the float model's."""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+
+from benchmarks.cache import ModelFolder, SampleSet
+from benchmarks.errors import BenchmarkError
+from benchmarks.files import atomic
+from benchmarks.machine import usable_cores
+from benchmarks.models.decisions import Decision, share_equal
+from benchmarks.runtime import Model
+
+Item = TypeVar("Item")
+
+
+@dataclass(frozen=True)
+class Score:
+    sqnr_db: float | None  # None when the outputs are identical
+    decisions_kept: float
+    top1: float | None
+
+
+class Scorer:
+    """Scores on one sample set. Only sums and decisions are held, never the outputs."""
+
+    def __init__(
+        self, folder: ModelFolder, samples: SampleSet, decision: Decision[Any], limit: int | None
+    ) -> None:
+        self._folder, self._samples, self._decision = folder, samples, decision
+        self.count = min(len(samples), limit or len(samples))
+        self.key = f"{samples.root.name}, {self.count} samples"
+        labels = folder.labels() if samples == folder.evaluation else None
+        self._labels = labels and labels[: self.count]
+        self._save_float_outputs()
+        self._float_readings = [
+            decision.read(self._float_output(index), samples[index]) for index in range(self.count)
+        ]
+
+    def float_score(self) -> Score:
+        return Score(None, 1.0, self._top1(self._float_readings))
+
+    def score(self, model: Model) -> Score:
+        rows = _on_all_cores(lambda index: self._compare(model, index), list(range(self.count)))
+        signal, noise, readings = (list(column) for column in zip(*rows, strict=True))
+        # SQNR = 10·log10(Σ reference² / Σ error²), each sum over every value of every sample.
+        sqnr_db = float(10 * np.log10(sum(signal) / sum(noise))) if any(noise) else None
+        kept = self._decision.share_kept(self._float_readings, readings)
+        return Score(sqnr_db, kept, self._top1(readings))
+
+    def _compare(self, model: Model, index: int) -> tuple[float, float, Any]:
+        feed, reference = self._samples[index], self._float_output(index).astype(np.float64)
+        output = model.run(feed)
+        if output.shape != reference.shape:
+            raise BenchmarkError(f"its output has shape {output.shape}, not {reference.shape}")
+        if not np.isfinite(output).all():
+            raise BenchmarkError(f"its output for sample {index} is not finite")
+        signal, noise = np.square(reference).sum(), np.square(output - reference).sum()
+        return signal, noise, self._decision.read(output, feed)
+
+    def _top1(self, readings: list[Any]) -> float | None:
+        return share_equal(self._labels, readings) if self._labels else None
+
+    def _float_output(self, index: int) -> np.ndarray:
+        return np.load(self._folder.float_output(self._samples, index))
+
+    def _save_float_outputs(self) -> None:
+        paths = [self._folder.float_output(self._samples, index) for index in range(self.count)]
+        missing = [index for index, path in enumerate(paths) if not path.exists()]
+        if not missing:
+            return
+        model = Model(self._folder.float_model)
+
+        def save(index: int) -> None:
+            with atomic(paths[index]) as partial, partial.open("wb") as stream:
+                np.save(stream, model.run(self._samples[index]))
+
+        _on_all_cores(save, missing)
+
+
+def _on_all_cores(work: Callable[[int], Item], indices: list[int]) -> list[Item]:
+    # A sample per core scales better than a sample across cores, and onnxruntime frees the GIL.
+    with ThreadPoolExecutor(usable_cores()) as pool:
+        return list(pool.map(work, indices))

@@ -1,0 +1,1 @@
+"""The quantizers under test, each run in a process of its own."""
