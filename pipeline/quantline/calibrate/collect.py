@@ -15,11 +15,11 @@ from quantline.runtime.session import RuntimeRefusal, Session
 
 def collect(
     model: ir.Model,
-    channel_axes: Mapping[str, int | None],
+    channel_axes: Mapping[str, Sequence[int]],
     samples: Sequence[Sample],
     progress: Progress,
 ) -> Statistics:
-    """Statistics of the named tensors; also by channel, where an axis is given."""
+    """Statistics of the named tensors; also by channel, along the given axes."""
     inputs = {value.name for value in model.graph.inputs}
     inner = [name for name in channel_axes if name not in inputs]
     session = Session(serialize(model, inner), "the float model")
@@ -30,7 +30,7 @@ def collect(
             tensors = feed | session.run(feed, inner)
         except RuntimeRefusal as error:
             raise RuntimeRefusal(f"{shown(sample.path)}: {error}") from error
-        return {name: summarize(tensors[name], axis) for name, axis in channel_axes.items()}
+        return {name: summarize(tensors[name], axes) for name, axes in channel_axes.items()}
 
     merged: Statistics = {}
     for observed in progress.track(ordered_map(observe, samples), len(samples), "measuring ranges"):

@@ -1,6 +1,7 @@
 """What calibration keeps of a tensor: a summary of fixed size that merges in any order."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from fractions import Fraction
 
@@ -40,13 +41,13 @@ class TensorStatistics:
     low_total: Fraction  # of each sample's extreme; exact, so that order cannot matter
     high_total: Fraction
     histogram: Histogram
-    channels: Channels | None
+    channels: dict[int, Channels]  # by axis
     not_finite: bool
 
     def __add__(self, other: "TensorStatistics") -> "TensorStatistics":
-        channels = self.channels or other.channels
-        if self.channels and other.channels:
-            channels = self.channels + other.channels
+        channels = self.channels | other.channels
+        for axis in self.channels.keys() & other.channels.keys():
+            channels[axis] = self.channels[axis] + other.channels[axis]
         return TensorStatistics(
             min(self.low, other.low),
             max(self.high, other.high),
@@ -65,17 +66,16 @@ class TensorStatistics:
 Statistics = dict[str, TensorStatistics]
 
 
-def summarize(tensor: Array, channel_axis: int | None = None) -> TensorStatistics:
+def summarize(tensor: Array, channel_axes: Iterable[int] = ()) -> TensorStatistics:
     """The statistics of one sample. NaN and infinities are left out, and flagged."""
     values = np.asarray(tensor, np.float32).reshape(-1)
     if not values.size:
         zero = Fraction(0)
-        return TensorStatistics(
-            math.inf, -math.inf, 0, zero, zero, Histogram.of(values), None, False
-        )
-    channels = None if channel_axis is None else _by_channel(tensor, channel_axis)
-    low = float((channels.low if channels else values).min())
-    high = float((channels.high if channels else values).max())
+        return TensorStatistics(math.inf, -math.inf, 0, zero, zero, Histogram.of(values), {}, False)
+    channels = {axis: _by_channel(tensor, axis) for axis in channel_axes}
+    known = next(iter(channels.values()), None)
+    low = float((known.low if known else values).min())
+    high = float((known.high if known else values).max())
     if not (math.isfinite(low) and math.isfinite(high)):
         return replace(summarize(values[np.isfinite(values)]), not_finite=True)
     stride = _stride(values.size)

@@ -27,12 +27,12 @@ def save_statistics(statistics: Statistics, path: Path) -> None:
                 "low_total": str(item.low_total),
                 "high_total": str(item.high_total),
                 "not_finite": item.not_finite,
-                "channel_count": item.channels.count if item.channels else 0,
+                "channel_counts": {axis: part.count for axis, part in item.channels.items()},
             }
         )
         arrays[f"{position}.histogram"] = np.stack([item.histogram.keys, item.histogram.counts])
-        if channels := item.channels:
-            arrays[f"{position}.channels"] = np.stack([channels.low, channels.high, channels.total])
+        for axis, part in item.channels.items():
+            arrays[f"{position}.axis{axis}"] = np.stack([part.low, part.high, part.total])
     header = json.dumps({"format_version": FORMAT_VERSION, "tensors": entries})
     with replacing(path) as temporary, temporary.open("wb") as stream:
         np.savez(stream, header=np.frombuffer(header.encode(), np.uint8), **arrays)
@@ -43,10 +43,10 @@ def load_statistics(path: Path) -> Statistics:
     with np.load(path) as arrays:
         for position, entry in enumerate(json.loads(arrays["header"].tobytes())["tensors"]):
             keys, counts = arrays[f"{position}.histogram"]
-            channels = None
-            if entry["channel_count"]:
-                low, high, total = arrays[f"{position}.channels"]
-                channels = Channels(low, high, total, entry["channel_count"])
+            channels = {}
+            for axis, count in entry["channel_counts"].items():
+                low, high, total = arrays[f"{position}.axis{axis}"]
+                channels[int(axis)] = Channels(low, high, total, count)
             statistics[entry["name"]] = TensorStatistics(
                 entry["low"],
                 entry["high"],

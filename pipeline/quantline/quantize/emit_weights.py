@@ -56,7 +56,7 @@ class WeightWriter:
         node.replace_input_with(0, table)
         cast = self.builder.node("Cast", [None], f"{layer.name}_float", to=ir.DataType.FLOAT)
         take_over(rows, self.builder.op("Mul", [cast.outputs[0], factor], f"{layer.name}_rows"))
-        rows.dtype = ir.DataType.INT8
+        rows.type = ir.TensorType(ir.DataType.INT8)
         cast.replace_input_with(0, rows)
 
     def _times(self, stored: ir.Value, factor: ir.Value, name: str) -> ir.Value:

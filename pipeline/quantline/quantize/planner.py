@@ -8,22 +8,23 @@ from quantline.calibrate.statistics import Statistics
 from quantline.graph.editing import constant, name_of
 from quantline.graph.layers import find_layers
 from quantline.quantize.grid import step_count, tensor_plan
-from quantline.quantize.placement import place
+from quantline.quantize.placement import clamp_bounds, place
 from quantline.quantize.plan import Choices, Plan, TensorPlan
 from quantline.targets.schema import Target
 
 
-def tensors_to_observe(model: ir.Model, target: Target, choices: Choices) -> dict[str, int | None]:
+def tensors_to_observe(model: ir.Model, target: Target, choices: Choices) -> dict[str, list[int]]:
     """The tensors whose statistics a plan needs, with the channel axis of each layer's input."""
     placement = place(model, target, choices.nodes)
-    axes: dict[str, int | None] = {
-        name_of(value): None
+    axes: dict[str, list[int]] = {
+        name_of(value): []
         for value, owner in placement.tensors.items()
         if owner is None and constant(value) is None
     }
     for layer in find_layers(model).values():
         if layer.regular and constant(layer.input) is None:
-            axes[name_of(layer.input)] = layer.channel_axis
+            name = name_of(layer.input)
+            axes[name] = sorted({*axes.get(name, ()), layer.channel_axis})
     return axes
 
 
@@ -38,6 +39,8 @@ def make_plan(model: ir.Model, statistics: Statistics, target: Target, choices: 
             tensors[name_of(value)] = exact.model_copy(update={"source": "constant"})
         elif owner is None:
             low, high = choose_range(choices.range_method, statistics[name_of(value)], options)
+            if (producer := value.producer()) and (bounds := clamp_bounds(producer)):
+                low, high = max(low, bounds[0]), min(high, bounds[1])
             tensors[name_of(value)] = tensor_plan(low, high, activations)
     for value, owner in placement.tensors.items():
         if owner is not None:

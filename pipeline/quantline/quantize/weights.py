@@ -37,8 +37,8 @@ def round_layers(
         limit_pairs = choices.limit_pairs and precision == "int8" and not layer.is_depthwise
         weight = round_nearest(layer, row_scales(layer.rows(), choices.per_channel, limit_pairs))
         observed = statistics.get(name_of(layer.input))
-        if choices.correct_bias and observed and observed.channels:
-            weight = with_corrected_bias(layer, weight, observed.channels.mean)
+        if choices.correct_bias and observed and layer.channel_axis in observed.channels:
+            weight = with_corrected_bias(layer, weight, observed.channels[layer.channel_axis].mean)
         rounded[name] = weight
     return rounded
 

@@ -20,7 +20,7 @@ def calibrate(job: Job) -> Outcome:
     return job.cache.run("calibrate", reads, writes, Outcome, lambda: _calibrate(job, tensors))
 
 
-def _calibrate(job: Job, tensors: Mapping[str, int | None]) -> Outcome:
+def _calibrate(job: Job, tensors: Mapping[str, list[int]]) -> Outcome:
     statistics = collect(job.model, tensors, job.samples.fit, job.progress)
     save_statistics(statistics, job.files.statistics)
     warnings = [

@@ -1,12 +1,15 @@
 """The range with the least squared error, from rounding and clipping together."""
 
+import math
+
 import numpy as np
 
 from quantline.calibrate.methods.base import Range, RangeOptions
 from quantline.calibrate.statistics import TensorStatistics
 from quantline.signature import Array
 
-_FRACTIONS = np.geomspace(1, 1 / 32, 96)  # of each extreme; ties go to the widest
+_FRACTIONS = 2 ** (np.arange(16, -81, -1) / 16)  # of each extreme, from 2 to 1/32
+_TAIL = -np.log(1 - (np.arange(16) + 0.5) / 16)  # quantiles of the exponential distribution
 
 
 def mse_range(statistics: TensorStatistics, options: RangeOptions) -> Range:
@@ -15,20 +18,15 @@ def mse_range(statistics: TensorStatistics, options: RangeOptions) -> Range:
         high = max(-lowest, highest) * _FRACTIONS
         low = -high
     else:
-        low, high = (
-            grid.ravel()
-            for grid in np.meshgrid(
-                *(end * _FRACTIONS if end else [0.0] for end in (lowest, highest))
-            )
-        )
+        ends = [end * _FRACTIONS if end else np.zeros(1) for end in (lowest, highest)]
+        low, high = (grid.ravel() for grid in np.meshgrid(*ends))
     best = int(np.argmin(squared_error(statistics, low, high, options.steps)))
     return float(low[best]), float(high[best])
 
 
 def squared_error(statistics: TensorStatistics, low: Array, high: Array, steps: int) -> Array:
     """The summed error for each candidate range, from running sums of 1, x and x²."""
-    lower, upper, counts = statistics.bins()
-    values = (lower + upper) / 2
+    values, counts = _with_unseen_tails(statistics)
     moments = np.stack([counts, counts * values, counts * values**2])
     running = np.pad(np.cumsum(moments, axis=1), ((0, 0), (1, 0)))
 
@@ -42,6 +40,28 @@ def squared_error(statistics: TensorStatistics, low: Array, high: Array, steps: 
     # Values within half a step of 0 round to it; the other rounding errors are uniform.
     half = (high - low) / steps / 2
     near_zero = sums(-half, half)
-    rounded = sums(low - half, high + half)[0] - near_zero[0]
-    clipped = distance(sums(-np.inf, low - half), low) + distance(sums(high + half, np.inf), high)
+    rounded = sums(low, high)[0] - sums(np.maximum(low, -half), np.minimum(high, half))[0]
+    clipped = distance(sums(-np.inf, np.minimum(low, -half)), low)
+    clipped += distance(sums(np.maximum(high, half), np.inf), high)
     return np.asarray(near_zero[2] + rounded * half**2 / 3 + clipped)
+
+
+def _with_unseen_tails(statistics: TensorStatistics) -> tuple[Array, Array]:
+    """The histogram, and beyond each extreme the one value that as many new samples would bring.
+
+    If the samples' maxima follow a Gumbel law of scale β, the largest of n lies about β · ln n
+    above their mean, and a new record exceeds it by an exponential amount of mean β. This is
+    what keeps small tensors, and small sets of samples, from getting too tight a range.
+    """
+    lower, upper, counts = statistics.bins()
+    samples = statistics.samples
+    below, above = (
+        extreme + (extreme - float(total / samples)) / math.log(samples + 1) * _TAIL
+        for extreme, total in (
+            (statistics.low, statistics.low_total),
+            (statistics.high, statistics.high_total),
+        )
+    )
+    share = np.full(_TAIL.size, 1 / _TAIL.size)
+    values = np.concatenate([below[::-1], (lower + upper) / 2, above])
+    return values, np.concatenate([share, counts, share])

@@ -1,0 +1,14 @@
+from functools import partial
+
+import pytest
+from hypothesis import settings
+
+from projects import Project
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def project(tmp_path):
+    return partial(Project, tmp_path)

@@ -1,0 +1,97 @@
+"""Small models from text, and running them in onnxruntime as an oracle."""
+
+import tempfile
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+
+
+def normal(*shape, seed=0, scale=1.0):
+    random = np.random.default_rng([seed, *shape])
+    return (random.standard_normal(shape) * scale).astype(np.float32)
+
+
+def weight(*shape, seed=0):
+    """Scaled so that a layer keeps its input's variance."""
+    return normal(*shape, seed=seed, scale=np.prod(shape[1:]) ** -0.5)
+
+
+def build(text, opset=17, ir_version=8, **constants):
+    """`text` is `(inputs) => (outputs) { nodes }`. A node is named after its first output."""
+    header = f'<ir_version: {ir_version}, opset_import: ["" : {opset}]> test '
+    model = onnx.parser.parse_model(header + text)
+    for name, value in constants.items():
+        array = np.asarray(value, np.float32 if isinstance(value, float) else None)
+        model.graph.initializer.append(onnx.numpy_helper.from_array(array, name))
+    for node in model.graph.node:
+        node.name = node.name or node.output[0]
+    return model
+
+
+def batch_norm(channels, prefix="", seed=0):
+    return {
+        f"{prefix}gamma": 1 + normal(channels, seed=seed + 1, scale=0.2),
+        f"{prefix}beta": normal(channels, seed=seed + 2, scale=0.2),
+        f"{prefix}mean": normal(channels, seed=seed + 3, scale=0.2),
+        f"{prefix}variance": 0.5 + normal(channels, seed=seed + 4) ** 2,
+    }
+
+
+def residual_net(shape="N, 3, 16, 16"):
+    return build(
+        f"""(float[{shape}] x) => (float[N, 10] y) {{
+            stem = Conv<pads = [1, 1, 1, 1]>(x, w1)
+            norm = BatchNormalization(stem, gamma, beta, mean, variance)
+            act = Relu(norm)
+            pool = MaxPool<kernel_shape = [2, 2], strides = [2, 2]>(act)
+            inner = Conv<pads = [1, 1, 1, 1]>(pool, w2, b2)
+            sum = Add(inner, pool)
+            act2 = Relu(sum)
+            last = Conv(act2, w3)
+            mean_pool = GlobalAveragePool(last)
+            flat = Flatten(mean_pool)
+            y = Gemm<transB = 1>(flat, w4, b4)
+        }}""",
+        w1=weight(32, 3, 3, 3),
+        w2=weight(32, 32, 3, 3),
+        b2=normal(32),
+        w3=weight(64, 32, 3, 3),
+        w4=weight(10, 64),
+        b4=normal(10),
+        **batch_norm(32),
+    )
+
+
+def _source(model):
+    return model.SerializeToString() if isinstance(model, onnx.ModelProto) else str(model)
+
+
+def run(model, feed, optimize=True):
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 3
+    if not optimize:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    return onnxruntime.InferenceSession(_source(model), options).run(None, feed)
+
+
+def operators(model):
+    model = model if isinstance(model, onnx.ModelProto) else onnx.load(model)
+    return Counter(node.op_type for node in model.graph.node)
+
+
+def runtime_operators(model):
+    """The operators of the graph that onnxruntime really runs, at its default settings."""
+    with tempfile.TemporaryDirectory() as folder:
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level = 3
+        options.optimized_model_filepath = str(Path(folder) / "optimized.onnx")
+        onnxruntime.InferenceSession(_source(model), options)
+        return operators(options.optimized_model_filepath)
+
+
+def sqnr(reference, candidate):
+    reference, candidate = np.asarray(reference, float), np.asarray(candidate, float)
+    return 10 * np.log10(np.sum(reference**2) / (np.sum((reference - candidate) ** 2) + 1e-30))

@@ -1,0 +1,41 @@
+import os
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import quantline
+from graphs import residual_net
+
+ROOT = Path(__file__).parents[1]
+
+
+def python(*arguments, **options):
+    command = [sys.executable, *arguments]
+    return subprocess.run(command, capture_output=True, text=True, check=True, **options).stdout
+
+
+def test_the_wheel_converts_outside_the_checkout(project, tmp_path):
+    python("-m", "hatchling", "build", "--target=wheel", f"--directory={tmp_path}", cwd=ROOT)
+    site = tmp_path / "site"
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        wheel.extractall(site)
+    packages = {path.name for path in site.iterdir() if path.suffix != ".dist-info"}
+    assert packages == {"quantline", "quantline_transformers"}
+
+    options = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
+    assert python("-c", "import quantline; print(quantline.__file__)", **options).startswith(
+        str(site)
+    )
+    job = project(residual_net())
+    assert "Verdict: good" in python("-m", "quantline", "convert", job.config, **options)
+
+
+def test_start_up_loads_no_heavy_library():
+    loaded = python("-c", "import quantline.cli, sys; print(*sys.modules)").split()
+    assert not {"onnx", "onnxruntime", "numpy", "cv2", "skimage", "pydantic"} & set(loaded)
+
+
+def test_the_public_names():
+    assert quantline.__all__ == ["QuantlineError", "Result", "convert"]
+    assert all(callable(getattr(quantline, name)) for name in quantline.__all__)
