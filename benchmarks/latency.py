@@ -31,7 +31,8 @@ def _fastest_in_turn(model: Model, feed: Feed) -> float:
     # A quick model repeats, as its first run finds the CPU's caches filled by the model before.
     times: list[float] = []
     while sum(times) < TURN_SECONDS:
-        started = time.perf_counter()
+        # The session works on this thread alone, whose clock stops while another process runs.
+        started = time.thread_time()
         model.run(feed)
-        times.append(time.perf_counter() - started)
+        times.append(time.thread_time() - started)
     return min(times)

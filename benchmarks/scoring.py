@@ -14,7 +14,10 @@ from benchmarks.machine import usable_cores
 from benchmarks.models.decisions import Decision, share_equal
 from benchmarks.runtime import Model
 
+PADDING_MASK = "attention_mask"
+
 Item = TypeVar("Item")
+Energies = tuple[float, float]  # Σ reference², Σ error²
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,8 @@ class Score:
     sqnr_db: float | None  # None when the outputs are identical
     decisions_kept: float
     top1: float | None
+    # Outputs at padded positions are never read, yet they can hold most of the error.
+    unpadded_sqnr_db: float | None = None
 
 
 class Scorer:
@@ -45,21 +50,22 @@ class Scorer:
 
     def score(self, model: Model) -> Score:
         rows = _on_all_cores(lambda index: self._compare(model, index), list(range(self.count)))
-        signal, noise, readings = (list(column) for column in zip(*rows, strict=True))
-        # SQNR = 10·log10(Σ reference² / Σ error²), each sum over every value of every sample.
-        sqnr_db = float(10 * np.log10(sum(signal) / sum(noise))) if any(noise) else None
+        energies, unpadded, readings = (list(column) for column in zip(*rows, strict=True))
         kept = self._decision.share_kept(self._float_readings, readings)
-        return Score(sqnr_db, kept, self._top1(readings))
+        return Score(_sqnr_db(energies), kept, self._top1(readings), _sqnr_db(unpadded))
 
-    def _compare(self, model: Model, index: int) -> tuple[float, float, Any]:
+    def _compare(self, model: Model, index: int) -> tuple[Energies, Energies, Any]:
         feed, reference = self._samples[index], self._float_output(index).astype(np.float64)
         output = model.run(feed)
         if output.shape != reference.shape:
             raise BenchmarkError(f"its output has shape {output.shape}, not {reference.shape}")
         if not np.isfinite(output).all():
             raise BenchmarkError(f"its output for sample {index} is not finite")
-        signal, noise = np.square(reference).sum(), np.square(output - reference).sum()
-        return signal, noise, self._decision.read(output, feed)
+        unpadded = 0.0, 0.0
+        if PADDING_MASK in feed:
+            real = feed[PADDING_MASK] != 0
+            unpadded = _energies(reference[real], output[real])
+        return _energies(reference, output), unpadded, self._decision.read(output, feed)
 
     def _top1(self, readings: list[Any]) -> float | None:
         return share_equal(self._labels, readings) if self._labels else None
@@ -79,6 +85,15 @@ class Scorer:
                 np.save(stream, model.run(self._samples[index]))
 
         _on_all_cores(save, missing)
+
+
+def _energies(reference: np.ndarray, output: np.ndarray) -> Energies:
+    return np.square(reference).sum(), np.square(output - reference).sum()
+
+
+def _sqnr_db(samples: list[Energies]) -> float | None:
+    signal, noise = np.sum(samples, axis=0)
+    return float(10 * np.log10(signal / noise)) if noise else None
 
 
 def _on_all_cores(work: Callable[[int], Item], indices: list[int]) -> list[Item]:

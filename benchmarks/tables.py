@@ -6,8 +6,9 @@ from benchmarks.results import ModelResult, RunResult, ToolResult
 
 REUSED_MARK = "†"
 LEGEND = (
-    "SQNR is that of the first output, against the float model, over all evaluation samples. "
-    "Latency is in stock onnxruntime on one thread. Conversion time and peak memory are those "
+    "SQNR is that of the first output, against the float model, over all evaluation samples; "
+    "Unpadded leaves out a text's padding positions. Top-1 is the share of labels met exactly. "
+    "Latency is CPU time in stock onnxruntime on one thread. Conversion time and memory are those "
     "of the tool's whole process; the peers start from a model folded beforehand, untimed."
 )
 
@@ -33,6 +34,7 @@ def _row(result: ToolResult, other_shape: str | None) -> dict[str, str]:
     return {
         "Tool": f"{result.tool} {REUSED_MARK}" if result.reused else result.tool,
         "SQNR dB": "failed" if result.failure else _cell(score and score.sqnr_db, "{:.1f}"),
+        "Unpadded dB": _cell(score and score.unpadded_sqnr_db, "{:.1f}"),
         "Kept": _cell(score and score.decisions_kept, "{:.1%}"),
         "Top-1": _cell(score and score.top1, "{:.1%}"),
         f"At {other_shape}": "failed" if result.other_shape_failure else other_cell,

@@ -45,6 +45,7 @@ TOOLS = {
         Tool("ort-dynamic", "onnxruntime_peer", ("dynamic",)),
         Tool("ort-dynamic-7bit", "onnxruntime_peer", ("dynamic", "--7bit"), avoids_saturation=True),
         Tool("nncf", "nncf_peer", transformer_options=("--transformer",)),
+        Tool("nncf-7bit", "nncf_peer", ("--7bit",), ("--transformer",), avoids_saturation=True),
     )
 }
 

@@ -15,7 +15,7 @@ from contextlib import suppress
 
 import psutil
 
-CHECK_EVERY_SECONDS = 0.1
+CHECK_EVERY_SECONDS = 0.5  # listing processes takes time from the conversion being measured
 MAXRSS_UNIT = 1 if sys.platform == "darwin" else 1024
 
 
