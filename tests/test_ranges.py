@@ -42,14 +42,19 @@ def test_percentile_matches_numpy(share):
     np.testing.assert_allclose(range_of("percentile", HEAVY, percentile=share), expected, rtol=0.01)
 
 
-@pytest.mark.parametrize("values", [HEAVY, np.maximum(HEAVY, 0)])
-def test_mse_is_as_good_as_a_brute_force_search(values):
-    low, high = values.min(), values.max()
-    fractions = np.linspace(0.3, 1, 12)
-    best = min(true_error(values, low * a, high * b) for a in fractions for b in fractions)
-    error = true_error(values, *range_of("mse", values))
-    assert error < 1.02 * best
-    assert error < true_error(values, low, high)
+@pytest.mark.parametrize("floor", [-np.inf, 0])
+@pytest.mark.parametrize("size", [8, 20_000])
+def test_mse_nears_a_brute_force_search_on_unseen_data(size, floor):
+    """Few values call for more than their own range, and many for less."""
+    unseen = np.maximum(normal(200_000, seed=99), floor)
+    best = min(true_error(unseen, max(-end, floor), end) for end in np.linspace(2, 6, 21))
+    sets = [np.maximum(normal(30, size, seed=seed), np.float32(floor)) for seed in range(5)]
+    mse, minmax = (
+        np.mean([true_error(unseen, *range_of(method, samples)) for samples in sets])
+        for method in ("mse", "minmax")
+    )
+    assert mse < minmax
+    assert mse < (1.1 if size > 8 else 4) * best
 
 
 def test_kl_drops_a_lone_outlier_and_keeps_a_flat_distribution():

@@ -123,12 +123,13 @@ def quantize(
         typer.Option("-o", "--output", help="[default: <model>_quant.onnx, in this folder]"),
     ] = None,
     target: Annotated[str, typer.Option(help="A built-in target, or a target's file.")] = "cpu",
+    effort: Annotated[str, typer.Option(help="fast, default or max.")] = "default",
 ) -> None:
     """Quantize MODEL without a config. The plan and the report go beside the output."""
     with _terminal() as progress:
         from quantline.api import convert_options
 
-        options = {"onnx_model": model, "target": target, **_data_options(data)}
+        options = {"onnx_model": model, "target": target, "effort": effort, **_data_options(data)}
         result = convert_options(options, output or Path(f"{model.stem}_quant.onnx"), progress)
     _finish(progress.console, result)
 

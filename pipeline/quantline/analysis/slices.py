@@ -20,6 +20,13 @@ _MAX_CHANNELS = 1 << 16
 class Slice:
     label: str
     energy: Energy
+    axis: int = 0
+    channels: Array | None = None  # None is the whole output
+
+    def of(self, output: Array) -> Array:
+        if self.channels is None or self.channels.max() >= output.shape[self.axis]:
+            return output
+        return output.take(self.channels, self.axis)
 
 
 class OutputError:
@@ -61,11 +68,16 @@ class OutputError:
         best: list[Slice] = [Slice(self.name, self.total)]
         widest = 0.0
         for axis, sums in (self._sums or {}).items():
-            groups, gap = _group_by_range(*self._extremes[axis])
+            groups, gap = group_by_range(*self._extremes[axis])
             if gap > widest:
                 widest = gap
                 best = [
-                    Slice(self._label(axis, group), Energy(*sums[:, group].sum(axis=1).tolist()))
+                    Slice(
+                        self._label(axis, group),
+                        Energy(*sums[:, group].sum(axis=1).tolist()),
+                        axis,
+                        group,
+                    )
                     for group in groups
                 ]
         return best
@@ -82,7 +94,7 @@ class OutputError:
         return f"{self.name}[{':, ' * axis}{spans}{' …' if len(runs) > 4 else ''}]"
 
 
-def _group_by_range(depth: Array, height: Array) -> tuple[list[Array], float]:
+def group_by_range(depth: Array, height: Array) -> tuple[list[Array], float]:
     """Cut the channels, sorted by peak, at each wide gap. Returns the groups and the widest gap."""
     peaks = np.maximum(depth, height)
     # Probabilities are one kind of value, however rare a class is.

@@ -1,16 +1,43 @@
 """The one loop that runs the float model over the samples."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import TypeVar
 
+import numpy as np
 import onnx_ir as ir
 
 from quantline.calibrate.statistics import Statistics, summarize
 from quantline.data.samples import Sample
 from quantline.files import shown
 from quantline.graph.io import serialize
+from quantline.graph.saturation import Bounds, visible_range
 from quantline.parallel import ordered_map
 from quantline.progress import Progress
 from quantline.runtime.session import RuntimeRefusal, Session
+from quantline.signature import Array
+
+_Reduced = TypeVar("_Reduced")
+
+
+def observe_samples(
+    model: ir.Model,
+    tensors: Iterable[str],
+    samples: Sequence[Sample],
+    reduce: Callable[[Sample, Mapping[str, Array]], _Reduced],
+) -> Iterator[_Reduced]:
+    """Each sample's tensors, reduced on the thread that computed them."""
+    inputs = {value.name for value in model.graph.inputs}
+    inner = [name for name in dict.fromkeys(tensors) if name not in inputs]
+    session = Session(serialize(model, inner), "the float model")
+
+    def observe(sample: Sample) -> _Reduced:
+        feed = sample.feed()
+        try:
+            return reduce(sample, feed | session.run(feed, inner))
+        except RuntimeRefusal as error:
+            raise RuntimeRefusal(f"{shown(sample.path)}: {error}") from error
+
+    return ordered_map(observe, samples)
 
 
 def collect(
@@ -19,21 +46,28 @@ def collect(
     samples: Sequence[Sample],
     progress: Progress,
 ) -> Statistics:
-    """Statistics of the named tensors; also by channel, along the given axes."""
-    inputs = {value.name for value in model.graph.inputs}
-    inner = [name for name in channel_axes if name not in inputs]
-    session = Session(serialize(model, inner), "the float model")
+    """Statistics of the named tensors as their readers see them, also along the given axes."""
+    values = ir.convenience.create_value_mapping(model.graph)
+    bounds = {name: visible_range(values[name]) for name in channel_axes}
 
-    def observe(sample: Sample) -> Statistics:
-        feed = sample.feed()
-        try:
-            tensors = feed | session.run(feed, inner)
-        except RuntimeRefusal as error:
-            raise RuntimeRefusal(f"{shown(sample.path)}: {error}") from error
-        return {name: summarize(tensors[name], axes) for name, axes in channel_axes.items()}
+    def reduce(_: Sample, tensors: Mapping[str, Array]) -> Statistics:
+        return {
+            name: summarize(_clipped(tensors[name], bounds[name]), axes)
+            for name, axes in channel_axes.items()
+        }
 
     merged: Statistics = {}
-    for observed in progress.track(ordered_map(observe, samples), len(samples), "measuring ranges"):
+    observations = observe_samples(model, channel_axes, samples, reduce)
+    for observed in progress.track(observations, len(samples), "measuring ranges"):
         for name, statistics in observed.items():
             merged[name] = merged[name] + statistics if name in merged else statistics
     return merged
+
+
+def _clipped(tensor: Array, bounds: Bounds) -> Array:
+    low, high = (np.asarray(bound, np.float32) for bound in bounds)
+    if np.isinf(low).all() and np.isinf(high).all():
+        return tensor
+    if np.broadcast_shapes(tensor.shape, low.shape, high.shape) != tensor.shape:
+        low, high = low.min(), high.max()
+    return np.asarray(np.clip(tensor, low, high))

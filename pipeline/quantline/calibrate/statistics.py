@@ -18,17 +18,27 @@ class Channels:
     low: Array
     high: Array
     total: Array
+    squares: Array
     count: int
 
     @property
     def mean(self) -> Array:
         return self.total / self.count
 
+    @property
+    def variance(self) -> Array:
+        return np.asarray(np.maximum(self.squares / self.count - self.mean**2, 0))
+
+    @property
+    def peak(self) -> Array:
+        return np.asarray(np.maximum(-self.low, self.high), np.float64)
+
     def __add__(self, other: "Channels") -> "Channels":
         return Channels(
             np.minimum(self.low, other.low),
             np.maximum(self.high, other.high),
             self.total + other.total,
+            self.squares + other.squares,
             self.count + other.count,
         )
 
@@ -87,8 +97,10 @@ def _by_channel(tensor: Array, axis: int) -> Channels:
     size = tensor.shape[axis]
     cube = tensor.reshape(math.prod(tensor.shape[:axis]), size, -1)
     with np.errstate(invalid="ignore", over="ignore"):
-        total = cube.sum(axis=(0, 2)).astype(np.float64)
-    return Channels(cube.min(axis=(0, 2)), cube.max(axis=(0, 2)), total, tensor.size // size)
+        total = np.einsum("ncs->c", cube).astype(np.float64)
+        squares = np.einsum("ncs,ncs->c", cube, cube).astype(np.float64)
+    low, high = cube.min(axis=(0, 2)), cube.max(axis=(0, 2))
+    return Channels(low, high, total, squares, tensor.size // size)
 
 
 def _stride(size: int) -> int:

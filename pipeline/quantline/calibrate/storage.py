@@ -32,7 +32,9 @@ def save_statistics(statistics: Statistics, path: Path) -> None:
         )
         arrays[f"{position}.histogram"] = np.stack([item.histogram.keys, item.histogram.counts])
         for axis, part in item.channels.items():
-            arrays[f"{position}.axis{axis}"] = np.stack([part.low, part.high, part.total])
+            arrays[f"{position}.axis{axis}"] = np.stack(
+                [part.low, part.high, part.total, part.squares]
+            )
     header = json.dumps({"format_version": FORMAT_VERSION, "tensors": entries})
     with replacing(path) as temporary, temporary.open("wb") as stream:
         np.savez(stream, header=np.frombuffer(header.encode(), np.uint8), **arrays)
@@ -45,8 +47,8 @@ def load_statistics(path: Path) -> Statistics:
             keys, counts = arrays[f"{position}.histogram"]
             channels = {}
             for axis, count in entry["channel_counts"].items():
-                low, high, total = arrays[f"{position}.axis{axis}"]
-                channels[int(axis)] = Channels(low, high, total, count)
+                low, high, total, squares = arrays[f"{position}.axis{axis}"]
+                channels[int(axis)] = Channels(low, high, total, squares, count)
             statistics[entry["name"]] = TensorStatistics(
                 entry["low"],
                 entry["high"],

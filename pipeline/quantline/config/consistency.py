@@ -101,6 +101,14 @@ def find_idle_keys(config: Config) -> Iterator[str]:
         idle["cal_data_type"] = "preprocess_on is true, so cal_data_dir holds images"
     if calibration.calibration_type not in ("max", "percentile"):
         idle["max_percentile"] = "calibration_type is neither max nor percentile"
+    settings = config.quantization_parameters
+    if settings.effort == "fast" and calibration.calibration_type == "mix":
+        idle["calibration_type"] = "mix needs a search, and effort is fast"
+    if settings.quant_type == "dynamic":
+        idle["calibration_type"] = "quant_type is dynamic, so ranges are found at run time"
+    if settings.plan:
+        decided = ("effort", "quant_type", "weight_granularity", "exclude", "calibration_type")
+        idle |= dict.fromkeys((*decided, "max_percentile"), "plan replays saved choices")
     for key, reason in idle.items():
         if config.is_set(key):
             yield config.about(key, f"no effect, because {reason}.")

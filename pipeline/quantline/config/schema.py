@@ -27,9 +27,11 @@ from quantline.signature import InputType, Layout
 NormType = Literal["no_preprocess", "data_mean", "data_scale", "data_mean_and_scale"]
 RawType = Literal["float32", "float64", "uint8", "int8", "int16", "int32", "int64"]
 CalibrationType = Literal[
-    "default", "max", "minmax", "percentile", "kl", "entropy", "mse", "average"
+    "default", "mix", "max", "minmax", "percentile", "kl", "entropy", "mse", "average"
 ]
 ReadMode = Literal["skimage", "opencv"]
+EffortName = Literal["fast", "default", "max"]
+QuantType = Literal["static", "dynamic"]
 Granularity = Literal["channel", "tensor"]
 
 ConfigPath = Annotated[Path, PATH]
@@ -101,6 +103,9 @@ class CalibrationParameters(Section):
 
 
 class QuantizationParameters(Section):
+    effort: Annotated[EffortName, choice(EffortName)] = "default"
+    quant_type: Annotated[QuantType, choice(QuantType)] | None = None
+    plan: ConfigPath | None = None
     weight_granularity: Annotated[Granularity, choice(Granularity)] | None = None
     exclude: Names = ()
     min_cosine: float | None = Field(default=None, ge=-1, le=1)

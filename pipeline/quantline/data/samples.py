@@ -9,7 +9,7 @@ from quantline.signature import Array, Feed, InputSpec
 
 # Below this, holding samples back would cost the ranges more than it tells the report.
 MIN_FOR_HOLD_OUT = 30
-_MIN_HELD, _MAX_HELD = 5, 32
+_MAX_HELD = 32
 
 
 class Reader(Protocol):
@@ -43,17 +43,25 @@ class Sample:
 
 @dataclass(frozen=True)
 class Split:
-    """`fit` sets ranges and weights; `report` does not, unless there are too few samples."""
+    """`fit` sets ranges and weights, `choose` picks among plans, and `report` does neither.
+
+    With too few samples for that, all of them serve every role.
+    """
 
     fit: Sequence[Sample]
+    choose: Sequence[Sample]
     report: Sequence[Sample]
     held_out: bool
+
+    @property
+    def total(self) -> int:
+        return len(self.fit) + (len(self.choose) + len(self.report)) * self.held_out
 
 
 def split_samples(by_digest: Mapping[str, Sample]) -> Split:
     """Split by content hash, so that neither file names nor order change the result."""
     samples = [by_digest[key] for key in sorted(by_digest)]
     if len(samples) < MIN_FOR_HOLD_OUT:
-        return Split(samples, samples, held_out=False)
-    held = min(max(len(samples) // 6, _MIN_HELD), _MAX_HELD)
-    return Split(samples[held:], samples[:held], held_out=True)
+        return Split(samples, samples, samples, held_out=False)
+    held = min(len(samples) // 6, _MAX_HELD)
+    return Split(samples[2 * held :], samples[held : 2 * held], samples[:held], held_out=True)

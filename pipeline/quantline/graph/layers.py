@@ -78,6 +78,11 @@ class Layer:
         return int(self.weight.shape[self.axis]) * repeats
 
     @property
+    def input_channels(self) -> int:
+        repeats = self.groups if self.node.op_type == "Conv" else 1
+        return int(self.weight.shape[self.order[-1]]) * repeats
+
+    @property
     def is_depthwise(self) -> bool:
         return self.node.op_type == "Conv" and self.weight.shape[:2] == (self.groups, 1)
 

@@ -5,14 +5,20 @@ from onnx_ir.passes import common as passes
 
 from quantline.graph.passes.affine import fold_affine
 from quantline.graph.passes.constants import fold_constants
+from quantline.graph.passes.fusions import with_fusions
+from quantline.graph.passes.padding import fold_padding
 from quantline.graph.standardize import infer_shapes
 
 
-def simplified(model: ir.Model) -> ir.Model:
+def simplified(model: ir.Model, max_opset: int) -> ir.Model:
     """A cleaned-up copy. A fused node keeps the name of its main part."""
     model = model.clone()
     fold_constants(model)
     infer_shapes(model)
+    model = with_fusions(model, max_opset)
+    infer_shapes(model)
+    fold_padding(model)
+    passes.RemoveUnusedNodesPass()(model)
     fold_affine(model)
     model.graph.sort()
     passes.RemoveUnusedNodesPass()(model)

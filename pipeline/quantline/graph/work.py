@@ -8,17 +8,19 @@ import onnx_ir as ir
 from quantline.graph.editing import Builder, attribute, is_op, name_of, operand
 
 Shapes = Mapping[str, Sequence[int]]
+_LIST_MAKERS = ("SequenceConstruct", "SequenceErase", "SequenceInsert", "SplitToSequence", "Loop")
 _PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul", "LSTM", "GRU", "RNN", "Einsum")
 
 
 def with_shape_outputs(model: ir.Model) -> tuple[ir.Model, dict[str, str]]:
-    """A copy that also computes the shapes that `count_macs` needs, and each one's output name."""
+    """A copy that also computes each tensor's shape, and the names of those shapes."""
     model = model.clone()
     builder, names = Builder(model), {}
-    for node in list(model.graph):
-        for value in (*node.inputs, *node.outputs) if is_op(node, *_PRODUCTS) else ():
-            if value is not None and value.name and value.name not in names:
-                names[value.name] = name_of(builder.op("Shape", [value], f"{value.name}_shape"))
+    nodes = list(model.graph)
+    for value in [*model.graph.inputs, *(output for node in nodes for output in node.outputs)]:
+        makes_list = is_op(value.producer(), *_LIST_MAKERS)
+        if value.name and (isinstance(value.type, ir.TensorType) or not (value.type or makes_list)):
+            names[value.name] = name_of(builder.op("Shape", [value], f"{value.name}_shape"))
     return model, names
 
 

@@ -9,9 +9,9 @@ from onnx_ir.passes import common as passes
 
 from quantline.graph.editing import Builder, constant, is_op, name_of, take_over
 from quantline.graph.layers import Layer, find_layers
+from quantline.graph.saturation import clamp_bounds
 from quantline.quantize.emit_weights import WeightWriter
 from quantline.quantize.grid import clamps_like, quantize
-from quantline.quantize.placement import clamp_bounds
 from quantline.quantize.plan import Plan
 from quantline.quantize.weights import RoundedWeight
 
@@ -51,7 +51,9 @@ class _Emitter:
             if value.name in plan.tensors:
                 self._add_pair(value)
         for name, layer in layers.items():
-            if plan.nodes[name].precision != "int8":
+            if plan.nodes[name].precision == "dynamic":
+                integer_weights[name] = writer.for_dynamic_kernel(layer, weights[name])
+            elif plan.nodes[name].precision != "int8":
                 self._keep_float(layer)
             if plan.nodes[name].precision == "int8_weights":
                 writer.for_float_kernel(layer, weights[name])
@@ -103,9 +105,7 @@ class _Emitter:
         name = self.dequantized.get(layer.input)
         if name is None or not is_op(layer.node, "Conv", "ConvTranspose", "Gemm"):
             return
-        channels = layer.weight.shape[layer.order[-1]]
-        channels *= layer.groups if layer.node.op_type == "Conv" else 1
-        tensor, builder = self.plan.tensors[name], self.builder
+        tensor, builder, channels = self.plan.tensors[name], self.builder, layer.input_channels
         scale = builder.constant(f"{name}_scales", np.full(channels, tensor.scale, np.float32))
         zero = builder.constant(f"{name}_zeros", np.full(channels, tensor.zero_point, tensor.dtype))
         axis = 0 if layer.node.attributes.get_int("transA", 0) else 1

@@ -15,11 +15,12 @@ class WeightWriter:
     def __init__(self, builder: Builder) -> None:
         self.builder = builder
         self._stored: dict[object, ir.Value] = {}
+        self._dynamic: dict[ir.Value, ir.Node] = {}
 
     def for_integer_kernel(self, layer: Layer, weight: RoundedWeight, input_scale: float) -> str:
         """Puts the weight and the bias behind DequantizeLinear; returns the int8 weight's name."""
         weight = with_room_for_bias(weight, input_scale)
-        stored = self._store(layer, weight)
+        stored = self._store(layer.name, layer.from_rows(weight.rows))
         real = self._dequantize(stored, weight.scale, layer.axis, zero_type=np.int8)
         layer.node.replace_input_with(layer.weight_index, real)
         if weight.bias is not None:
@@ -33,7 +34,11 @@ class WeightWriter:
 
     def for_float_kernel(self, layer: Layer, weight: RoundedWeight) -> None:
         """Cast and Mul fold when the model loads; a DequantizeLinear would run every time."""
-        node, builder, stored = layer.node, self.builder, self._store(layer, weight)
+        node, builder, stored = (
+            layer.node,
+            self.builder,
+            self._store(layer.name, layer.from_rows(weight.rows)),
+        )
         scale = weight.scale
         if scale.ndim:
             scale = scale.reshape(-1, *[1] * (layer.weight.ndim - layer.axis - 1))
@@ -45,6 +50,27 @@ class WeightWriter:
         node.replace_input_with(layer.weight_index, real)
         if weight.bias is not None:
             layer.set_bias(builder.constant(f"{layer.name}_bias", weight.bias.astype(np.float32)))
+
+    def for_dynamic_kernel(self, layer: Layer, weight: RoundedWeight) -> str:
+        """Spells the layer out as onnxruntime fuses it; returns the int8 weight's name."""
+        node, builder, name, source = layer.node, self.builder, layer.name, layer.input
+        if source not in self._dynamic:
+            outputs = [f"{source.name}_{part}" for part in ("quantized", "scale", "zero_point")]
+            self._dynamic[source] = builder.node("DynamicQuantizeLinear", [source], *outputs)
+        integers, input_scale, zero_point = self._dynamic[source].outputs
+        stored = self._store(name, weight.rows.T)
+        zeros = builder.constant(f"{name}_weight_zero_point", np.zeros_like(weight.scale, np.int8))
+        sums = builder.op("MatMulInteger", [integers, stored, zero_point, zeros], f"{name}_sums")
+        scales = [input_scale, builder.constant(f"{name}_weight_scale", weight.scale)]
+        result = self._times(sums, builder.op("Mul", scales, f"{name}_scale"), name)
+        if weight.bias is not None:
+            bias = builder.constant(f"{name}_bias", weight.bias.astype(np.float32))
+            if node.op_type == "Gemm":
+                result = builder.op("Add", [result, bias], f"{name}_biased")
+            else:
+                layer.set_bias(bias)
+        take_over(node.outputs[0], result)
+        return name_of(stored)
 
     def _scale_after_lookup(
         self, layer: Layer, table: ir.Value, factor: ir.Value, per_row: bool
@@ -63,12 +89,12 @@ class WeightWriter:
         real = self.builder.op("Cast", [stored], f"{name}_float", to=ir.DataType.FLOAT)
         return self.builder.op("Mul", [real, factor], f"{name}_dequantized")
 
-    def _store(self, layer: Layer, weight: RoundedWeight) -> ir.Value:
+    def _store(self, name: str, weight: Array) -> ir.Value:
         """Layers that share a weight, and round it alike, share its 8-bit form."""
-        array = np.ascontiguousarray(layer.from_rows(weight.rows))
+        array = np.ascontiguousarray(weight)
         key = (array.shape, hashlib.sha1(array.data, usedforsecurity=False).digest())
         if key not in self._stored:
-            self._stored[key] = self.builder.constant(f"{layer.name}_weight_quantized", array)
+            self._stored[key] = self.builder.constant(f"{name}_weight_quantized", array)
         return self._stored[key]
 
     def _dequantize(

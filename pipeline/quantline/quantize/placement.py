@@ -5,17 +5,16 @@ them: its inputs must already be integers, and its result must lead to an intege
 tails, masks, norms and shape arithmetic fail that test, and so stay float.
 """
 
-import math
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from quantline.graph.editing import attribute, constant, is_op, name_of, operand, sole_consumer
+from quantline.graph.editing import attribute, constant, name_of, sole_consumer
 from quantline.graph.layers import Layer, find_layers
-from quantline.quantize.plan import NodeChoice, NodePlan, Precision
+from quantline.graph.saturation import clamp_bounds
+from quantline.quantize.plan import Choices, NodeChoice, NodePlan, Precision
 from quantline.targets.schema import OperatorRule, Target
 
 _MAX_FACTOR_SPREAD = 4  # beyond it, one scale would round a Mul's small factors coarsely
@@ -28,28 +27,14 @@ class Placement:
     tensors: dict[ir.Value, ir.Value | None] = field(default_factory=dict)
 
 
-def clamp_bounds(node: ir.Node) -> tuple[float, float] | None:
-    """The constant bounds of a Relu or Clip."""
-    if is_op(node, "Relu"):
-        return 0.0, math.inf
-    if not is_op(node, "Clip"):
-        return None
-    bounds = [-math.inf, math.inf]
-    for side in (0, 1):
-        if (value := operand(node, side + 1)) is not None:
-            if (array := constant(value)) is None:
-                return None
-            bounds[side] = array.item()
-    return bounds[0], bounds[1]
-
-
-def place(model: ir.Model, target: Target, chosen: Mapping[str, NodeChoice]) -> Placement:
-    return _Placer(model, target, chosen).run()
+def place(model: ir.Model, target: Target, choices: Choices) -> Placement:
+    return _Placer(model, target, choices).run()
 
 
 class _Placer:
-    def __init__(self, model: ir.Model, target: Target, chosen: Mapping[str, NodeChoice]) -> None:
-        self.graph, self.target, self.chosen = model.graph, target, chosen
+    def __init__(self, model: ir.Model, target: Target, choices: Choices) -> None:
+        self.graph, self.target, self.chosen = model.graph, target, choices.nodes
+        self.dynamic = choices.dynamic
         self.layers = find_layers(model)
         self.result = Placement()
         self.wanted: set[ir.Value] = set()  # lead to an integer layer
@@ -93,7 +78,11 @@ class _Placer:
         if not layer.regular or constant(layer.input) is not None:
             reason = "the integer kernel does not take operands of this form"
             return NodeChoice(precision="int8_weights", reason=reason)
-        return chosen or NodeChoice(precision="int8", reason="has an integer kernel")
+        if chosen:
+            return chosen
+        if self.dynamic and rule.dynamic and not layer.is_convolution:
+            return NodeChoice(precision="dynamic", reason="finds its input's range at run time")
+        return NodeChoice(precision="int8", reason="has an integer kernel")
 
     def _place_layer(self, layer: Layer) -> None:
         choice = self._layer_choice(layer)

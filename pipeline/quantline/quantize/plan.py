@@ -9,8 +9,9 @@ from quantline.targets.schema import ActivationType
 
 FORMAT_VERSION = 1
 
-# int8 reads quantized inputs. int8_weights stores 8-bit weights and computes in float.
-Precision = Literal["int8", "int8_weights", "float32"]
+# int8 reads quantized inputs. dynamic quantizes its input by that input's own range.
+# int8_weights stores 8-bit weights and computes in float.
+Precision = Literal["int8", "dynamic", "int8_weights", "float32"]
 
 
 class Record(BaseModel):
@@ -27,10 +28,26 @@ class Choices(Record):
 
     nodes: dict[str, NodeChoice] = {}
     range_method: str = "mse"
+    tensor_methods: dict[str, str] = {}
     percentile: float = DEFAULT_PERCENTILE
     per_channel: bool = True
     limit_pairs: bool = False
     correct_bias: bool = True
+    compensate: bool = False
+    dynamic: bool = False
+    equalized: dict[str, list[float]] = {}  # a layer's input → what its channels are divided by
+
+    def but(self, **changes: object) -> "Choices":
+        return self.model_copy(update=changes)
+
+
+class Step(Record):
+    """One thing that the search tried, measured on the samples kept for choosing."""
+
+    name: str
+    kept: bool
+    reason: str
+    sqnr_db: float | None = None
 
 
 class NodePlan(Record):
@@ -55,6 +72,9 @@ class TensorPlan(Record):
 class Plan(Record):
     format_version: int = FORMAT_VERSION
     target: str
+    graph: str = ""  # a hash of the nodes that the choices refer to
+    job: str = ""  # a hash of all that the search read
+    steps: list[Step] = []
     choices: Choices
     nodes: dict[str, NodePlan]
     tensors: dict[str, TensorPlan]

@@ -4,11 +4,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from quantline.calibrate.statistics import Statistics
-from quantline.graph.editing import name_of
 from quantline.graph.layers import Layer
 from quantline.quantize.grid import MIN_SCALE
-from quantline.quantize.plan import Plan
 from quantline.signature import Array
 
 LIMIT = 127
@@ -23,24 +20,6 @@ class RoundedWeight:
 
     def real_rows(self) -> Array:
         return np.asarray(self.rows * self.scale.reshape(-1, 1))
-
-
-def round_layers(
-    layers: dict[str, Layer], plan: Plan, statistics: Statistics
-) -> dict[str, RoundedWeight]:
-    rounded = {}
-    for name, layer in layers.items():
-        precision, choices = plan.nodes[name].precision, plan.choices
-        if precision == "float32":
-            continue
-        # Depthwise kernels widen to 16 bits before they multiply.
-        limit_pairs = choices.limit_pairs and precision == "int8" and not layer.is_depthwise
-        weight = round_nearest(layer, row_scales(layer.rows(), choices.per_channel, limit_pairs))
-        observed = statistics.get(name_of(layer.input))
-        if choices.correct_bias and observed and layer.channel_axis in observed.channels:
-            weight = with_corrected_bias(layer, weight, observed.channels[layer.channel_axis].mean)
-        rounded[name] = weight
-    return rounded
 
 
 def row_scales(rows: Array, per_channel: bool, limit_pairs: bool) -> Array:

@@ -49,7 +49,9 @@ def _cautions(measured: Measurements) -> list[str]:
     elif measured.latency.speedup < _SLOWER:
         cautions.append("On this machine the quantized model is slower than the float one.")
     unfused = [
-        n.name for n in measured.nodes if n.precision == "int8" and n.integer_kernel is False
+        n.name
+        for n in measured.nodes
+        if n.precision in ("int8", "dynamic") and n.integer_kernel is False
     ]
     if unfused:
         cautions.append(

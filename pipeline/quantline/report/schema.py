@@ -5,7 +5,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from quantline.analysis.metrics import Verdict
-from quantline.quantize.plan import Precision
+from quantline.quantize.plan import Precision, Step
 
 FORMAT_VERSION = 1
 
@@ -50,6 +50,7 @@ class Latency(BaseModel):
 class SampleCounts(BaseModel):
     total: int
     fit: int
+    choose: int
     report: int
     held_out: bool
 
@@ -62,6 +63,7 @@ class Measurements(BaseModel):
     sizes: Sizes
     latency: Latency
     samples: SampleCounts
+    search: list[Step]
     nodes: list[NodeReport]
 
 

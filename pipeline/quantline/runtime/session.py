@@ -30,13 +30,19 @@ class Session:
         model: bytes | Path,
         label: str,
         *,
-        threads: int = CORES // WORKERS,
+        threads: int | None = None,
         optimize: bool = True,
+        pool_memory: bool = True,
         save_fused: Path | None = None,
+        profile_in: Path | None = None,
     ) -> None:
         options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = threads
+        options.intra_op_num_threads = threads or CORES // WORKERS
         options.log_severity_level = 4  # failures reach us as exceptions
+        options.enable_cpu_mem_arena = options.enable_mem_pattern = pool_memory
+        if profile_in:
+            options.enable_profiling = True
+            options.profile_file_prefix = str(profile_in / "profile")
         if not optimize:
             options.graph_optimization_level = _LEVELS.ORT_DISABLE_ALL
         if save_fused:
@@ -63,6 +69,9 @@ class Session:
                 f"onnxruntime cannot run {self.label}: {_cause(error)} "
                 "Check that the samples and input_shape are what the model was built for."
             ) from error
+
+    def end_profile(self) -> Path:
+        return Path(self._session.end_profiling())
 
 
 def _cause(error: Exception) -> str:

@@ -17,6 +17,7 @@ from quantline.quantize.selection import matches
 from quantline.runtime.session import Session
 from quantline.signature import InputSpec, shape_text
 from quantline.stages.cache import Outcome
+from quantline.stages.choices import read_plan
 from quantline.stages.job import Job
 from quantline.stages.preprocess import list_folders
 from quantline.targets.schema import load_target
@@ -36,6 +37,8 @@ def check(job: Job) -> Outcome:
     attempt("onnx_model", lambda: models.append(_runnable_model(job)))
     attempt("target", lambda: setattr(job, "target", load_target(config.model_parameters.target)))
     attempt("src_dir" if config.is_set("src_dir") else "cal_data_dir", lambda: list_folders(config))
+    if plan := config.quantization_parameters.plan:
+        attempt("plan", lambda: read_plan(plan))
     if any(path.resolve() == output.resolve() for output in astuple(job.files)):
         problems.append(f"An output would replace {shown(path)}. Write it under another name.")
     for model in models:

@@ -1,33 +1,132 @@
-"""The choices that the config and the target make before anything is measured."""
+"""What the config, the target or a saved plan decides before anything is measured."""
 
+import json
+import math
+from pathlib import Path
+
+import onnx_ir as ir
+
+from quantline.analysis.metrics import LIMIT_DB
+from quantline.calibrate.methods import METHODS
 from quantline.calibrate.methods.base import DEFAULT_PERCENTILE
-from quantline.quantize.plan import Choices, NodeChoice
+from quantline.config.schema import Config
+from quantline.errors import QuantlineError
+from quantline.files import digest, shown
+from quantline.graph.layers import find_layers
+from quantline.quantize.channels import find_chains
+from quantline.quantize.placement import place
+from quantline.quantize.plan import FORMAT_VERSION, Choices, NodeChoice, Plan
 from quantline.quantize.selection import select_nodes
 from quantline.runtime.host import saturates
 from quantline.stages.job import Job
+from quantline.tune.effort import DEFAULT_AIM_DB
+from quantline.tune.search import Brief
 
-_METHOD_NAMES = {"default": "mse", "max": "minmax", "entropy": "kl"}
+_METHOD_NAMES = {"default": "mse", "mix": "mse", "max": "minmax", "entropy": "kl"}
+_MARGIN_DB = 1.0  # a limit is judged on other samples than those that the search sees
 
 
 def initial_choices(job: Job) -> Choices:
     calibration, settings = job.config.calibration_parameters, job.config.quantization_parameters
+    if settings.plan:
+        return _replayed_choices(job, settings.plan)
     method = _METHOD_NAMES.get(calibration.calibration_type, calibration.calibration_type)
     if calibration.calibration_type == "max" and calibration.max_percentile:
         method = "percentile"
+    choices = Choices(
+        nodes=_excluded(job),
+        range_method=method,
+        percentile=calibration.max_percentile or DEFAULT_PERCENTILE,
+        per_channel=(settings.weight_granularity or job.target.weights.granularity) == "channel",
+        limit_pairs=_needs_pair_limit(job),
+        dynamic=settings.quant_type == "dynamic",
+    )
+    return _without_static_layers(job, choices) if choices.dynamic else choices
+
+
+def brief_for(config: Config) -> Brief:
+    settings, method = (
+        config.quantization_parameters,
+        config.calibration_parameters.calibration_type,
+    )
+    limits = [] if settings.min_sqnr_db is None else [settings.min_sqnr_db]
+    if settings.min_cosine is not None and settings.min_cosine > 0:
+        # For noise unrelated to the signal, cosine² = signal / (signal + noise).
+        noise = 1 / settings.min_cosine**2 - 1
+        limits.append(-10 * math.log10(noise) if noise > 0 else LIMIT_DB)
+    aim_db = max(limits, default=-math.inf) + _MARGIN_DB
+    required = settings.min_sqnr_db is not None or aim_db > DEFAULT_AIM_DB
+    return Brief(
+        aim_db=aim_db if required else DEFAULT_AIM_DB,
+        aim_is_required=required,
+        choose_method=method in ("default", "mix"),
+        mix_ranges=method == "mix" or (method == "default" and settings.effort == "max"),
+        choose_dynamic=settings.quant_type is None,
+    )
+
+
+def graph_digest(model: ir.Model) -> str:
+    """Of the structure alone, so that a plan also serves retrained weights."""
+    layers = {name: layer.weight.shape for name, layer in find_layers(model).items()}
+    return digest(
+        [(node.name, node.op_type) for node in model.graph], layers, list(find_chains(model))
+    )
+
+
+def read_plan(path: Path) -> Plan:
+    try:
+        content = json.loads(path.read_bytes())
+        if content["format_version"] > FORMAT_VERSION:
+            raise QuantlineError(f"{shown(path)} comes from a later Quantline. Upgrade to read it.")
+        plan = Plan.model_validate(content)
+        if not {plan.choices.range_method, *plan.choices.tensor_methods.values()} <= METHODS.keys():
+            raise ValueError("an unknown range method")
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        cause = error.strerror if isinstance(error, OSError) else "it is damaged, or no plan"
+        raise QuantlineError(
+            f"Cannot read {shown(path)}: {cause}. Give a `_plan.json` that a conversion wrote."
+        ) from error
+    return plan
+
+
+def _replayed_choices(job: Job, path: Path) -> Choices:
+    plan = read_plan(path)
+    if plan.graph != graph_digest(job.model) or plan.target != job.target.name:
+        raise QuantlineError(
+            job.config.about(
+                "plan",
+                f"{shown(path)} was made for another graph, other input settings or another "
+                "target. Remove the key to search again.",
+            )
+        )
+    if _needs_pair_limit(job) and not plan.choices.limit_pairs:
+        job.warnings.append(
+            "The plan comes from a CPU whose integer kernels do not saturate, and this one's do. "
+            "The model is the same, but it is less accurate here, and so are the report's figures."
+        )
+    return plan.choices
+
+
+def _needs_pair_limit(job: Job) -> bool:
+    rule = job.target.weights.limit_pairs
+    return rule == "always" or (rule == "if_host_saturates" and saturates())
+
+
+def _excluded(job: Job) -> dict[str, NodeChoice]:
     nodes: dict[str, NodeChoice] = {}
-    for pattern in settings.exclude:
+    for pattern in job.config.quantization_parameters.exclude:
         choice = NodeChoice(precision="float32", reason=f"excluded by {pattern!r} in the config")
         selected = select_nodes(job.model, pattern, job.absorbed)
         nodes |= dict.fromkeys(selected, choice)
         if not selected:
             message = f"no effect for {pattern!r}, as the prepared graph has no such node."
             job.warnings.append(job.config.about("exclude", message))
-    weights = job.target.weights
-    return Choices(
-        nodes=nodes,
-        range_method=method,
-        percentile=calibration.max_percentile or DEFAULT_PERCENTILE,
-        per_channel=(settings.weight_granularity or weights.granularity) == "channel",
-        limit_pairs=weights.limit_pairs == "always"
-        or (weights.limit_pairs == "if_host_saturates" and saturates()),
-    )
+    return nodes
+
+
+def _without_static_layers(job: Job, choices: Choices) -> Choices:
+    nodes = place(job.model, job.target, choices).nodes
+    reason = f"quant_type is dynamic, and {job.target.name} has no dynamic kernel for it"
+    static = [name for name in find_layers(job.model) if nodes[name].precision == "int8"]
+    choice = NodeChoice(precision="int8_weights", reason=reason)
+    return choices.but(nodes=choices.nodes | dict.fromkeys(static, choice))

@@ -33,7 +33,12 @@ class Prepared(Outcome):
 
 def prepare(job: Job) -> Outcome:
     files = job.files
-    reads = (model_digest(job.config.model_parameters.onnx_model), job.inputs, job.target.min_opset)
+    reads = (
+        model_digest(job.config.model_parameters.onnx_model),
+        job.inputs,
+        job.target.min_opset,
+        job.target.max_opset,
+    )
     writes = (files.original, files.optimized)
     outcome = job.cache.run("prepare", reads, writes, Prepared, lambda: _prepare(job))
     job.absorbed = outcome.absorbed
@@ -58,7 +63,7 @@ def _prepare(job: Job) -> Prepared:
             "and the errors in the report include its own randomness."
         )
     try:
-        optimized = simplified(original)
+        optimized = simplified(original, job.target.max_opset)
         agreement = oracle.agreement(optimized)
     except Exception:  # no clean-up is worth a failed conversion
         _LOG.exception("Clean-up failed")

@@ -4,9 +4,10 @@ import math
 
 from quantline.analysis.compare import compare_nodes, compare_outputs
 from quantline.analysis.slices import OutputError
+from quantline.analysis.workload import measure_workload
 from quantline.files import file_digest
-from quantline.graph.io import load_model, model_bytes, serialize
-from quantline.graph.work import count_macs, with_shape_outputs
+from quantline.graph.io import load_model, model_bytes
+from quantline.quantize.equalize import equalize
 from quantline.quantize.plan import Plan
 from quantline.report.schema import (
     Latency,
@@ -22,6 +23,7 @@ from quantline.runtime.kernels import integer_kernel_names
 from quantline.runtime.session import QUANTIZED, Session
 from quantline.runtime.timing import median_latencies
 from quantline.stages.cache import Outcome
+from quantline.stages.choices import read_plan
 from quantline.stages.job import Job
 
 _NODE_SAMPLES = 4  # each inner tensor has thousands of values, so few samples settle its error
@@ -55,7 +57,8 @@ def _verify(job: Job) -> Verified:
         samples.report,
         job.progress,
     )
-    nodes = _nodes(job)
+    plan = read_plan(files.plan)
+    nodes = _nodes(job, plan)
     total_macs = sum(node.macs for node in nodes)
     float_bytes = model_bytes(job.config.model_parameters.onnx_model)
     quantized_bytes = files.quantized.stat().st_size
@@ -70,11 +73,13 @@ def _verify(job: Job) -> Verified:
         ),
         latency=_latency(job),
         samples=SampleCounts(
-            total=len({sample.digest for sample in (*samples.fit, *samples.report)}),
+            total=samples.total,
             fit=len(samples.fit),
+            choose=len(samples.choose),
             report=len(samples.report),
             held_out=samples.held_out,
         ),
+        search=plan.steps,
         nodes=nodes,
     )
     return Verified(
@@ -95,15 +100,13 @@ def _output(error: OutputError) -> OutputReport:
     )
 
 
-def _nodes(job: Job) -> list[NodeReport]:
-    plan = Plan.model_validate_json(job.files.plan.read_bytes())
+def _nodes(job: Job, plan: Plan) -> list[NodeReport]:
     samples = job.samples.report[:_NODE_SAMPLES]
+    # Equalized tensors are compared with their equalized float form.
+    reference = equalize(job.model, plan.choices.equalized).model
     quantized = load_model(job.files.quantized)
-    errors = compare_nodes(job.model, quantized, plan, job.integer_tensors, samples, job.progress)
-    probe, outputs = with_shape_outputs(job.model)
-    session = Session(serialize(probe, outputs.values()), "the float model", optimize=False)
-    found = session.run(samples[0].feed(), list(outputs.values()))
-    macs = count_macs(job.model, {name: found[output].tolist() for name, output in outputs.items()})
+    errors = compare_nodes(reference, quantized, plan, job.integer_tensors, samples, job.progress)
+    macs = measure_workload(job.model, samples[0].feed()).macs
     kernels = integer_kernel_names(job.files.quantized, QUANTIZED)
     return [
         NodeReport(

@@ -1,6 +1,8 @@
 name: cpu
 description: onnxruntime on a CPU like this machine's
+runs_here: true
 min_opset: 13
+max_opset: 20
 
 # On x86, onnxruntime has fast kernels for uint8 activations only.
 activations: {dtype: uint8, symmetric: false}
@@ -8,8 +10,8 @@ weights: {granularity: channel, limit_pairs: if_host_saturates}
 
 layers:
   Conv: {}
-  Gemm: {float_output: true}
-  MatMul: {float_output: true}
+  Gemm: {float_output: true, dynamic: true}
+  MatMul: {float_output: true, dynamic: true}
   ConvTranspose: {integer_kernel: false}
   Gather: {integer_kernel: false}
 

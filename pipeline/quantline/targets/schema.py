@@ -34,6 +34,7 @@ class LayerRule(_Table):
 
     integer_kernel: bool = True
     float_output: bool = False
+    dynamic: bool = False  # may find its input's range at run time
 
 
 class OperatorRule(_Table):
@@ -47,7 +48,9 @@ class OperatorRule(_Table):
 class Target(_Table):
     name: str
     description: str = ""
-    min_opset: int = Field(13, ge=13)
+    runs_here: bool = False  # whether timings on this machine say anything about the target
+    min_opset: int = Field(default=13, ge=13)
+    max_opset: int = 20  # for fusions; a model that comes with a later opset keeps it
     activations: Activations
     weights: Weights
     layers: dict[LayerOperator, LayerRule]

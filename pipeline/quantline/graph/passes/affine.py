@@ -18,6 +18,7 @@ from quantline.graph.editing import (
     take_over,
 )
 from quantline.graph.layers import Layer, as_layer
+from quantline.graph.passes.matching import scalar
 from quantline.signature import Array
 
 # Factors further apart than this probably balance the input's channels, which helps int8.
@@ -86,14 +87,14 @@ def _fold_leader(layer: Layer, builder: Builder) -> bool:
     leader = layer.input.producer()
     if leader is None or sole_consumer(layer.input) is not layer.node:
         return False
-    channels = layer.weight.shape[layer.order[-1]] * layer.groups
+    channels = layer.input_channels
     affine = _as_affine(leader, layer, channels)
-    if affine is None or not _has_channels(affine.source, layer, channels):
+    if affine is None or not (_is_scalar(leader) or _has_channels(affine.source, layer, channels)):
         return False
     # Zero padding stands for x = 0 after the shift, so moving the shift would change the borders.
     if affine.shift.any() and (layer.is_padded or layer.node.op_type == "ConvTranspose"):
-        return False
-    if np.abs(affine.factor).max() > _MAX_INPUT_SPREAD * np.abs(affine.factor).min():
+        return is_op(leader, "Add") and _fold_factor_behind(layer, leader, affine, builder)
+    if not _is_even(affine.factor):
         return False
     rows = layer.rows()
     bias = (rows * layer.spread(affine.shift)).sum(axis=1) + (
@@ -104,6 +105,33 @@ def _fold_leader(layer: Layer, builder: Builder) -> bool:
     layer.node.replace_input_with(0, affine.source)
     _absorb(layer, leader)
     return True
+
+
+def _fold_factor_behind(layer: Layer, add: ir.Node, shift: Affine, builder: Builder) -> bool:
+    """a·x + b = a·(x + b/a): the factor can pass a shift that has to stay."""
+    producer = shift.source.producer()
+    if producer is None or sole_consumer(shift.source) is not add:
+        return False
+    scale = _as_affine(producer, layer, layer.input_channels) if _is_scalar(producer) else None
+    if scale is None or scale.shift.any() or not _is_even(scale.factor):
+        return False
+    moved = shift.shift / scale.factor
+    moved = (
+        moved[0] if (moved == moved[0]).all() else moved.reshape(-1, *[1] * (layer.weight.ndim - 2))
+    )
+    layer.set_rows(layer.rows() * layer.spread(scale.factor), builder)
+    add.replace_input_with(0, scale.source)
+    add.replace_input_with(1, builder.constant(f"{add.name}_shift", np.asarray(moved)))
+    _absorb(layer, producer)
+    return True
+
+
+def _is_scalar(node: ir.Node) -> bool:
+    return any(scalar(value) is not None for value in node.inputs)
+
+
+def _is_even(factor: Array) -> bool:
+    return bool(0 < np.abs(factor).max() <= _MAX_INPUT_SPREAD * np.abs(factor).min())
 
 
 def _has_channels(value: ir.Value, layer: Layer, channels: int) -> bool:

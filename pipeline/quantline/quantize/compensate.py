@@ -1,0 +1,78 @@
+"""Error-compensated rounding: each weight's rounding error is made up by those still to come.
+
+The error of a row is e·H·eᵀ, with H the second moment of the layer's input. With H = U·D·Uᵀ and
+U unit upper triangular, rounding wⱼ + Σᵢ<ⱼ eᵢ·Uᵢⱼ in turn leaves only the small terms D. This is
+GPTQ (Frantar et al., 2022) in a form that needs one Cholesky factor and no inverse.
+"""
+
+import numpy as np
+
+from quantline.calibrate.patches import Moments
+from quantline.graph.layers import Layer
+from quantline.quantize.weights import LIMIT, RoundedWeight
+from quantline.signature import Array
+
+_DAMPING = 0.05  # of the diagonal, since H comes from a sample
+_CHUNK = 64  # columns that take earlier errors in through one matrix product
+
+
+def round_compensated(
+    layer: Layer, scale: Array, moments: Moments, input_factors: Array, limit_pairs: bool
+) -> RoundedWeight:
+    """`input_factors` are what each input channel was divided by after `moments` were taken."""
+    groups = layer.groups
+    divisor = layer.spread(input_factors.astype(np.float32))[:: layer.channels // groups]
+    mean = moments.total / moments.count
+    # Where the bias takes the mean error, only the variation around the mean matters.
+    centre = mean if layer.bias_slot else np.zeros_like(mean)
+    steps = (layer.rows() / scale.reshape(-1, 1)).reshape(groups, -1, mean.shape[1])
+    integers = np.empty(steps.shape, np.int8)
+    for block in moments.blocks:
+        part, factor = centre[:, block.columns], divisor[:, block.columns]
+        hessian = block.moment / moments.count - part[:, :, None] * part[:, None]
+        hessian /= factor[:, :, None] * factor[:, None]
+        integers[:, :, block.columns] = _round_block(steps[:, :, block.columns], hessian)
+    rows = integers.reshape(layer.channels, -1)
+    if limit_pairs:
+        _pull_pairs_in(rows)
+    if layer.bias_slot is None:
+        return RoundedWeight(rows, scale, None)
+    shift = ((steps - integers) @ (mean / divisor)[:, :, None]).ravel() * scale
+    return RoundedWeight(rows, scale, shift if layer.bias is None else layer.bias + shift)
+
+
+def _round_block(steps: Array, hessian: Array) -> Array:
+    """steps: [groups, rows, columns] in units of the scale. hessian: [groups, columns, columns]."""
+    size = steps.shape[2]
+    diagonal = np.maximum(np.einsum("gii->gi", hessian), 0)
+    floor = 1e-4 * diagonal.mean(axis=1, keepdims=True) + 1e-20  # for inputs that never varied
+    np.einsum("gii->gi", hessian)[...] = diagonal * (1 + _DAMPING) + floor
+    rising = np.argsort(diagonal.mean(axis=0), kind="stable")
+    order = rising[::-1]  # the most telling inputs first, while most weights can still adapt
+    try:
+        lower = np.linalg.cholesky(hessian.take(rising, axis=1).take(rising, axis=2))
+    except np.linalg.LinAlgError:
+        return np.rint(steps)
+    if not np.isfinite(lower).all():
+        return np.rint(steps)
+    lower /= np.einsum("gii->gi", lower)[:, None].copy()
+    feedback = np.ascontiguousarray(lower[:, ::-1, ::-1].transpose(0, 2, 1))  # Uᵀ
+
+    exact = steps.transpose(0, 2, 1).take(order, axis=1)
+    errors = np.empty_like(exact)
+    for start in range(0, size, _CHUNK):
+        chunk = slice(start, min(start + _CHUNK, size))
+        aims = exact[:, chunk] + feedback[:, chunk, :start] @ errors[:, :start]
+        for j in range(chunk.start, chunk.stop):
+            aim = aims[:, j - start] + (feedback[:, j, None, start:j] @ errors[:, start:j])[:, 0]
+            errors[:, j] = exact[:, j] - np.minimum(np.maximum(np.rint(aim), -LIMIT), LIMIT)
+    return np.asarray(np.rint(exact - errors).take(np.argsort(order), axis=1).transpose(0, 2, 1))
+
+
+def _pull_pairs_in(rows: Array) -> None:
+    """Compensation can push a pair a step or two past the limit that its scale was chosen for."""
+    first, second = rows[:, :-1:2], rows[:, 1::2]
+    total = first.astype(np.int16) + second
+    excess = total - np.clip(total, -LIMIT - 1, LIMIT + 1)
+    first -= (excess // 2).astype(np.int8)
+    second -= (excess - excess // 2).astype(np.int8)

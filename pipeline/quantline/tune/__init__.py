@@ -1,0 +1,1 @@
+"""The search over plans. It only edits choices, and measures what they give."""

@@ -1,0 +1,25 @@
+"""How much the search may compute. Budgets count multiply-accumulates, never seconds."""
+
+from dataclasses import dataclass
+
+# What the search gives up speed for, unless the config sets a limit of its own.
+DEFAULT_AIM_DB = 25.0
+MAX_SIZE_RATIO = 0.38  # of the float weights; the default aim does not go past it
+
+
+@dataclass(frozen=True)
+class Effort:
+    trial: float  # for scoring one plan
+    sensitivity: float  # for ranking all tensors
+    range_methods: tuple[str, ...]
+    mixed_tensors: int  # the most sensitive, each of which gets its own range method
+
+
+EFFORTS = {
+    "default": Effort(8e10, 4e11, ("minmax", "percentile"), 4),
+    "max": Effort(4e11, 2e12, ("minmax", "percentile", "average", "kl"), 24),
+}
+
+
+def affordable(budget: float, cost: float, least: int) -> int:
+    return max(least, int(budget / max(cost, 1)))

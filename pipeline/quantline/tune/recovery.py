@@ -1,0 +1,97 @@
+"""Techniques that recover accuracy without leaving integers. Each stays only if it gains."""
+
+from collections.abc import Iterable
+
+from quantline.graph.editing import name_of
+from quantline.quantize.balance import Balance, balance
+from quantline.quantize.placement import place
+from quantline.quantize.plan import Choices
+from quantline.tune.trials import Trials
+from quantline.tune.workshop import Workshop
+
+MIN_GAIN_DB = 0.05
+# Dynamic ranges make a sample's result depend on its batch, so they must gain clearly.
+_MIN_DYNAMIC_GAIN_DB = 0.5
+_STRONG_GAIN = 4
+
+
+def keep_if_better(
+    trials: Trials, name: str, current: Choices, candidate: Choices, needed: float = MIN_GAIN_DB
+) -> Choices:
+    if candidate == current:
+        return current
+    before, after = (trials.score(choices, trials.held_out) for choices in (current, candidate))
+    gain = after.gain_over(before)
+    trials.record(name, gain >= needed, f"{gain:+.2f} dB on the choosing samples", after)
+    return candidate if gain >= needed else current
+
+
+def find_balances(workshop: Workshop, choices: Choices) -> dict[str, Balance]:
+    """Factors for each tensor where they promise a gain."""
+    nodes = place(workshop.model, workshop.target, choices).nodes
+    balances = {}
+    for tensor, chain in workshop.chains.items():
+        producer = nodes.get(name_of(chain.tensor.producer()))
+        # Dividing what an integer kernel has rounded already would restore nothing.
+        too_late = chain.source is None and producer is not None and producer.integer_output
+        quantized = all(
+            nodes[layer.name].precision in ("int8", "dynamic") for layer in chain.readers
+        )
+        excluded = any(layer.name in choices.nodes for layer in chain.layers)
+        if (
+            quantized
+            and not (too_late or excluded)
+            and (found := balance(chain, workshop.statistics))
+        ):
+            balances[tensor] = found
+    return balances
+
+
+def with_factors(choices: Choices, balances: dict[str, Balance], tensors: Iterable[str]) -> Choices:
+    added = {tensor: balances[tensor].factors for tensor in tensors}
+    return choices.but(equalized=choices.equalized | added)
+
+
+def try_equalizing(
+    trials: Trials, choices: Choices, balances: dict[str, Balance], free: bool
+) -> Choices:
+    """Those with a strong promise first, so that they do not fall with the doubtful ones."""
+    chains = trials.workshop.chains
+    for strong in (True, False):
+        tensors = [
+            tensor
+            for tensor, found in balances.items()
+            if chains[tensor].is_free == free and (found.gain >= _STRONG_GAIN) == strong
+        ]
+        kind = f"{len(tensors)} {'very' if strong else 'mildly'} uneven tensor(s)"
+        name = f"equalize {kind}{'' if free else ', with a Mul each'}"
+        choices = keep_if_better(trials, name, choices, with_factors(choices, balances, tensors))
+    return choices
+
+
+def try_range_methods(trials: Trials, choices: Choices) -> Choices:
+    if trials.workshop.draft(choices).plan.tensors:
+        for method in trials.effort.range_methods:
+            candidate = choices.but(range_method=method)
+            choices = keep_if_better(trials, f"{method} ranges", choices, candidate)
+    return choices
+
+
+def try_dynamic_ranges(trials: Trials, choices: Choices) -> Choices:
+    workshop, candidate = trials.workshop, choices.but(dynamic=True)
+    nodes = place(workshop.model, workshop.target, candidate).nodes
+    macs = trials.workload.macs
+    share = sum(macs[name] for name, node in nodes.items() if node.precision == "dynamic")
+    if share < 0.01 * sum(macs.values()):  # so little can as well go to float
+        return choices
+    return keep_if_better(trials, "dynamic ranges", choices, candidate, _MIN_DYNAMIC_GAIN_DB)
+
+
+def try_rounding(trials: Trials, choices: Choices) -> Choices:
+    """Compensated rounding corrects the bias too, so that is tried alone only if it fails."""
+    choices = keep_if_better(trials, "compensated rounding", choices, choices.but(compensate=True))
+    if not choices.compensate:
+        plain = choices.but(correct_bias=False)
+        choices = keep_if_better(trials, "bias correction", plain, choices)
+    trials.workshop.forget_other_roundings(choices)
+    return choices

@@ -1,0 +1,64 @@
+"""Rules that need statistics but no trial. They are all that `effort: fast` does."""
+
+import math
+
+import numpy as np
+import onnx_ir as ir
+
+from quantline.analysis.slices import group_by_range
+from quantline.analysis.workload import Workload
+from quantline.graph.editing import name_of
+from quantline.graph.layers import Layer
+from quantline.quantize.balance import NoiseModel
+from quantline.quantize.plan import Choices, NodeChoice
+from quantline.tune.workshop import Draft, Workshop
+
+_MIN_LAYER_DB = 20.0
+_MAX_HEAD_SHARE = 0.005  # of the multiply-accumulates
+
+
+def apply_structural_rules(workshop: Workshop, choices: Choices, workload: Workload) -> Choices:
+    draft = workshop.draft(choices)
+    feeds_layer = _feeding_layers(draft.model, workshop.layers)
+    raised = {}
+    for name, layer in workshop.layers.items():
+        if draft.plan.nodes[name].precision != "int8":
+            continue
+        reason = _uneven_input(layer, draft)
+        if layer.output not in feeds_layer and draft.plan.nodes[name].integer_output:
+            reason = reason or _needless_rounding(layer, draft, workload)
+        if reason:
+            raised[name] = NodeChoice(precision="int8_weights", reason=reason)
+    return choices.but(nodes=raised | choices.nodes)
+
+
+def _feeding_layers(model: ir.Model, layers: dict[str, Layer]) -> set[ir.Value | None]:
+    feeding: set[ir.Value | None] = set()
+    for node in reversed(model.graph):
+        if node.name in layers or feeding.intersection(node.outputs):
+            feeding.update(node.inputs)
+    return feeding
+
+
+def _uneven_input(layer: Layer, draft: Draft) -> str | None:
+    source = name_of(layer.input)
+    channels = draft.statistics[source].channels.get(layer.channel_axis)
+    if channels is None or not channels.variance.any():
+        return None
+    step = draft.plan.tensors[source].scale
+    noise = NoiseModel(layer, channels).relative(np.ones(layer.input_channels), step**2)
+    if noise <= 10 ** (-_MIN_LAYER_DB / 10):
+        return None
+    decibels = -10 * math.log10(noise)
+    return f"its input joins very different ranges; one scale would leave {decibels:.0f} dB"
+
+
+def _needless_rounding(layer: Layer, draft: Draft, workload: Workload) -> str | None:
+    """For a last layer, whose integer kernel would round the model's result to 8 bits."""
+    if workload.macs[layer.name] < _MAX_HEAD_SHARE * sum(workload.macs.values()):
+        return "it is a small last layer, and in float its result is not rounded"
+    observed = draft.statistics.get(name_of(layer.output))
+    channels = observed.channels.get(layer.channel_axis) if observed else None
+    if channels and len(group_by_range(-channels.low, channels.high)[0]) > 1:
+        return "it is a last layer whose channels have very different ranges"
+    return None

@@ -1,0 +1,81 @@
+"""Scores and times choices by running the real quantized model, and keeps an account."""
+
+import logging
+from collections.abc import Sequence
+
+import numpy as np
+
+from quantline.analysis.objective import Objective, Score
+from quantline.analysis.workload import measure_workload
+from quantline.data.samples import Sample, Split
+from quantline.files import digest
+from quantline.graph.io import serialize
+from quantline.parallel import ordered_map
+from quantline.quantize.plan import Choices, Step
+from quantline.runtime.session import QUANTIZED, Session
+from quantline.runtime.timing import median_latencies
+from quantline.signature import Array
+from quantline.tune.effort import Effort, affordable
+from quantline.tune.workshop import Workshop
+
+_LOG = logging.getLogger(__name__)
+_MIN_SAMPLES, _MAX_SAMPLES = 6, 128
+_MAX_OUTPUT_BYTES = 1 << 28  # of float outputs held for comparison
+
+
+class Trials:
+    """Techniques fitted to data are judged on `held_out` alone. How many layers must go to float
+    depends on rare errors, so that is judged on `all`: those, then fit samples within the budget.
+    """
+
+    def __init__(self, workshop: Workshop, split: Split, effort: Effort) -> None:
+        self.workshop, self.effort = workshop, effort
+        self.steps: list[Step] = []
+        self.feed = split.choose[0].feed()
+        self.workload = measure_workload(workshop.model, self.feed)
+        output_bytes = 4 * sum(
+            self.workload.size(v.name or "") for v in workshop.model.graph.outputs
+        )
+        count = min(
+            affordable(effort.trial, self.workload.total, _MIN_SAMPLES),
+            affordable(_MAX_OUTPUT_BYTES, output_bytes, _MIN_SAMPLES),
+            _MAX_SAMPLES,
+        )
+        self.held_out = split.choose[:count]
+        self.all = [*split.choose, *(split.fit if split.held_out else ())][:count]
+        session = Session(serialize(workshop.model), "the float model")
+        outputs = ordered_map(lambda sample: session.run(sample.feed()), self.all)
+        self._references = list(workshop.progress.track(outputs, len(self.all), "running in float"))
+        self.objective = Objective(self._references)
+        self._noise: dict[str, list[Array]] = {}
+
+    def score(self, choices: Choices, samples: Sequence[Sample]) -> Score:
+        """`samples` is `held_out` or `all`; the first is a prefix of the second."""
+        rows = self._noise.setdefault(digest(choices.model_dump()), [])
+        if len(rows) < len(samples):
+            session = self._open(choices)
+
+            def noise(index: int) -> Array:
+                outputs = session.run(samples[index].feed())
+                return self.objective.noise(self._references[index], outputs)
+
+            missing = range(len(rows), len(samples))
+            found = ordered_map(noise, missing)
+            rows += self.workshop.progress.track(found, len(missing), f"trial {len(self._noise)}")
+        return Score(np.array(rows[: len(samples)]))
+
+    def slowdown(self, choices: Choices, baseline: Choices | None) -> float:
+        """Its latency over the baseline's, or over the float model's."""
+        other = self._open(baseline, 1) if baseline else None
+        other = other or Session(serialize(self.workshop.model), "the float model", threads=1)
+        own, others = median_latencies([self._open(choices, 1), other], self.feed)
+        return own / others
+
+    def record(self, name: str, kept: bool, reason: str, score: Score | None = None) -> None:
+        sqnr_db = None if score is None else round(score.sqnr_db, 2)
+        self.steps.append(Step(name=name, kept=kept, reason=reason, sqnr_db=sqnr_db))
+        _LOG.info("%s %s: %s; %s dB", "Kept" if kept else "Dropped", name, reason, sqnr_db)
+
+    def _open(self, choices: Choices, threads: int | None = None) -> Session:
+        content = serialize(self.workshop.build(choices)[1].model)
+        return Session(content, QUANTIZED, threads=threads)

@@ -1,0 +1,148 @@
+"""Builds the model that a set of choices describes, keeping what is slow to make again."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from quantline.calibrate.collect import collect
+from quantline.calibrate.patches import Moments, collect_moments
+from quantline.calibrate.statistics import Statistics
+from quantline.data.samples import Sample
+from quantline.graph.editing import name_of
+from quantline.graph.layers import Layer, find_layers
+from quantline.progress import Progress
+from quantline.quantize.channels import find_chains
+from quantline.quantize.compensate import round_compensated
+from quantline.quantize.emit import Emitted, emit
+from quantline.quantize.equalize import Equalized, equalize
+from quantline.quantize.plan import Choices, Plan
+from quantline.quantize.planner import make_plan, tensors_to_observe
+from quantline.quantize.weights import RoundedWeight, round_nearest, row_scales, with_corrected_bias
+from quantline.targets.schema import Target
+
+_PATCH_SAMPLES = 48
+
+
+@dataclass(frozen=True)
+class Draft:
+    """The float model after equalization, with its statistics and its plan."""
+
+    model: ir.Model
+    statistics: Statistics
+    plan: Plan
+
+
+class Workshop:
+    """A tensor's equalization factors must be the same in all choices that equalize it."""
+
+    def __init__(
+        self,
+        model: ir.Model,
+        statistics: Statistics,
+        target: Target,
+        samples: Sequence[Sample],
+        progress: Progress,
+    ) -> None:
+        self.model, self.statistics, self.target = model, statistics, target
+        self.samples, self.progress = samples, progress
+        self.layers, self.chains = find_layers(model), find_chains(model)
+        self._chains_at: dict[str, list[str]] = defaultdict(list)
+        for tensor, chain in self.chains.items():
+            for layer in chain.layers:
+                self._chains_at[layer.name].append(tensor)
+        self._equalized = Equalized(model, {})
+        self._chain_statistics: dict[str, Statistics] = {}
+        self._moments: dict[str, Moments] | None = None
+        self._rounded: dict[tuple[object, ...], RoundedWeight] = {}
+
+    def build(self, choices: Choices) -> tuple[Plan, Emitted]:
+        draft = self.draft(choices)
+        return draft.plan, emit(draft.model, draft.plan, self.round_weights(draft))
+
+    def draft(self, choices: Choices) -> Draft:
+        self.observe_equalized(choices)
+        statistics = dict(self.statistics)
+        for tensor in choices.equalized:
+            statistics |= self._chain_statistics[tensor]
+        model = self._equalize(choices).model
+        return Draft(model, statistics, make_plan(model, statistics, self.target, choices))
+
+    def observe_equalized(self, choices: Choices) -> None:
+        """Calibrate what the choices' equalization changes. Chains share no tensors, so one pass
+        over many of them serves any subset."""
+        missing = [tensor for tensor in choices.equalized if tensor not in self._chain_statistics]
+        if not missing:
+            return
+        equalized = self._equalize(choices)
+        axes = tensors_to_observe(equalized.model, self.target, choices)
+        changed = {t: [name for name in equalized.changed[t] if name in axes] for t in missing}
+        wanted = {name: axes[name] for names in changed.values() for name in names}
+        found = collect(equalized.model, wanted, self.samples, self.progress)
+        for tensor, names in changed.items():
+            self._chain_statistics[tensor] = {name: found[name] for name in names}
+
+    def round_weights(self, draft: Draft) -> dict[str, RoundedWeight]:
+        choices = draft.plan.choices
+        if choices.compensate and self._moments is None:
+            layers = {c.name: c for c in self.layers.values() if _can_compensate(c)}
+            samples = self.samples[:_PATCH_SAMPLES]
+            self._moments = collect_moments(self.model, layers, samples, self.progress)
+        layers = find_layers(draft.model)
+        names = [name for name in layers if draft.plan.nodes[name].precision != "float32"]
+        tracked = self.progress.track(names, len(names), "rounding weights")
+        return {name: self._round(layers[name], draft) for name in tracked}
+
+    def changed_with(self, tensor: str) -> list[str]:
+        """The calibrated tensors that equalizing this one changes."""
+        return list(self._chain_statistics[tensor])
+
+    def forget_other_roundings(self, choices: Choices) -> None:
+        """Each rounding of all layers takes a quarter of the float model's memory."""
+        self._rounded = {
+            key: weight for key, weight in self._rounded.items() if key[1] == _method(choices)
+        }
+
+    def _equalize(self, choices: Choices) -> Equalized:
+        if self._equalized.changed.keys() != choices.equalized.keys():
+            self._equalized = Equalized(self.model, {})  # frees the old copy first
+            self._equalized = equalize(self.model, choices.equalized)
+        return self._equalized
+
+    def _round(self, layer: Layer, draft: Draft) -> RoundedWeight:
+        choices = draft.plan.choices
+        # Depthwise kernels widen to 16 bits before they multiply.
+        in_integers = draft.plan.nodes[layer.name].precision != "int8_weights"
+        limit_pairs = choices.limit_pairs and in_integers and not layer.is_depthwise
+        chains = tuple(t for t in self._chains_at[layer.name] if t in choices.equalized)
+        key = (layer.name, _method(choices), limit_pairs, chains)
+        if key in self._rounded:
+            return self._rounded[key]
+
+        scale = row_scales(layer.rows(), choices.per_channel, limit_pairs)
+        moments = (self._moments or {}).get(layer.name) if choices.compensate else None
+        if moments and moments.count:
+            source = name_of(self.layers[layer.name].input)
+            factors = np.asarray(choices.equalized.get(source, np.ones(layer.input_channels)))
+            weight = round_compensated(layer, scale, moments, factors, limit_pairs)
+        else:
+            weight = round_nearest(layer, scale)
+            observed = draft.statistics.get(name_of(layer.input))
+            if choices.correct_bias and observed and layer.channel_axis in observed.channels:
+                weight = with_corrected_bias(
+                    layer, weight, observed.channels[layer.channel_axis].mean
+                )
+        self._rounded[key] = weight
+        return weight
+
+
+def _method(choices: Choices) -> tuple[bool, ...]:
+    return choices.compensate, choices.correct_bias, choices.per_channel
+
+
+def _can_compensate(layer: Layer) -> bool:
+    return (
+        layer.regular and layer.node.op_type != "ConvTranspose" and layer.input.const_value is None
+    )
