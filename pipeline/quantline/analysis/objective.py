@@ -1,8 +1,9 @@
 """How the search judges outputs, without labels.
 
 Each slice's noise counts relative to that slice's own signal, so scores cannot die unseen beside
-boxes. A slice's largest values count once more on their own, since they make the decisions: the
-top classes, the confident detections, the inside of a mask.
+boxes. A second measure covers the values that make the decisions. For probabilities it is the
+error in log-odds, which shows a shrinking margin long before a rare sample flips. For other values
+it is the error in the largest hundredth, such as the top classes.
 """
 
 import math
@@ -18,6 +19,7 @@ from quantline.signature import Array
 
 Outputs = Mapping[str, Array]
 _DECISIVE_SHARE = 0.01
+_CERTAIN = 1e-3  # probabilities nearer to 0 or 1 than this decide alike
 _FLOOR = 10 ** (-LIMIT_DB / 10)
 
 
@@ -26,31 +28,69 @@ class Score:
     noise: Array  # [samples, slices, (all values, decisive values)], relative to the signal
 
     @property
-    def loss(self) -> float:
-        return float(self.noise.mean())
-
-    @property
     def sqnr_db(self) -> float:
         """Of the worst slice."""
         return -10 * math.log10(self.noise[:, :, 0].mean(axis=0).max() + _FLOOR)
 
-    def gain_over(self, other: "Score") -> float:
-        """In dB. The pooled gain can hang on one sample, and the typical gain can miss a rare
-        disaster, so this is their mean."""
+    def gain_over(self, other: "Score") -> tuple[float, float]:
+        """The gain in dB, and its standard error.
+
+        The gain in total noise can hang on one sample, and the mean of the samples' own gains can
+        miss a rare disaster, so this blends them.
+        """
         own, others = (score.noise.mean(axis=(1, 2)) + _FLOOR for score in (self, other))
-        return float(5 * (np.log10(others.mean() / own.mean()) + np.log10(others / own).mean()))
+        each = 10 * np.log10(others / own)
+        total = 10 * np.log10(others.mean() / own.mean())
+        return float(0.75 * each.mean() + 0.25 * total), float(each.std() / math.sqrt(each.size))
+
+
+@dataclass(frozen=True)
+class _Part:
+    output: str
+    slice: Slice
+    is_probability: bool = False
+
+    def values(self, reference: Outputs, candidate: Outputs) -> tuple[Array, Array]:
+        expected, actual = aligned(reference[self.output], candidate[self.output])
+        return self.slice.of(expected).ravel(), self.slice.of(actual).ravel()
+
+    def energies(self, reference: Outputs, candidate: Outputs) -> tuple[float, float]:
+        expected, actual = self.values(reference, candidate)
+        if not expected.size:
+            return 0, 0
+        error = actual - expected
+        if self.is_probability:
+            live = np.flatnonzero(np.maximum(expected, actual) > _CERTAIN)
+            decisive = _log_odds(actual[live]) - _log_odds(expected[live])
+        else:
+            rank = int(expected.size * (1 - _DECISIVE_SHARE))
+            decisive = error[expected >= np.partition(expected, rank)[rank]]
+        return float(np.square(error).sum()), float(np.square(decisive).sum())
+
+
+def _log_odds(probabilities: Array) -> Array:
+    clipped = np.clip(probabilities, _CERTAIN, 1 - _CERTAIN)
+    return np.asarray(np.log(clipped / (1 - clipped)))
 
 
 class Objective:
     def __init__(self, references: Sequence[Outputs]) -> None:
-        self.parts: list[tuple[str, Slice]] = []
+        self._parts: list[_Part] = []
         for name in (name for name, output in references[0].items() if is_numeric(output)):
             error = OutputError(name)
             for reference in references:
                 error.add(reference[name], reference[name])
-            self.parts += [(name, part) for part in error.slices()]
-        silence = [{name: np.zeros_like(r[name]) for name, _ in self.parts} for r in references]
-        signal = np.mean(list(map(self._energies, references, silence)), axis=0)
+            for part in error.slices():
+                seen = (part.of(np.atleast_1d(reference[name])) for reference in references)
+                in_unit = all(0 <= v.min(initial=0) <= v.max(initial=0) <= 1 for v in seen)
+                self._parts.append(_Part(name, part, in_unit))
+        signals = [
+            self._energies(
+                outputs, {p.output: np.zeros_like(outputs[p.output]) for p in self._parts}
+            )
+            for outputs in references
+        ]
+        signal = np.mean(signals, axis=0)
         self._signal = np.where(signal > 0, signal, 1)
 
     def noise(self, reference: Outputs, candidate: Outputs) -> Array:
@@ -60,16 +100,4 @@ class Objective:
         return np.asarray(np.minimum(np.nan_to_num(relative, nan=worst), worst))
 
     def _energies(self, reference: Outputs, candidate: Outputs) -> Array:
-        energies = np.zeros((len(self.parts), 2))
-        for row, (name, part) in zip(energies, self.parts, strict=True):
-            expected, actual = (
-                part.of(a).ravel() for a in aligned(reference[name], candidate[name])
-            )
-            if expected.size:
-                squares = np.square(actual - expected)
-                rank = int(expected.size * (1 - _DECISIVE_SHARE))
-                row[:] = (
-                    squares.sum(),
-                    squares[expected >= np.partition(expected, rank)[rank]].sum(),
-                )
-        return energies
+        return np.array([part.energies(reference, candidate) for part in self._parts], np.float64)

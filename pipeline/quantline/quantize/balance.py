@@ -13,10 +13,20 @@ from quantline.signature import Array
 
 # factor = peakᵃ / weightᵇ. With b = 1 − a this is SmoothQuant. Keeping a below 1 leaves a quiet
 # channel headroom for data on which it is louder than on the samples.
-_EXPONENTS = ((0.25, 0), (0.5, 0), (0.8, 0), (0.4, 0.3), (0.5, 0.5), (0.65, 0.35), (0.8, 0.2))
+_EXPONENTS = (
+    (0.25, 0),
+    (0.35, 0),
+    (0.5, 0),
+    (0.8, 0),
+    (0.4, 0.3),
+    (0.5, 0.5),
+    (0.65, 0.35),
+    (0.8, 0.2),
+)
 _MIN_PEAK = 1e-3  # of the largest; a channel below it may merely not have fired yet
 _MIN_GAIN = 1.25
-_WEIGHT_NOISE_LEFT = 0.5  # after compensated rounding, roughly
+# A weight's error is the same at every position, so it does not average out downstream.
+_WEIGHT_NOISE_HARM = 4
 _MAX_ROWS = 256
 
 
@@ -44,7 +54,11 @@ def balance(chain: Chain, statistics: Statistics) -> Balance | None:
 
     def total(factors: Array) -> float:
         step_squared = sum(_step(channels, factors) ** 2 for channels in observed)
-        return sum(noise.relative(factors, step_squared) for noise in noises)
+        return sum(
+            noise.from_input(factors, step_squared)
+            + _WEIGHT_NOISE_HARM * noise.from_weights(factors)
+            for noise in noises
+        )
 
     candidates = [peak**a / weight**b for a, b in _EXPONENTS]
     # The loudest channel after scaling is as loud as before, so no Clip cuts a seen value.
@@ -82,9 +96,12 @@ class NoiseModel:
         self.signal = np.sqrt(level * signal.mean()) + 1e-30
         self.column_energy = (self.energy / self.signal[..., None]).sum(axis=1).ravel()
 
-    def relative(self, factors: Array, step_squared: float) -> float:
+    def from_input(self, factors: Array, step_squared: float) -> float:
+        gain = (self.energy * factors.reshape(self.variance.shape) ** 2).sum(axis=2)
+        return step_squared / 12 * float(np.mean(gain / self.signal))
+
+    def from_weights(self, factors: Array) -> float:
         scale = factors.reshape(self.variance.shape)
-        from_input = step_squared * (self.energy * scale**2).sum(axis=2)
         weight_step = (self.largest * scale).max(axis=2) / LIMIT
-        from_weights = weight_step**2 * self.taps * (self.variance / scale**2).sum(axis=2)
-        return float(np.mean((from_input + _WEIGHT_NOISE_LEFT * from_weights) / self.signal)) / 12
+        power = self.taps * (self.variance / scale**2).sum(axis=2)
+        return float(np.mean(weight_step**2 / 12 * power / self.signal))

@@ -52,7 +52,9 @@ class _Emitter:
                 self._add_pair(value)
         for name, layer in layers.items():
             if plan.nodes[name].precision == "dynamic":
-                integer_weights[name] = writer.for_dynamic_kernel(layer, weights[name])
+                integer_weights[name] = writer.for_dynamic_kernel(
+                    layer, weights[name], name in plan.choices.per_row
+                )
             elif plan.nodes[name].precision != "int8":
                 self._keep_float(layer)
             if plan.nodes[name].precision == "int8_weights":

@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from quantline.graph.editing import Builder, name_of, take_over
 from quantline.graph.layers import Layer
+from quantline.quantize.grid import MIN_SCALE
 from quantline.quantize.weights import RoundedWeight, with_room_for_bias
 from quantline.signature import Array
 
@@ -15,7 +16,7 @@ class WeightWriter:
     def __init__(self, builder: Builder) -> None:
         self.builder = builder
         self._stored: dict[object, ir.Value] = {}
-        self._dynamic: dict[ir.Value, ir.Node] = {}
+        self._dynamic: dict[tuple[ir.Value, bool], list[ir.Value]] = {}
 
     def for_integer_kernel(self, layer: Layer, weight: RoundedWeight, input_scale: float) -> str:
         """Puts the weight and the bias behind DequantizeLinear; returns the int8 weight's name."""
@@ -51,18 +52,19 @@ class WeightWriter:
         if weight.bias is not None:
             layer.set_bias(builder.constant(f"{layer.name}_bias", weight.bias.astype(np.float32)))
 
-    def for_dynamic_kernel(self, layer: Layer, weight: RoundedWeight) -> str:
+    def for_dynamic_kernel(self, layer: Layer, weight: RoundedWeight, per_row: bool) -> str:
         """Spells the layer out as onnxruntime fuses it; returns the int8 weight's name."""
-        node, builder, name, source = layer.node, self.builder, layer.name, layer.input
-        if source not in self._dynamic:
-            outputs = [f"{source.name}_{part}" for part in ("quantized", "scale", "zero_point")]
-            self._dynamic[source] = builder.node("DynamicQuantizeLinear", [source], *outputs)
-        integers, input_scale, zero_point = self._dynamic[source].outputs
+        node, builder, name = layer.node, self.builder, layer.name
+        if (layer.input, per_row) not in self._dynamic:
+            self._dynamic[layer.input, per_row] = self._quantize_at_run_time(layer.input, per_row)
+        integers, input_scale, zero_point, *row_peaks = self._dynamic[layer.input, per_row]
         stored = self._store(name, weight.rows.T)
         zeros = builder.constant(f"{name}_weight_zero_point", np.zeros_like(weight.scale, np.int8))
         sums = builder.op("MatMulInteger", [integers, stored, zero_point, zeros], f"{name}_sums")
         scales = [input_scale, builder.constant(f"{name}_weight_scale", weight.scale)]
         result = self._times(sums, builder.op("Mul", scales, f"{name}_scale"), name)
+        if per_row:
+            result = builder.op("Mul", [result, *row_peaks], f"{name}_rescaled")
         if weight.bias is not None:
             bias = builder.constant(f"{name}_bias", weight.bias.astype(np.float32))
             if node.op_type == "Gemm":
@@ -71,6 +73,24 @@ class WeightWriter:
                 layer.set_bias(bias)
         take_over(node.outputs[0], result)
         return name_of(stored)
+
+    def _quantize_at_run_time(self, source: ir.Value, per_row: bool) -> list[ir.Value]:
+        """The integers, their scale and their zero point; then what each row was divided by."""
+        builder, name = self.builder, name_of(source)
+        peaks = []
+        if per_row:
+            sizes = builder.op("Abs", [source], f"{name}_sizes")
+            if builder.graph.opset_imports[""] >= 18:
+                axes = builder.constant(f"{name}_row_axis", np.array([-1], np.int64))
+                peak = builder.op("ReduceMax", [sizes, axes], f"{name}_largest")
+            else:
+                peak = builder.op("ReduceMax", [sizes], f"{name}_largest", axes=[-1])
+            tiny = builder.constant(f"{name}_tiny", np.array(MIN_SCALE, np.float32))
+            peaks = [builder.op("Add", [peak, tiny], f"{name}_row_peaks")]
+            inverse = builder.op("Reciprocal", peaks, f"{name}_row_factors")
+            source = builder.op("Mul", [source, inverse], f"{name}_unit_rows")
+        outputs = [f"{name}_{part}" for part in ("quantized", "scale", "zero_point")]
+        return [*builder.node("DynamicQuantizeLinear", [source], *outputs).outputs, *peaks]
 
     def _scale_after_lookup(
         self, layer: Layer, table: ir.Value, factor: ir.Value, per_row: bool

@@ -34,7 +34,7 @@ def place(model: ir.Model, target: Target, choices: Choices) -> Placement:
 class _Placer:
     def __init__(self, model: ir.Model, target: Target, choices: Choices) -> None:
         self.graph, self.target, self.chosen = model.graph, target, choices.nodes
-        self.dynamic = choices.dynamic
+        self.dynamic, self.per_row = choices.dynamic, set(choices.per_row)
         self.layers = find_layers(model)
         self.result = Placement()
         self.wanted: set[ir.Value] = set()  # lead to an integer layer
@@ -80,6 +80,10 @@ class _Placer:
             return NodeChoice(precision="int8_weights", reason=reason)
         if chosen:
             return chosen
+        if layer.name in self.per_row:
+            return NodeChoice(
+                precision="dynamic", reason="finds each input row's range at run time"
+            )
         if self.dynamic and rule.dynamic and not layer.is_convolution:
             return NodeChoice(precision="dynamic", reason="finds its input's range at run time")
         return NodeChoice(precision="int8", reason="has an integer kernel")

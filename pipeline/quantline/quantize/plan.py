@@ -35,6 +35,7 @@ class Choices(Record):
     correct_bias: bool = True
     compensate: bool = False
     dynamic: bool = False
+    per_row: list[str] = []  # dynamic layers that find a range for each row, such as each token
     equalized: dict[str, list[float]] = {}  # a layer's input → what its channels are divided by
 
     def but(self, **changes: object) -> "Choices":

@@ -62,6 +62,7 @@ def brief_for(config: Config) -> Brief:
         choose_method=method in ("default", "mix"),
         mix_ranges=method == "mix" or (method == "default" and settings.effort == "max"),
         choose_dynamic=settings.quant_type is None,
+        choose_rows=settings.quant_type != "static",
     )
 
 

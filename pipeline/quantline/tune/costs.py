@@ -19,6 +19,7 @@ from quantline.runtime.timing import kernel_times
 from quantline.targets.schema import Target
 
 _ESTIMATED_SPEEDUP = 4
+_BENEFIT_OF_DOUBT = 0.95  # a tie in timing goes to integers
 _CONVERSIONS = ("QuantizeLinear", "DequantizeLinear")
 _REORDERS = ("Transpose", "ReorderInput", "ReorderOutput")
 
@@ -52,7 +53,7 @@ def timed_costs(
         kind = (layer.node.op_type, shape, layer.weight.shape, str(dict(layer.node.attributes)))
         if kind not in timed:
             integer, real = _time_alone(model, layer, shape, target)
-            timed[kind] = _own_time(integer), _own_time(real)
+            timed[kind] = _own_time(integer) * _BENEFIT_OF_DOUBT, _own_time(real)
             outputs = workload.size(name_of(layer.output)) * ("DequantizeLinear" in integer)
             conversions += sum(integer.get(op_type, 0) for op_type in _CONVERSIONS)
             converted += math.prod(shape) + outputs

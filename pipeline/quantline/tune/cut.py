@@ -34,15 +34,22 @@ class Term:
         )
 
 
-def cheapest_labels(nodes: Sequence[str], terms: Sequence[Term]) -> frozenset[str]:
-    """The nodes to leave in float. Ties go to integers."""
+def cheapest_labels(
+    nodes: Sequence[str], terms: Sequence[Term], pinned: Collection[str] = ()
+) -> frozenset[str]:
+    """The nodes to leave in float. Ties go to integers, and so do the pinned nodes."""
     from scipy.sparse import csgraph, csr_array
 
-    # All in float is one cut, so no minimum cut holds an edge that costs more.
+    # A term with a pinned node is paid in any case. Then floating all others is a cut that holds
+    # only float costs, so no minimum cut holds a dearer edge.
+    terms = [
+        term if all(node not in pinned for node in term.nodes) else replace(term, if_any_integer=0)
+        for term in terms
+    ]
     ceiling = 2 * sum(term.if_any_float for term in terms) or 1
     index = {name: position for position, name in enumerate(nodes, 2)}
     size = len(nodes) + 2
-    edges: list[tuple[int, int, float]] = []
+    edges = [(_SOURCE, index[name], ceiling) for name in pinned]
     for term in terms:
         any_integer, any_float, size = size, size + 1, size + 2
         edges += [

@@ -6,7 +6,7 @@ set with the least time + price · loss is a minimum cut.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -55,19 +55,16 @@ class Frontier:
         )
         return Point(floats, self._fixed + time, loss)
 
-    def points(self) -> list[Point]:
-        """Ends with every node in float."""
+    def points(self, pinned: Collection[str] = ()) -> list[Point]:
+        """Ends with every node in float but the pinned ones, which stay in integers."""
         start = self.point(frozenset())
         found = {}
         for price in (0, *(_PRICES * start.time / start.loss if start.loss else ())):
             terms = self._times + [term.times(price) for term in self._losses]
-            floats = cheapest_labels(self._units, terms)
+            floats = cheapest_labels(self._units, terms, pinned)
             found[floats] = self.point(floats)
-        last = self._all_float()
+        last = self.point(frozenset(self._units).difference(pinned))
         return [point for point in found.values() if point != last] + [last]
-
-    def _all_float(self) -> Point:
-        return self.point(frozenset(self._units))
 
     def _unit(self, name: str) -> str | None:
         """The node whose label this one shares; None if it is float in any case."""
@@ -101,6 +98,13 @@ class Frontier:
                 )
             elif self._unit(name) == name:  # an element-wise operator moves a quarter of the bytes
                 yield Term((name,), if_any_float=costs.per_conversion * _size(node, workload) / 2)
+        for (
+            name
+        ) in self._plan.choices.per_row:  # three more passes over the input, one over the output
+            passes = 3 * workload.size(name_of(layers[name].input)) + _size(
+                layers[name].node, workload
+            )
+            yield Term(tuple(filter(self._unit, [name])), costs.per_conversion * passes)
         for tensor, users in self._users(model):
             yield Term.unless_alike(users, costs.per_conversion * workload.size(tensor))
         before: dict[ir.Value | None, ir.Node] = {}  # the latest convolution behind each tensor

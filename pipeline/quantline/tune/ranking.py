@@ -1,6 +1,6 @@
 """Ranks tensors and weights by the output error that rounding each one causes."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
 import numpy as np
@@ -11,7 +11,7 @@ from quantline.calibrate.methods import METHODS
 from quantline.data.samples import Sample
 from quantline.graph.editing import name_of
 from quantline.graph.layers import Layer, find_layers
-from quantline.quantize.grid import dequantize, quantize, tensor_plan
+from quantline.quantize.grid import MIN_SCALE, dequantize, quantize, tensor_plan
 from quantline.quantize.plan import Choices, TensorPlan
 from quantline.quantize.planner import measured_tensor
 from quantline.quantize.weights import RoundedWeight
@@ -19,27 +19,41 @@ from quantline.signature import Array
 from quantline.targets.schema import Activations
 from quantline.tune.effort import affordable
 from quantline.tune.recovery import keep_if_better
+from quantline.tune.structure import find_heads
 from quantline.tune.trials import Trials
 from quantline.tune.workshop import Draft
 
 _DYNAMIC = Activations(dtype="uint8", symmetric=False)  # as DynamicQuantizeLinear defines it
 
 
-def tensor_losses(trials: Trials, choices: Choices, budget: float) -> dict[str, float]:
-    """For each tensor that is rounded on a scale of its own."""
+def tensor_losses(trials: Trials, choices: Choices, only_free: bool) -> dict[str, float]:
+    """For each tensor that is rounded on a scale of its own.
+
+    `only_free` leaves out those that a layer of the model's body makes or reads.
+    """
     draft = trials.workshop.draft(choices)
+    plan, layers = draft.plan, find_layers(draft.model)
     values = ir.convenience.create_value_mapping(draft.model.graph)
-    grids: dict[str, TensorPlan | None] = {
-        name: tensor
-        for name, tensor in draft.plan.tensors.items()
-        if _is_rounded(draft, values[name])
+    rounders = {
+        name: partial(_on_grid, tensor)
+        for name, tensor in plan.tensors.items()
+        if tensor.source == "measured"
     }
-    for name, layer in find_layers(draft.model).items():
-        if draft.plan.nodes[name].precision == "dynamic":
-            grids.setdefault(name_of(layer.input), None)
-    changes = [_rounding(draft, values[name], grid) for name, grid in grids.items()]
-    losses = _measure(trials, draft, changes, budget, least=1)
-    return dict(zip(grids, losses.tolist(), strict=True))
+    for name, layer in layers.items():
+        if plan.nodes[name].precision == "dynamic":
+            rounder = _by_row if name in choices.per_row else _by_own_range
+            rounders.setdefault(name_of(layer.input), partial(rounder))
+    heads = find_heads(draft.model, trials.workload)
+    for name, layer in layers.items() if only_free else ():
+        if name not in heads and plan.nodes[name].precision in ("int8", "dynamic"):
+            for tensor in map(name_of, (layer.input, layer.output)):
+                planned = plan.tensors.get(tensor)
+                rounders.pop((planned and planned.derived_from) or tensor, None)
+    changes = [_rounding(draft, values[name], rounder) for name, rounder in rounders.items()]
+    budget = trials.effort.sensitivity / (8 if only_free else 1)
+    return dict(
+        zip(rounders, _measure(trials, draft, changes, budget, least=1).tolist(), strict=True)
+    )
 
 
 def try_mixed_ranges(trials: Trials, choices: Choices, tensors: Iterable[str]) -> Choices:
@@ -48,25 +62,21 @@ def try_mixed_ranges(trials: Trials, choices: Choices, tensors: Iterable[str]) -
     values = ir.convenience.create_value_mapping(draft.model.graph)
     methods = sorted(METHODS, key=lambda method: method != choices.range_method)
     names = [name for name in tensors if name in draft.plan.tensors]
-    changes = [
-        _rounding(
-            draft,
-            values[name],
-            measured_tensor(
-                values[name], draft.statistics, target, choices.but(range_method=method)
-            ),
-        )
-        for name in names
-        for method in methods
-    ]
-    losses = _measure(trials, draft, changes, trials.effort.sensitivity, least=2)
+    changes = []
+    for value in (values[name] for name in names):
+        for method in methods:
+            grid = measured_tensor(
+                value, draft.statistics, target, choices.but(range_method=method)
+            )
+            changes.append(_rounding(draft, value, partial(_on_grid, grid)))
+    losses = _measure(trials, draft, changes, trials.effort.sensitivity / 2, least=2)
     picked = {
         name: methods[int(row.argmin())]
         for name, row in zip(names, losses.reshape(-1, len(methods)), strict=True)
         if row.min() < 0.8 * row[0]  # a smaller gain may be luck
     }
     name = f"a range method of their own for {len(picked)} tensor(s)"
-    return keep_if_better(trials, name, choices, choices.but(tensor_methods=picked))
+    return keep_if_better(trials, name, choices, choices.but(tensor_methods=picked), doubted=True)
 
 
 def weight_losses(trials: Trials, choices: Choices) -> dict[str, float]:
@@ -77,7 +87,7 @@ def weight_losses(trials: Trials, choices: Choices) -> dict[str, float]:
         Change(name_of(layers[name].output), weights=partial(_constants, layers[name], weight))
         for name, weight in rounded.items()
     ]
-    losses = _measure(trials, draft, changes, trials.effort.sensitivity, least=1)
+    losses = _measure(trials, draft, changes, trials.effort.sensitivity / 2, least=1)
     return dict(zip(rounded, losses.tolist(), strict=True))
 
 
@@ -88,23 +98,29 @@ def _measure(
         return np.zeros(0)
     cost = len(changes) * trials.workload.total / 2  # on average half the model runs again
     samples: Sequence[Sample] = trials.all[: min(affordable(budget, cost, least), 32)]
-    progress = trials.workshop.progress
-    return np.asarray(
-        measure_changes(draft.model, changes, samples, trials.objective, progress).mean(axis=1)
+    losses = measure_changes(
+        draft.model, changes, samples, trials.objective, trials.workshop.progress
     )
+    # A sample on which the model is unstable reacts to any change; it counts as a typical one.
+    totals = losses.sum(axis=0) + 1e-30
+    return np.asarray((losses * np.minimum(1, np.median(totals) / totals)).mean(axis=1))
 
 
-def _is_rounded(draft: Draft, value: ir.Value) -> bool:
-    return draft.plan.tensors[name_of(value)].source == "measured"
+def _on_grid(tensor: TensorPlan, array: Array) -> Array:
+    return np.asarray(dequantize(quantize(array, tensor), tensor))
 
 
-def _rounding(draft: Draft, value: ir.Value, grid: TensorPlan | None) -> Change:
-    """Without a grid, the range is each sample's own."""
+def _by_own_range(array: Array) -> Array:
+    finite = array[np.isfinite(array)]
+    return _on_grid(tensor_plan(finite.min(initial=0), finite.max(initial=0), _DYNAMIC), array)
 
-    def distort(array: Array) -> Array:
-        tensor = grid or tensor_plan(array.min(initial=0), array.max(initial=0), _DYNAMIC)
-        return np.asarray(dequantize(quantize(array, tensor), tensor))
 
+def _by_row(array: Array) -> Array:
+    peaks = np.abs(array).max(axis=-1, keepdims=True) + MIN_SCALE
+    return np.asarray(_by_own_range(array / peaks) * peaks)
+
+
+def _rounding(draft: Draft, value: ir.Value, distort: Callable[[Array], Array]) -> Change:
     nodes = draft.plan.nodes
     producer = nodes.get(name_of(value.producer()))
     readers = [name_of(node) for node in value.consumers()]

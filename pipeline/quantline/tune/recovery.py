@@ -13,17 +13,29 @@ MIN_GAIN_DB = 0.05
 # Dynamic ranges make a sample's result depend on its batch, so they must gain clearly.
 _MIN_DYNAMIC_GAIN_DB = 0.5
 _STRONG_GAIN = 4
+_SMALL_ERROR_DB, _LARGE_GAIN_DB = 0.25, 4.0
 
 
 def keep_if_better(
-    trials: Trials, name: str, current: Choices, candidate: Choices, needed: float = MIN_GAIN_DB
+    trials: Trials,
+    name: str,
+    current: Choices,
+    candidate: Choices,
+    needed: float = MIN_GAIN_DB,
+    doubted: bool = False,
 ) -> Choices:
+    """A `doubted` candidate has no theory behind it, so its gain must exceed the error too."""
     if candidate == current:
         return current
-    before, after = (trials.score(choices, trials.held_out) for choices in (current, candidate))
-    gain = after.gain_over(before)
-    trials.record(name, gain >= needed, f"{gain:+.2f} dB on the choosing samples", after)
-    return candidate if gain >= needed else current
+    for samples in (trials.held_out, trials.all):
+        after = trials.score(candidate, samples)
+        gain, error = after.gain_over(trials.score(current, samples))
+        # Only if the held-out samples cannot tell do the fit samples join them.
+        if abs(gain - needed) >= min(2 * error, _LARGE_GAIN_DB) or error < _SMALL_ERROR_DB:
+            break
+    kept = gain >= needed + error * doubted
+    trials.record(name, kept, f"{gain:+.2f} ± {error:.2f} dB on {len(samples)} samples", after)
+    return candidate if kept else current
 
 
 def find_balances(workshop: Workshop, choices: Choices) -> dict[str, Balance]:
@@ -73,7 +85,7 @@ def try_range_methods(trials: Trials, choices: Choices) -> Choices:
     if trials.workshop.draft(choices).plan.tensors:
         for method in trials.effort.range_methods:
             candidate = choices.but(range_method=method)
-            choices = keep_if_better(trials, f"{method} ranges", choices, candidate)
+            choices = keep_if_better(trials, f"{method} ranges", choices, candidate, doubted=True)
     return choices
 
 

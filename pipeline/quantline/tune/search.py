@@ -4,11 +4,12 @@ from dataclasses import dataclass
 
 from quantline.quantize.plan import Choices
 from quantline.tune import recovery
-from quantline.tune.precision import PrecisionSearch, drop_spare_equalizers
+from quantline.tune.extras import drop_spare_equalizers, try_row_ranges
+from quantline.tune.precision import PrecisionSearch
 from quantline.tune.ranking import tensor_losses, try_mixed_ranges
 from quantline.tune.trials import Trials
 
-_SURVEY_SHARE = 0.25  # of the sensitivity budget, when only free gains are left to find
+_CLEAR_DB = 6.0
 
 
 @dataclass(frozen=True)
@@ -20,13 +21,16 @@ class Brief:
     choose_method: bool
     mix_ranges: bool
     choose_dynamic: bool
+    choose_rows: bool
 
 
 def search(trials: Trials, choices: Choices, brief: Brief) -> Choices:
     workshop, effort = trials.workshop, trials.effort
 
     def falls_short(choices: Choices) -> bool:
-        return trials.score(choices, trials.all).sqnr_db < brief.aim_db
+        # A wide margin on the held-out samples spares running the others.
+        is_clear = trials.score(choices, trials.held_out).sqnr_db >= brief.aim_db + _CLEAR_DB
+        return not is_clear and trials.sqnr_db(choices) < brief.aim_db
 
     start = trials.score(choices, trials.held_out)
     trials.record(f"int8 with {choices.range_method} ranges", True, "the starting point", start)
@@ -41,13 +45,23 @@ def search(trials: Trials, choices: Choices, brief: Brief) -> Choices:
     if brief.choose_dynamic and falls_short(choices):
         choices = recovery.try_dynamic_ranges(trials, choices)
 
-    short = falls_short(choices)
-    budget = effort.sensitivity * (1 if short else _SURVEY_SHARE)
-    losses = tensor_losses(trials, choices, budget)
-    if brief.mix_ranges or (brief.choose_method and short):
+    has_extras = any(not workshop.chains[tensor].is_free for tensor in choices.equalized)
+    rank_all = falls_short(choices) or has_extras or brief.mix_ranges
+    losses = tensor_losses(trials, choices, only_free=not rank_all)
+    if brief.mix_ranges or (brief.choose_method and falls_short(choices)):
         ranked = sorted(losses, key=losses.__getitem__, reverse=True)
         choices = try_mixed_ranges(trials, choices, ranked[: effort.mixed_tensors])
-    choices = PrecisionSearch(trials, choices, losses).run(brief.aim_db, brief.aim_is_required)
-    if not short:
+    if has_extras and not falls_short(choices):
         choices = drop_spare_equalizers(trials, choices, balances, losses, brief.aim_db)
-    return choices
+    if brief.choose_rows and falls_short(choices):
+        choices = try_row_ranges(trials, choices, losses, brief.aim_db)
+        if choices.per_row and falls_short(choices):
+            losses = tensor_losses(trials, choices, only_free=False)
+
+    precision = PrecisionSearch(trials, choices, losses)
+    choices = precision.float_where_faster(choices)
+    if falls_short(choices):
+        choices = precision.reach(choices, brief.aim_db, brief.aim_is_required)
+    else:
+        choices = precision.float_where_free(choices)
+    return precision.never_slower(choices)

@@ -1,6 +1,7 @@
 """Rules that need statistics but no trial. They are all that `effort: fast` does."""
 
 import math
+from collections.abc import Collection
 
 import numpy as np
 import onnx_ir as ir
@@ -19,25 +20,35 @@ _MAX_HEAD_SHARE = 0.005  # of the multiply-accumulates
 
 def apply_structural_rules(workshop: Workshop, choices: Choices, workload: Workload) -> Choices:
     draft = workshop.draft(choices)
-    feeds_layer = _feeding_layers(draft.model, workshop.layers)
+    heads = find_heads(draft.model, workload)
+    feeders = {name_of(layer.input.producer()) for layer in workshop.layers.values()}
+    inner = _leading_to(draft.model, feeders)
     raised = {}
     for name, layer in workshop.layers.items():
         if draft.plan.nodes[name].precision != "int8":
             continue
         reason = _uneven_input(layer, draft)
-        if layer.output not in feeds_layer and draft.plan.nodes[name].integer_output:
-            reason = reason or _needless_rounding(layer, draft, workload)
+        if name not in inner and draft.plan.nodes[name].integer_output:
+            reason = reason or _needless_rounding(layer, draft, name in heads)
         if reason:
             raised[name] = NodeChoice(precision="int8_weights", reason=reason)
     return choices.but(nodes=raised | choices.nodes)
 
 
-def _feeding_layers(model: ir.Model, layers: dict[str, Layer]) -> set[ir.Value | None]:
-    feeding: set[ir.Value | None] = set()
+def find_heads(model: ir.Model, workload: Workload) -> set[str]:
+    """The nodes at the end of the graph that do next to no multiplying, and lead to none."""
+    small = _MAX_HEAD_SHARE * sum(workload.macs.values())
+    body = _leading_to(model, {name for name, macs in workload.macs.items() if macs > small})
+    return {name_of(node) for node in model.graph} - body
+
+
+def _leading_to(model: ir.Model, names: Collection[str]) -> set[str]:
+    """The named nodes, and all that they depend on."""
+    found = set(names)
     for node in reversed(model.graph):
-        if node.name in layers or feeding.intersection(node.outputs):
-            feeding.update(node.inputs)
-    return feeding
+        if node.name in found:
+            found.update(name_of(value.producer()) for value in node.inputs if value is not None)
+    return found
 
 
 def _uneven_input(layer: Layer, draft: Draft) -> str | None:
@@ -46,16 +57,16 @@ def _uneven_input(layer: Layer, draft: Draft) -> str | None:
     if channels is None or not channels.variance.any():
         return None
     step = draft.plan.tensors[source].scale
-    noise = NoiseModel(layer, channels).relative(np.ones(layer.input_channels), step**2)
+    noise = NoiseModel(layer, channels).from_input(np.ones(layer.input_channels), step**2)
     if noise <= 10 ** (-_MIN_LAYER_DB / 10):
         return None
     decibels = -10 * math.log10(noise)
     return f"its input joins very different ranges; one scale would leave {decibels:.0f} dB"
 
 
-def _needless_rounding(layer: Layer, draft: Draft, workload: Workload) -> str | None:
+def _needless_rounding(layer: Layer, draft: Draft, is_small: bool) -> str | None:
     """For a last layer, whose integer kernel would round the model's result to 8 bits."""
-    if workload.macs[layer.name] < _MAX_HEAD_SHARE * sum(workload.macs.values()):
+    if is_small:
         return "it is a small last layer, and in float its result is not rounded"
     observed = draft.statistics.get(name_of(layer.output))
     channels = observed.channels.get(layer.channel_axis) if observed else None

@@ -64,6 +64,9 @@ class Trials:
             rows += self.workshop.progress.track(found, len(missing), f"trial {len(self._noise)}")
         return Score(np.array(rows[: len(samples)]))
 
+    def sqnr_db(self, choices: Choices) -> float:
+        return self.score(choices, self.all).sqnr_db
+
     def slowdown(self, choices: Choices, baseline: Choices | None) -> float:
         """Its latency over the baseline's, or over the float model's."""
         other = self._open(baseline, 1) if baseline else None
