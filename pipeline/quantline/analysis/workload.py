@@ -8,6 +8,7 @@ import onnx_ir as ir
 from quantline.graph.editing import constant, name_of
 from quantline.graph.io import serialize
 from quantline.graph.work import count_macs, with_shape_outputs
+from quantline.parallel import CORES
 from quantline.runtime.session import Session
 from quantline.signature import Feed
 
@@ -40,7 +41,9 @@ class Workload:
 
 def measure_workload(model: ir.Model, feed: Feed) -> Workload:
     probe, outputs = with_shape_outputs(model)
-    session = Session(serialize(probe, outputs.values()), "the float model", optimize=False)
+    session = Session(
+        serialize(probe, outputs.values()), "the float model", threads=CORES, optimize=False
+    )
     found = session.run(feed, list(outputs.values()))
     shapes = {name: tuple(found[output].tolist()) for name, output in outputs.items()}
     values = sum(map(math.prod, shapes.values()))

@@ -24,11 +24,12 @@ class Histogram:
     @classmethod
     def of(cls, values: Array, weight: int = 1) -> "Histogram":
         """Of finite float32 values, each counted `weight` times."""
-        return cls._sparse(np.bincount(values.view(np.uint32) >> 16) * weight)
+        once = cls._sparse(np.bincount(values.view(np.uint32) >> 16))
+        return cls(once.keys, once.counts * weight)
 
     @classmethod
     def _sparse(cls, dense: Array) -> "Histogram":
-        keys = np.flatnonzero(dense)
+        keys = np.flatnonzero(dense != 0)
         return cls(keys.astype(np.uint16), dense[keys])
 
     def __add__(self, other: "Histogram") -> "Histogram":

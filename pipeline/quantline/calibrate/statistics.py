@@ -10,7 +10,7 @@ import numpy as np
 from quantline.calibrate.histogram import Histogram
 from quantline.signature import Array
 
-_HISTOGRAM_VALUES = 1 << 16  # a sample; the extremes and the channel figures use all values
+_HISTOGRAM_VALUES = 1 << 15  # a sample; the extremes and the channel figures use all values
 
 
 @dataclass(frozen=True)

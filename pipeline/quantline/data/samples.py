@@ -52,16 +52,14 @@ class Split:
     choose: Sequence[Sample]
     report: Sequence[Sample]
     held_out: bool
-
-    @property
-    def total(self) -> int:
-        return len(self.fit) + (len(self.choose) + len(self.report)) * self.held_out
+    total: int
 
 
 def split_samples(by_digest: Mapping[str, Sample]) -> Split:
     """Split by content hash, so that neither file names nor order change the result."""
     samples = [by_digest[key] for key in sorted(by_digest)]
     if len(samples) < MIN_FOR_HOLD_OUT:
-        return Split(samples, samples, samples, held_out=False)
+        return Split(samples, samples, samples, held_out=False, total=len(samples))
     held = min(len(samples) // 6, _MAX_HELD)
-    return Split(samples[2 * held :], samples[held : 2 * held], samples[:held], held_out=True)
+    report, choose, fit = samples[:held], samples[held : 2 * held], samples[2 * held :]
+    return Split(fit, choose, report, held_out=True, total=len(samples))

@@ -23,12 +23,14 @@ def load_model(path: Path) -> ir.Model:
             "Split the model and convert the parts."
         )
     try:
-        return ir.external_data.load_to_model(model) if external else model
+        model = ir.external_data.load_to_model(model) if external else model
+        _decode_weights(model)
     except (OSError, ValueError) as error:
         raise QuantlineError(
-            f"Cannot read the external weights of {shown(path)}: {error}. "
-            "Keep the weights file, whole, in the model's folder."
+            f"Cannot read the weights of {shown(path)}: {error}. "
+            "Export it again; if it has an external weights file, keep that in the model's folder."
         ) from error
+    return model
 
 
 def model_digest(path: Path) -> str:
@@ -70,6 +72,13 @@ def _open(path: Path) -> ir.Model:
     if not model.graph.outputs:
         raise QuantlineError(f"{shown(path)} holds no ONNX graph. {remedy}")
     return model
+
+
+def _decode_weights(model: ir.Model) -> None:
+    """Otherwise every look at a weight would copy it out of the protobuf again."""
+    for value in model.graph.initializers.values():
+        if isinstance(value.const_value, ir.TensorProtoTensor) and value.dtype == ir.DataType.FLOAT:
+            value.const_value = ir.Tensor(value.const_value.numpy(), name=value.name)
 
 
 def _external_tensors(model: ir.Model) -> list[ir.ExternalTensor]:

@@ -73,6 +73,7 @@ class TensorPlan(Record):
 class Plan(Record):
     format_version: int = FORMAT_VERSION
     target: str
+    effort: str = "default"
     graph: str = ""  # a hash of the nodes that the choices refer to
     job: str = ""  # a hash of all that the search read
     steps: list[Step] = []

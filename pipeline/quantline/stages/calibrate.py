@@ -8,12 +8,15 @@ from quantline.files import file_digest
 from quantline.graph.editing import name_of
 from quantline.quantize.planner import tensors_to_observe
 from quantline.stages.cache import Outcome
-from quantline.stages.choices import initial_choices
+from quantline.stages.choices import effort_of, initial_choices
 from quantline.stages.job import Job
+from quantline.tune.effort import thinned
 
 
 def calibrate(job: Job) -> Outcome:
     job.choices = initial_choices(job)
+    if effort_of(job.config) == "fast":
+        job.samples = thinned(job.samples, job.workload.total)
     tensors = tensors_to_observe(job.model, job.target, job.choices)
     reads = (file_digest(job.files.optimized), tensors, [s.digest for s in job.samples.fit])
     writes = (job.files.statistics,)

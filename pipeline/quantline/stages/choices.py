@@ -44,6 +44,12 @@ def initial_choices(job: Job) -> Choices:
     return _without_static_layers(job, choices) if choices.dynamic else choices
 
 
+def effort_of(config: Config) -> str:
+    """A replayed plan brings its own, since that decides how many samples are used."""
+    settings = config.quantization_parameters
+    return read_plan(settings.plan).effort if settings.plan else settings.effort
+
+
 def brief_for(config: Config) -> Brief:
     settings, method = (
         config.quantization_parameters,

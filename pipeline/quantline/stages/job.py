@@ -5,6 +5,7 @@ from functools import cached_property
 
 import onnx_ir as ir
 
+from quantline.analysis.workload import Workload, measure_workload
 from quantline.config.schema import Config
 from quantline.data.samples import Split
 from quantline.graph.io import load_model
@@ -47,3 +48,7 @@ class Job:
     def model(self) -> ir.Model:
         """The prepared float model. It is read from its file, so cached runs see the same."""
         return load_model(self.files.optimized)
+
+    @cached_property
+    def workload(self) -> Workload:
+        return measure_workload(self.model, self.samples.fit[0].feed())

@@ -17,6 +17,7 @@ from quantline.graph.interface import fix_shapes
 from quantline.graph.io import load_model, model_digest, save_model, serialize
 from quantline.graph.simplify import simplified
 from quantline.graph.standardize import infer_shapes, opset_of, standardize, with_opset
+from quantline.parallel import CORES
 from quantline.runtime.session import Session
 from quantline.signature import Array
 from quantline.stages.cache import Outcome
@@ -47,7 +48,7 @@ def prepare(job: Job) -> Outcome:
 
 def _prepare(job: Job) -> Prepared:
     path = job.config.model_parameters.onnx_model
-    oracle = _Oracle(Session(path, shown(path)), job.samples.fit[:_CHECK_SAMPLES])
+    oracle = _Oracle(Session(path, shown(path), threads=CORES), job.samples.fit[:_CHECK_SAMPLES])
     original = load_model(path)
     node_count = len(original.graph)
     standardize(original)
@@ -101,7 +102,7 @@ class _Oracle:
         self.is_random = self._worst([session.run(samples[0].original_feed())]) < _SAME_DB
 
     def agreement(self, model: ir.Model) -> float:
-        session = Session(serialize(model), "the prepared model")
+        session = Session(serialize(model), "the prepared model", threads=CORES)
         actual = [session.run(sample.feed()) for sample in self.samples]
         return LIMIT_DB if self.is_random else self._worst(actual)
 

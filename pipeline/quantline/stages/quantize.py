@@ -5,7 +5,6 @@ from contextlib import suppress
 
 import onnx
 
-from quantline.analysis.workload import measure_workload
 from quantline.calibrate.storage import load_statistics
 from quantline.errors import QuantlineError
 from quantline.files import digest, file_digest, shown, write_atomically
@@ -13,7 +12,7 @@ from quantline.graph.io import serialize
 from quantline.quantize.plan import Choices, Step
 from quantline.runtime.host import cpu_name
 from quantline.stages.cache import Outcome, code_digest
-from quantline.stages.choices import brief_for, graph_digest, read_plan
+from quantline.stages.choices import brief_for, effort_of, graph_digest, read_plan
 from quantline.stages.job import Job
 from quantline.tune.effort import EFFORTS
 from quantline.tune.search import search
@@ -51,7 +50,14 @@ def _quantize(job: Job, reads: str) -> Quantized:
     workshop = Workshop(job.model, statistics, job.target, job.samples.fit, job.progress)
     choices, steps, how = _decide(job, workshop, reads)
     plan, emitted = workshop.build(choices)
-    plan = plan.model_copy(update={"graph": graph_digest(job.model), "job": reads, "steps": steps})
+    plan = plan.model_copy(
+        update={
+            "graph": graph_digest(job.model),
+            "job": reads,
+            "steps": steps,
+            "effort": effort_of(job.config),
+        }
+    )
     content = serialize(emitted.model)
     onnx.checker.check_model(content)
 
@@ -72,13 +78,12 @@ def _decide(job: Job, workshop: Workshop, reads: str) -> tuple[Choices, list[Ste
     if settings.plan:
         return job.choices, read_plan(settings.plan).steps, f"replayed {shown(settings.plan)}"
     if settings.effort == "fast":
-        workload = measure_workload(job.model, job.samples.fit[0].feed())
-        return apply_structural_rules(workshop, job.choices, workload), [], "no search"
+        return apply_structural_rules(workshop, job.choices, job.workload), [], "no search"
     # Timings differ from run to run, so the same job replays its plan instead of searching again.
     with suppress(QuantlineError):
         if (earlier := read_plan(job.files.plan)).job == reads:
             return earlier.choices, earlier.steps, f"replayed {shown(job.files.plan)}"
-    trials = Trials(workshop, job.samples, EFFORTS[settings.effort])
+    trials = Trials(workshop, job.samples, job.workload, EFFORTS[settings.effort])
     choices = search(trials, job.choices, brief_for(job.config))
     return (
         choices,

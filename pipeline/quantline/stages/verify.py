@@ -4,7 +4,6 @@ import math
 
 from quantline.analysis.compare import compare_nodes, compare_outputs
 from quantline.analysis.slices import OutputError
-from quantline.analysis.workload import measure_workload
 from quantline.files import file_digest
 from quantline.graph.io import load_model, model_bytes
 from quantline.quantize.equalize import equalize
@@ -25,8 +24,9 @@ from quantline.runtime.timing import median_latencies
 from quantline.stages.cache import Outcome
 from quantline.stages.choices import read_plan
 from quantline.stages.job import Job
+from quantline.tune.effort import affordable
 
-_NODE_SAMPLES = 4  # each inner tensor has thousands of values, so few samples settle its error
+_NODE_BUDGET = 1e10  # an inner tensor has thousands of values, so few samples settle its error
 
 
 class Verified(Outcome):
@@ -40,7 +40,10 @@ def verify(job: Job) -> Outcome:
             file_digest(path)
             for path in (files.original, files.optimized, files.quantized, files.plan)
         ],
-        [[sample.digest for sample in role] for role in (samples.fit, samples.report)],
+        [
+            [sample.digest for sample in role]
+            for role in (samples.fit, samples.choose, samples.report)
+        ],
         job.config.model_parameters.onnx_model.stat().st_size,
         cpu_name(),
     )
@@ -101,12 +104,12 @@ def _output(error: OutputError) -> OutputReport:
 
 
 def _nodes(job: Job, plan: Plan) -> list[NodeReport]:
-    samples = job.samples.report[:_NODE_SAMPLES]
+    samples = job.samples.report[: min(affordable(_NODE_BUDGET, job.workload.total, 2), 8)]
     # Equalized tensors are compared with their equalized float form.
     reference = equalize(job.model, plan.choices.equalized).model
     quantized = load_model(job.files.quantized)
     errors = compare_nodes(reference, quantized, plan, job.integer_tensors, samples, job.progress)
-    macs = measure_workload(job.model, samples[0].feed()).macs
+    macs = job.workload.macs
     kernels = integer_kernel_names(job.files.quantized, QUANTIZED)
     return [
         NodeReport(

@@ -12,6 +12,7 @@ from quantline.graph.editing import name_of
 from quantline.graph.io import serialize
 from quantline.graph.layers import Layer, find_layers
 from quantline.quantize.emit import emit
+from quantline.quantize.placement import place
 from quantline.quantize.plan import Choices
 from quantline.quantize.planner import make_plan
 from quantline.quantize.weights import round_nearest, row_scales
@@ -34,15 +35,28 @@ class Costs:
     per_reorder: float  # of one value: integer and float convolutions use different layouts
 
 
-def estimated_costs(layers: dict[str, Layer], workload: Workload) -> Costs:
+def layer_costs(model: ir.Model, target: Target, choices: Choices, workload: Workload) -> Costs:
+    """Of the layers that these choices run in integers."""
+    nodes = place(model, target, choices).nodes
+    layers = {
+        name: layer
+        for name, layer in find_layers(model).items()
+        if nodes[name].precision in ("int8", "dynamic")
+    }
+    return (
+        _timed(model, layers, workload, target)
+        if target.runs_here
+        else _estimated(layers, workload)
+    )
+
+
+def _estimated(layers: dict[str, Layer], workload: Workload) -> Costs:
     in_float = {name: float(workload.macs[name]) for name in layers}
     in_integers = {name: cost / _ESTIMATED_SPEEDUP for name, cost in in_float.items()}
     return Costs(in_integers, in_float, MACS_PER_VALUE / 4, 0)
 
 
-def timed_costs(
-    model: ir.Model, layers: dict[str, Layer], workload: Workload, target: Target
-) -> Costs:
+def _timed(model: ir.Model, layers: dict[str, Layer], workload: Workload, target: Target) -> Costs:
     """Times one layer of each distinct shape, alone, under onnxruntime's profiler."""
     timed: dict[object, tuple[float, float]] = {}
     in_integers, in_float = {}, {}

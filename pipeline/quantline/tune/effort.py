@@ -1,6 +1,8 @@
 """How much the search may compute. Budgets count multiply-accumulates, never seconds."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+from quantline.data.samples import Split
 
 # What the search gives up speed for, unless the config sets a limit of its own.
 DEFAULT_AIM_DB = 25.0
@@ -19,6 +21,12 @@ EFFORTS = {
     "default": Effort(8e10, 4e11, ("minmax", "percentile"), 4),
     "max": Effort(4e11, 2e12, ("minmax", "percentile", "average", "kl"), 24),
 }
+
+
+def thinned(split: Split, run_cost: float) -> Split:
+    """For `effort: fast`: a heavy model sees only some of the samples."""
+    fit, report = affordable(1.8e11, run_cost, 32), affordable(4.5e10, run_cost, 8)
+    return replace(split, fit=split.fit[:fit], report=split.report[:report])
 
 
 def affordable(budget: float, cost: float, least: int) -> int:

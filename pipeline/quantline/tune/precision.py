@@ -3,10 +3,9 @@
 import math
 from collections.abc import Collection, Mapping
 
-from quantline.graph.layers import find_layers
 from quantline.quantize.plan import Choices, NodeChoice
 from quantline.tune.bisection import first_that
-from quantline.tune.costs import estimated_costs, timed_costs
+from quantline.tune.costs import Costs
 from quantline.tune.effort import MAX_SIZE_RATIO
 from quantline.tune.frontier import Frontier, Point
 from quantline.tune.ranking import weight_losses
@@ -21,23 +20,15 @@ _NEAR_DB = 1.0  # of the best possible, where the aim is out of reach
 
 
 class PrecisionSearch:
-    def __init__(self, trials: Trials, choices: Choices, losses: Mapping[str, float]) -> None:
+    def __init__(
+        self, trials: Trials, choices: Choices, losses: Mapping[str, float], costs: Costs
+    ) -> None:
         self.trials, self.workshop = trials, trials.workshop
-        draft, target = self.workshop.draft(choices), self.workshop.target
+        draft = self.workshop.draft(choices)
         workload = trials.workload.extended_to(draft.model)
-        nodes = draft.plan.nodes
-        layers = {
-            name: layer
-            for name, layer in find_layers(draft.model).items()
-            if nodes[name].precision in ("int8", "dynamic")
-        }
-        if target.runs_here:
-            costs = timed_costs(draft.model, layers, workload, target)
-        else:
-            costs = estimated_costs(layers, workload)
         self.frontier = Frontier(draft.model, draft.plan, workload, costs, losses)
         self.points = self.frontier.points()
-        self.body = layers.keys() - find_heads(draft.model, workload)
+        self.body = costs.in_float.keys() - find_heads(draft.model, workload)
 
     def float_where_faster(self, choices: Choices) -> Choices:
         fastest = self.points[0]
@@ -132,6 +123,9 @@ class PrecisionSearch:
             )
             self.trials.record(f"float32 weights for {count} layer(s)", True, reason)
         return raised(choices, count)
+
+    def predicted_time(self, choices: Choices) -> float:
+        return self._point(choices).time
 
     def _point(self, choices: Choices) -> Point:
         return self.frontier.point(self.points[-1].floats.intersection(choices.nodes))

@@ -2,14 +2,17 @@
 
 from dataclasses import dataclass
 
+from quantline.quantize.balance import Balance
 from quantline.quantize.plan import Choices
 from quantline.tune import recovery
+from quantline.tune.costs import Costs, layer_costs
 from quantline.tune.extras import drop_spare_equalizers, try_row_ranges
 from quantline.tune.precision import PrecisionSearch
 from quantline.tune.ranking import tensor_losses, try_mixed_ranges
 from quantline.tune.trials import Trials
 
 _CLEAR_DB = 6.0
+_WORTH_ANOTHER_WAY = 1.03  # a smaller slowdown is not worth a second search
 
 
 @dataclass(frozen=True)
@@ -25,43 +28,78 @@ class Brief:
 
 
 def search(trials: Trials, choices: Choices, brief: Brief) -> Choices:
-    workshop, effort = trials.workshop, trials.effort
+    return _Search(trials, brief).run(choices)
 
-    def falls_short(choices: Choices) -> bool:
+
+class _Search:
+    def __init__(self, trials: Trials, brief: Brief) -> None:
+        self.trials, self.brief, self.workshop = trials, brief, trials.workshop
+
+    def run(self, choices: Choices) -> Choices:
+        trials, brief, workshop = self.trials, self.brief, self.workshop
+        start = trials.score(choices, trials.held_out)
+        trials.record(
+            "start", True, f"all that can be is integer; {choices.range_method} ranges", start
+        )
+        balances = recovery.find_balances(workshop, choices)
+        choices = self._recover(choices, balances)
+
+        has_extras = any(not workshop.chains[tensor].is_free for tensor in choices.equalized)
+        rank_all = self._falls_short(choices) or has_extras or brief.mix_ranges
+        losses = tensor_losses(trials, choices, only_free=not rank_all)
+        if brief.mix_ranges or (brief.choose_method and self._falls_short(choices)):
+            ranked = sorted(losses, key=losses.__getitem__, reverse=True)
+            choices = try_mixed_ranges(trials, choices, ranked[: trials.effort.mixed_tensors])
+        if has_extras and not self._falls_short(choices):
+            choices = drop_spare_equalizers(trials, choices, balances, losses, brief.aim_db)
+
+        costs = layer_costs(workshop.model, workshop.target, choices, trials.workload)
+        precision = PrecisionSearch(trials, choices, losses, costs)
+        choices = precision.float_where_faster(choices)
+        if not self._falls_short(choices):
+            return precision.never_slower(precision.float_where_free(choices))
+        return precision.never_slower(self._reach_aim(choices, precision, losses, costs))
+
+    def _recover(self, choices: Choices, balances: dict[str, Balance]) -> Choices:
+        trials = self.trials
+        self.workshop.observe_equalized(recovery.with_factors(choices, balances, balances))
+        choices = recovery.try_equalizing(trials, choices, balances, free=True)
+        if self.brief.choose_method:
+            choices = recovery.try_range_methods(trials, choices)
+        choices = recovery.try_rounding(trials, choices)
+        if self._falls_short(choices):
+            choices = recovery.try_equalizing(trials, choices, balances, free=False)
+        if self.brief.choose_dynamic and self._falls_short(choices):
+            choices = recovery.try_dynamic_ranges(trials, choices)
+        return choices
+
+    def _reach_aim(
+        self, choices: Choices, precision: PrecisionSearch, losses: dict[str, float], costs: Costs
+    ) -> Choices:
+        """By float alone, or by ranges for each row and then float: whichever is faster."""
+        trials, brief = self.trials, self.brief
+        first = len(trials.steps)
+        plain = precision.reach(choices, brief.aim_db, brief.aim_is_required)
+        time = precision.predicted_time(plain)
+        if not brief.choose_rows or time <= _WORTH_ANOTHER_WAY * precision.predicted_time(choices):
+            return plain
+        second = len(trials.steps)
+        by_row = try_row_ranges(trials, choices, losses, brief.aim_db)
+        if not by_row.per_row:
+            return plain
+        short = self._falls_short(by_row)
+        losses = tensor_losses(trials, by_row, only_free=False) if short else losses
+        other = PrecisionSearch(trials, by_row, losses, costs)
+        by_row = other.reach(by_row, brief.aim_db, brief.aim_is_required) if short else by_row
+        enough = trials.sqnr_db(by_row) >= min(brief.aim_db, trials.sqnr_db(plain))
+        if enough and other.predicted_time(by_row) < time:
+            trials.withdraw(slice(first, second), "ranges for each row are faster")
+            return by_row
+        trials.withdraw(slice(second, None), "float alone is faster")
+        return plain
+
+    def _falls_short(self, choices: Choices) -> bool:
+        trials, aim_db = self.trials, self.brief.aim_db
         # A wide margin on the held-out samples spares running the others.
-        is_clear = trials.score(choices, trials.held_out).sqnr_db >= brief.aim_db + _CLEAR_DB
-        return not is_clear and trials.sqnr_db(choices) < brief.aim_db
-
-    start = trials.score(choices, trials.held_out)
-    trials.record(f"int8 with {choices.range_method} ranges", True, "the starting point", start)
-    balances = recovery.find_balances(workshop, choices)
-    workshop.observe_equalized(recovery.with_factors(choices, balances, balances))
-    choices = recovery.try_equalizing(trials, choices, balances, free=True)
-    if brief.choose_method:
-        choices = recovery.try_range_methods(trials, choices)
-    choices = recovery.try_rounding(trials, choices)
-    if falls_short(choices):
-        choices = recovery.try_equalizing(trials, choices, balances, free=False)
-    if brief.choose_dynamic and falls_short(choices):
-        choices = recovery.try_dynamic_ranges(trials, choices)
-
-    has_extras = any(not workshop.chains[tensor].is_free for tensor in choices.equalized)
-    rank_all = falls_short(choices) or has_extras or brief.mix_ranges
-    losses = tensor_losses(trials, choices, only_free=not rank_all)
-    if brief.mix_ranges or (brief.choose_method and falls_short(choices)):
-        ranked = sorted(losses, key=losses.__getitem__, reverse=True)
-        choices = try_mixed_ranges(trials, choices, ranked[: effort.mixed_tensors])
-    if has_extras and not falls_short(choices):
-        choices = drop_spare_equalizers(trials, choices, balances, losses, brief.aim_db)
-    if brief.choose_rows and falls_short(choices):
-        choices = try_row_ranges(trials, choices, losses, brief.aim_db)
-        if choices.per_row and falls_short(choices):
-            losses = tensor_losses(trials, choices, only_free=False)
-
-    precision = PrecisionSearch(trials, choices, losses)
-    choices = precision.float_where_faster(choices)
-    if falls_short(choices):
-        choices = precision.reach(choices, brief.aim_db, brief.aim_is_required)
-    else:
-        choices = precision.float_where_free(choices)
-    return precision.never_slower(choices)
+        is_clear = trials.score(choices, trials.held_out).sqnr_db >= aim_db + _CLEAR_DB
+        return not is_clear and trials.sqnr_db(choices) < aim_db

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from quantline.analysis.objective import Objective, Score
-from quantline.analysis.workload import measure_workload
+from quantline.analysis.workload import Workload
 from quantline.data.samples import Sample, Split
 from quantline.files import digest
 from quantline.graph.io import serialize
@@ -28,11 +28,13 @@ class Trials:
     depends on rare errors, so that is judged on `all`: those, then fit samples within the budget.
     """
 
-    def __init__(self, workshop: Workshop, split: Split, effort: Effort) -> None:
+    def __init__(
+        self, workshop: Workshop, split: Split, workload: Workload, effort: Effort
+    ) -> None:
         self.workshop, self.effort = workshop, effort
         self.steps: list[Step] = []
-        self.feed = split.choose[0].feed()
-        self.workload = measure_workload(workshop.model, self.feed)
+        self.feed = split.fit[0].feed()
+        self.workload = workload
         output_bytes = 4 * sum(
             self.workload.size(v.name or "") for v in workshop.model.graph.outputs
         )
@@ -78,6 +80,13 @@ class Trials:
         sqnr_db = None if score is None else round(score.sqnr_db, 2)
         self.steps.append(Step(name=name, kept=kept, reason=reason, sqnr_db=sqnr_db))
         _LOG.info("%s %s: %s; %s dB", "Kept" if kept else "Dropped", name, reason, sqnr_db)
+
+    def withdraw(self, steps: slice, reason: str) -> None:
+        self.steps[steps] = [
+            step.model_copy(update={"kept": False, "reason": f"{step.reason}; but {reason}"})
+            for step in self.steps[steps]
+        ]
+        _LOG.info("Withdrawn: %s", reason)
 
     def _open(self, choices: Choices, threads: int | None = None) -> Session:
         content = serialize(self.workshop.build(choices)[1].model)
