@@ -1,13 +1,11 @@
 """What runs in integers, read from onnxruntime's own optimized graph."""
 
-from importlib.resources import files
-
 import numpy as np
 import onnx
 import pytest
-import yaml
 
 from graphs import build, normal, operators, residual_net, run, runtime_operators, sqnr, weight
+from projects import target_file
 
 FLOAT_PRODUCTS = {
     "Conv",
@@ -28,12 +26,6 @@ def quantized(project):
         return job
 
     return convert
-
-
-def target_file(folder, **changes):
-    table = yaml.safe_load((files("quantline") / "targets" / "cpu.yaml").read_text())
-    (folder / "chip.yaml").write_text(yaml.safe_dump(table | changes))
-    return "chip.yaml"
 
 
 def constants(path):

@@ -14,6 +14,7 @@ CONSTANTS = {
     "channels": 2 + normal(4, 1, 1, scale=0.3),
     "columns": normal(4, seed=1),
     "two": 2.0,
+    "border": [0, 0, 1, 2, 0, 0, 0, 1],
     **batch_norm(4),
 }
 NORM = "gamma, beta, mean, variance"
@@ -40,7 +41,11 @@ def prepared_operators(project, model):
             f"c = Conv(x, w) n = BatchNormalization(c, {NORM}) d = Conv(x, w) y = Add(n, d)",
             "Add Conv Conv",
         ),
+        ("p = Pad(x, border) y = Conv<pads = [1, 0, 0, 0]>(p, w)", "Conv"),
+        ("m = Mul(x, two) a = Add(m, two) y = Conv<pads = [1, 1, 1, 1]>(a, w)", "Add Conv"),
         # None of these may fold.
+        ("p = Pad(x, border, two) y = Conv(p, w)", "Conv Pad"),
+        ('p = Pad<mode = "reflect">(x, border) y = Conv(p, w)', "Conv Pad"),
         ("a = Add(x, two) y = Conv<pads = [1, 1, 1, 1]>(a, w)", "Add Conv"),
         ("c = Conv(x, w) y = Mul(c, columns)", "Conv Mul"),
         ("c = Conv(x, w) y = Div(two, c)", "Conv Div"),
@@ -63,6 +68,45 @@ def test_folding_around_convolutions(project, body, left):
 )
 def test_folding_around_matrix_products(project, body, left):
     model = build(f"(float[3, 4] x) => (float[3, 4] y) {{ {body} }}", **CONSTANTS)
+    assert prepared_operators(project, model) == left.split()
+
+
+NUMBERS = {"zero": 0.0, "half": 0.5, "one": 1.0, "two": 2.0, "three": 3.0, "six": 6.0}
+NUMBERS |= {"root2": 2**0.5, "sixth": 1 / 6, "k": 0.044715, "r": (2 / np.pi) ** 0.5, "eps": 1e-5}
+CLIP = "a = Add(x, three) c = Clip(a, zero, six)"
+ERF = "d = Div(x, root2) e = Erf(d) g = Add(e, one)"
+TANH = "s = Add(x, q) u = Mul(r, s) t = Tanh(u) g = Add(one, t) h = Mul(half, x) y = Mul(h, g)"
+CENTRE = "m = ReduceMean<axes = [-1]>(x) c = Sub(x, m)"
+DIVIDE = "v = ReduceMean<axes = [2]>(p) e = Add(v, eps) s = Sqrt(e) n = Div(c, s)"
+
+
+@pytest.mark.parametrize(
+    ("body", "left"),
+    [
+        (f"{CLIP} m = Mul(x, c) y = Div(m, six)", "HardSwish"),
+        (f"{CLIP} m = Mul(c, sixth) y = Mul(m, x)", "HardSwish"),
+        (f"{CLIP} m = Mul(x, c) d = Div(m, six) y = Mul(d, two)", "HardSwish Mul"),
+        ("g = HardSigmoid<alpha = 0.16666667>(x) y = Mul(g, x)", "HardSwish"),
+        (f"{CLIP} y = Div(c, six)", "HardSigmoid"),
+        (f"{ERF} m = Mul(x, g) y = Mul(m, half)", "Gelu"),
+        (f"{ERF} m = Mul(x, half) y = Mul(g, m)", "Gelu"),
+        (f"p = Pow(x, three) q = Mul(p, k) {TANH}", "Gelu"),
+        (f"p = Mul(x, x) o = Mul(p, x) q = Mul(k, o) {TANH}", "Gelu"),
+        (
+            f"{CENTRE} p = Pow(c, two) {DIVIDE} g = Mul(n, gamma) y = Add(g, beta)",
+            "LayerNormalization",
+        ),
+        (f"{CENTRE} p = Mul(c, c) {DIVIDE} y = Mul(gamma, n)", "LayerNormalization"),
+        # Near misses stay as they are.
+        ("g = HardSigmoid(x) y = Mul(g, x)", "HardSigmoid Mul"),
+        ("a = Add(x, two) c = Clip(a, zero, six) y = Mul(x, c)", "Add Clip Mul"),
+        (f"{ERF} m = Mul(x, g) y = Add(m, e)", "Add Add Div Erf Mul"),
+    ],
+)
+def test_spelled_out_operators_are_fused(project, body, left):
+    model = build(
+        f"(float[2, 5, 4] x) => (float[2, 5, 4] y) {{ {body} }}", 13, **NUMBERS, **batch_norm(4)
+    )
     assert prepared_operators(project, model) == left.split()
 
 

@@ -67,7 +67,7 @@ def test_the_sample_builds_a_small_model_whose_every_conv_is_an_integer_kernel(c
     assert script(checkout, "01_check.sh").returncode == 0
     assert script(checkout, "02_preprocess.sh").returncode == 0
     assert len(list((sample / "calibration_data_bgr_f32").glob("*.bin"))) == 6
-    built = script(checkout, "03_build.sh")
+    built = script(checkout, "03_build.sh", "--set", "effort=fast")
     assert built.returncode == 0, built.stderr
     assert "Verdict: good" in built.stdout
 

@@ -167,10 +167,10 @@ BAD_INPUTS = {
         "Remove or repair",
     ),
     "not pixels": (lambda job: job.configure(input_type_train="rgb"), "scale_value", "featuremap"),
-    "shape": (lambda job: job.configure(input_shape="1x3x8x8"), "config.yaml:4", "?x3x16x16"),
-    "input name": (lambda job: job.configure(input_name="xx"), "config.yaml:4", "Did you mean x"),
-    "node name": (lambda job: job.configure(exclude="iner"), "config.yaml:4", "Did you mean inner"),
-    "target": (lambda job: job.configure(target="cpus"), "config.yaml:4", "Did you mean cpu"),
+    "shape": (lambda job: job.configure(input_shape="1x3x8x8"), "config.yaml:5", "?x3x16x16"),
+    "input name": (lambda job: job.configure(input_name="xx"), "config.yaml:5", "Did you mean x"),
+    "node name": (lambda job: job.configure(exclude="iner"), "config.yaml:5", "Did you mean inner"),
+    "target": (lambda job: job.configure(target="cpus"), "config.yaml:5", "Did you mean cpu"),
     "folder": (lambda job: job.configure(working_dir="model.onnx"), "Cannot write", "Choose a"),
 }
 

@@ -1,6 +1,7 @@
 """A user's folder, with a model, samples and a config, and the command line run on it."""
 
 import json
+from importlib.resources import files
 
 import numpy as np
 import onnx
@@ -15,6 +16,14 @@ from quantline.cli import app
 
 def cli(*arguments):
     return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+
+
+def target_file(folder, **changes):
+    """A copy of `cpu` for another machine, so that timings here play no part."""
+    table = yaml.safe_load((files("quantline") / "targets" / "cpu.yaml").read_text())
+    folder.mkdir(exist_ok=True)
+    (folder / "chip.yaml").write_text(yaml.safe_dump(table | {"runs_here": False} | changes))
+    return "chip.yaml"
 
 
 def random_feed(model, seed):
@@ -57,7 +66,7 @@ class Project:
             for name, array in self.feed(seed).items():
                 (folder / name).mkdir(exist_ok=True)
                 np.save(folder / name / f"{seed}.npy", array)
-        self.keys = {"onnx_model": "model.onnx", "cal_data_dir": names}
+        self.keys = {"onnx_model": "model.onnx", "cal_data_dir": names, "effort": "fast"}
         self.configure(**keys)
 
     def configure(self, **keys):

@@ -1,5 +1,7 @@
 """From measurements to the verdict, the missed limits and the warnings that they call for."""
 
+from collections import Counter
+
 from quantline.analysis.metrics import DEGRADED_DB, GOOD_DB, verdict_for
 from quantline.config.schema import QuantizationParameters
 from quantline.report.schema import Judgement, Measurements
@@ -45,7 +47,9 @@ def _cautions(measured: Measurements) -> list[str]:
             "also set the ranges, and may be optimistic. Use 30 or more."
         )
     if measured.integer_mac_share == 0:
-        cautions.append("Nothing is computed in integers. The report gives each node's reason.")
+        layers = Counter(node.reason for node in measured.nodes if node.macs)
+        cause = layers.most_common(1)[0][0] if layers else "the model has no layers"
+        cautions.append(f"Nothing is computed in integers. The commonest reason: {cause}.")
     elif measured.latency.speedup < _SLOWER:
         cautions.append("On this machine the quantized model is slower than the float one.")
     unfused = [

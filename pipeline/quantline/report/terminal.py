@@ -11,13 +11,15 @@ from quantline.report.console import literal
 from quantline.report.schema import Report
 
 _WORST_LAYERS = 5
+_NAME_WIDTH = 42
 _COLOURS = {"good": "green", "degraded": "yellow", "broken": "red"}
 
 
 def print_summary(console: Console, report: Report) -> None:
-    for table in (_totals(report), _outputs(report), _worst_layers(report)):
+    for table in (_totals(report), _outputs(report), _worst_layers(report), _search(report)):
         if table.row_count:
-            console.print(Padding(table, (1, 0, 0, 2), expand=False))
+            console.print()
+            console.print(Padding(table, (0, 0, 0, 2), expand=False))
     samples, latency = report.samples, report.latency
     role = "held-out" if samples.held_out else "calibration"
     console.print(
@@ -44,6 +46,11 @@ def _table(headers: Sequence[str], rows: Iterable[Sequence[str]], text_columns: 
     for row in rows:
         table.add_row(*map(literal, row))
     return table
+
+
+def _tail(name: str) -> str:
+    """Exporters put the telling part of a long name last. The report has it whole."""
+    return name if len(name) <= _NAME_WIDTH else "…" + name[1 - _NAME_WIDTH :]
 
 
 def _size(count: int) -> str:
@@ -81,12 +88,17 @@ def _outputs(report: Report) -> Table:
     return _table(("Output", "Cosine", "SQNR"), rows, text_columns=1)
 
 
+def _search(report: Report) -> Table:
+    rows = [(step.name, step.reason) for step in report.search[1:] if step.kept]
+    return _table(("Kept by the search", "Why"), rows, text_columns=2)
+
+
 def _worst_layers(report: Report) -> Table:
     layers = [
         (node.sqnr_db, node) for node in report.nodes if node.macs and node.sqnr_db is not None
     ]
     rows = [
-        (node.name, node.op_type, node.precision, f"{node.cosine:.5f}", f"{sqnr_db:.1f} dB")
+        (_tail(node.name), node.op_type, node.precision, f"{node.cosine:.5f}", f"{sqnr_db:.1f} dB")
         for sqnr_db, node in sorted(layers, key=lambda pair: pair[0])[:_WORST_LAYERS]
     ]
     return _table(("Worst layers (error so far)", "Type", "Precision", "Cosine", "SQNR"), rows, 3)

@@ -98,7 +98,7 @@ def read_plan(path: Path) -> Plan:
 
 def _replayed_choices(job: Job, path: Path) -> Choices:
     plan = read_plan(path)
-    if plan.graph != graph_digest(job.model) or plan.target != job.target.name:
+    if plan.target != job.target.name or not _fits(plan, job.model):
         raise QuantlineError(
             job.config.about(
                 "plan",
@@ -112,6 +112,19 @@ def _replayed_choices(job: Job, path: Path) -> Choices:
             "The model is the same, but it is less accurate here, and so are the report's figures."
         )
     return plan.choices
+
+
+def _fits(plan: Plan, model: ir.Model) -> bool:
+    """The hash tells another graph; the rest catches a plan that was edited."""
+    choices, layers, chains = plan.choices, find_layers(model), find_chains(model)
+    widths = {tensor: chain.readers[0].input_channels for tensor, chain in chains.items()}
+    return (
+        plan.graph == graph_digest(model)
+        and all(
+            widths.get(tensor) == len(f) and min(f) > 0 for tensor, f in choices.equalized.items()
+        )
+        and all(name in layers and not layers[name].is_convolution for name in choices.per_row)
+    )
 
 
 def _needs_pair_limit(job: Job) -> bool:

@@ -56,7 +56,8 @@ def drop_spare_equalizers(
         spare = paid[count:]
         return choices.but(equalized={t: f for t, f in choices.equalized.items() if t not in spare})
 
-    count = first_that(quarters(len(paid)), lambda n: trials.sqnr_db(keeping(n)) >= aim_db)
+    counts = [0, *quarters(len(paid))]
+    count = first_that(counts, lambda count: trials.sqnr_db(keeping(count)) >= aim_db)
     if count < len(paid):
         name = f"no equalizing Mul for {len(paid) - count} tensor(s)"
         score = trials.score(keeping(count), trials.all)

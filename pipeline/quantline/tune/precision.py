@@ -15,7 +15,7 @@ from quantline.tune.trials import Trials
 _FREE = 1.01  # a predicted slowdown below this is none
 _NOISE = 1.05  # timings closer than this are a tie
 _MIN_FREE_GAIN_DB = 0.1
-_SLOWER = "int8 is slower here on this machine"
+_SLOWER = "int8 is slower than float on this machine"
 _NEAR_DB = 1.0  # of the best possible, where the aim is out of reach
 
 

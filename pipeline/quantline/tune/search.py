@@ -66,9 +66,10 @@ class _Search:
         choices = recovery.try_equalizing(trials, choices, balances, free=True)
         if self.brief.choose_method:
             choices = recovery.try_range_methods(trials, choices)
-        choices = recovery.try_rounding(trials, choices)
         if self._falls_short(choices):
             choices = recovery.try_equalizing(trials, choices, balances, free=False)
+        # Last of the three, since a gain in the weights hides behind larger errors elsewhere.
+        choices = recovery.try_rounding(trials, choices)
         if self.brief.choose_dynamic and self._falls_short(choices):
             choices = recovery.try_dynamic_ranges(trials, choices)
         return choices

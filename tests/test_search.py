@@ -1,0 +1,239 @@
+"""Whole conversions with a search, on graphs that ruin plain quantization."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+from graphs import build, normal, operators, residual_net, run, runtime_operators, sqnr, weight
+from projects import cli, target_file
+from quantline.tune.costs import Costs
+
+MAP = "float[1, 16, 12, 12]"
+SPREAD = np.geomspace(1, 300, 16, dtype=np.float32).reshape(16, 1, 1, 1)
+
+
+@pytest.fixture
+def searched(project, tmp_path):
+    def convert(*arguments, **keys):
+        job = project(*arguments, **{"effort": "default", "target": target_file(tmp_path)} | keys)
+        job.report = job.convert().report
+        return job
+
+    return convert
+
+
+def uneven_depthwise(activation="Relu(c)"):
+    return build(
+        f"({MAP} x) => ({MAP} y) {{ c = Conv(x, w) r = {activation} "
+        "d = Conv<group = 16, pads = [1, 1, 1, 1]>(r, k) y = Conv(d, v) }",
+        w=weight(16, 16, 1, 1) * SPREAD / 150,
+        k=weight(16, 1, 3, 3) / SPREAD * 150,
+        v=weight(16, 16, 1, 1, seed=1),
+        zero=0.0,
+        six=6.0,
+    )
+
+
+def chain(length=6):
+    """In the result of the third layer, a large constant drowns the signal."""
+    body = "".join(f" t{n + 1} = Conv<pads = [1, 1, 1, 1]>(t{n}, w{n})" for n in range(length))
+    body = body.replace("(t2, w2)", "(t2, w2, lift) up = Relu(t3) back = Sub(up, offset)").replace(
+        "(t3, w3)", "(back, w3)"
+    )
+    weights = {f"w{n}": weight(16, 16, 3, 3, seed=n) for n in range(length)}
+    lift = np.full(16, 300, np.float32)
+    return build(f"({MAP} t0) => ({MAP} t{length}) {{{body}}}", lift=lift, offset=300.0, **weights)
+
+
+def block(width=64):
+    return build(
+        f"(float[N, T, {width}] x) => (float[N, T, {width}] y) {{ s = Mul(x, loud) "
+        "n = LayerNormalization(s, gamma) u = MatMul(n, w) a = Add(u, b) "
+        "r = Relu(a) y = MatMul(r, v) }",
+        loud=np.float32([100] + [1] * (width - 1)),
+        gamma=np.ones(width, np.float32),
+        w=weight(width, width) * np.float32([0.01] + [1] * (width - 1))[:, None],
+        b=normal(width, scale=0.01),
+        v=weight(width, width, seed=1),
+    )
+
+
+def tokens(seed, shape=(1, 24, 64)):
+    return {"x": normal(*shape, seed=seed)}
+
+
+@pytest.mark.parametrize("activation", ["Relu(c)", "Clip(c, zero, six)", "HardSwish(c)"])
+def test_channels_300_times_apart_are_accurate_in_integers(searched, activation):
+    job = searched(uneven_depthwise(activation))
+    assert job.sqnr() > 25
+    assert job.report.integer_mac_share == 1
+    assert any(step.kept and "equalize" in step.name for step in job.report.search)
+
+
+def test_fast_effort_leaves_such_a_layer_in_float_and_says_why(project):
+    job = project(uneven_depthwise())
+    reasons = {node.name: node.reason for node in job.convert().report.nodes}
+    assert "very different ranges" in reasons["d"]
+    assert job.read("report")["search"] == []
+
+
+@pytest.mark.parametrize("effort", ["fast", "default"])
+def test_boxes_and_scores_from_one_layer_do_not_share_a_scale(searched, effort):
+    sizes = np.float32([200] * 4 + [0.3] * 4).reshape(8, 1, 1, 1)
+    model = build(
+        f"({MAP} x) => (float[1, 8, 12, 12] y) {{ c = Conv(x, w) y = Conv(c, v) }}",
+        w=weight(16, 16, 1, 1),
+        v=weight(8, 16, 1, 1) * sizes,
+    )
+    job = searched(model, effort=effort)
+    expected, actual = job.outputs()
+    assert sqnr(expected[:, :, 4:], actual[:, :, 4:]) > 25
+    assert (job.precisions()["c"], job.precisions()["y"]) == ("int8", "int8_weights")
+
+
+def test_only_the_layer_at_fault_is_raised(searched):
+    job = searched(chain())
+    raised = {
+        node.name: node.reason for node in job.report.nodes if node.precision == "int8_weights"
+    }
+    assert raised == {"t3": "raised to float to reach 25.5 dB"}
+    assert job.sqnr() > 25
+    assert runtime_operators(job.quantized)["QLinearConv"] == 5
+
+
+@pytest.mark.parametrize(
+    ("limit", "decibels"),
+    [({"min_sqnr_db": 36}, 36), ({"min_sqnr_db": 60}, 60), ({"min_cosine": 0.9999}, 37)],
+)
+def test_a_limit_in_the_config_is_reached(searched, limit, decibels):
+    job = searched(chain(), **limit)
+    assert not job.report.missed_limits
+    assert job.sqnr() > decibels
+
+
+def test_an_outlier_channel_before_a_norm_is_smoothed_and_other_shapes_hold(searched):
+    job = searched(block(), tokens)
+    assert job.report.integer_mac_share == 1
+    assert job.sqnr() > 25
+    feed = tokens(5000, (4, 50, 64))
+    assert sqnr(run(job.model, feed), run(job.quantized, feed)) > 25
+
+
+@pytest.mark.parametrize("opset", [13, 18])
+def test_one_loud_token_gets_a_range_for_each_row(searched, opset):
+    def feed(seed):
+        return {"x": normal(1, 24, 256, seed=seed) * np.float32([100] + [1] * 23)[:, None]}
+
+    model = build(
+        "(float[1, 24, 256] x) => (float[1, 24, 256] y) "
+        "{ m = MatMul(x, w) a = Add(m, b) y = LpNormalization(a) }",
+        opset,
+        w=weight(256, 256),
+        b=normal(256, scale=0.1),
+    )
+    job = searched(model, feed)
+    assert job.read("plan")["choices"]["per_row"] == ["m"]
+    assert job.report.integer_mac_share == 1
+    assert job.sqnr() > 30
+
+
+def test_quant_type_dynamic_has_no_static_range(project):
+    job = project(residual_net(), quant_type="dynamic")
+    job.convert()
+    assert not operators(job.quantized)["QuantizeLinear"]
+    assert runtime_operators(job.quantized)["DynamicQuantizeMatMul"] == 1
+    assert (job.precisions()["y"], job.precisions()["stem"]) == ("dynamic", "int8_weights")
+    assert job.sqnr() > 35
+
+
+def test_a_technique_that_loses_is_dropped(searched, monkeypatch):
+    def reckless(steps, hessian):
+        return np.rint(steps / 8) * 8 * (np.abs(steps) < 120)
+
+    monkeypatch.setattr("quantline.quantize.compensate._round_block", reckless)
+    job = searched(residual_net())
+    assert {step.name: step.kept for step in job.report.search}["compensated rounding"] is False
+    assert job.sqnr() > 30
+
+
+@pytest.mark.parametrize("keys", [{"calibration_type": "mix"}, {"effort": "max"}])
+def test_a_tensor_can_get_its_own_range_method(searched, keys):
+    def feed(seed):  # the spike sets the range, but the first layer cannot see it
+        x = normal(1, 16, 12, 12, seed=seed)
+        x[0, :, 0, 1] = 1000 * (seed % 4 == 0)
+        return {"x": x}
+
+    model = build(
+        f"({MAP} x) => (float[1, 16, 6, 6] y) "
+        "{ c = Conv<strides = [2, 2]>(x, w) y = Conv(c, w) }",
+        w=weight(16, 16, 1, 1),
+    )
+    job = searched(model, feed, **keys)
+    choices = job.read("plan")["choices"]
+    assert choices["tensor_methods"].get("x", choices["range_method"]) in ("kl", "average")
+
+
+def test_excluded_nodes_stay_float_through_the_search(searched):
+    assert searched(chain(), exclude="t5").precisions()["t5"] == "float32"
+
+
+def clock(monkeypatch, slow_layers):
+    """Stands in for timing: the named layers are 3× slower in integers, the others 3× faster."""
+
+    def costs(model, layers, *_):
+        integer = {name: 3.0 if name in slow_layers else 1 / 3 for name in layers}
+        return Costs(integer, dict.fromkeys(layers, 1.0), 0, 0)
+
+    monkeypatch.setattr("quantline.tune.costs._timed", costs)
+    monkeypatch.setattr("quantline.tune.trials.Trials.slowdown", lambda *_: 0.5)
+
+
+def test_a_layer_that_is_slower_in_integers_keeps_only_its_8_bit_weights(searched, monkeypatch):
+    clock(monkeypatch, {"stem"})
+    job = searched(residual_net(), target="cpu")
+    assert (job.precisions()["stem"], job.precisions()["inner"]) == ("int8_weights", "int8")
+    assert "slower" in job.report.nodes[0].reason
+
+
+def test_a_model_that_is_slower_in_integers_computes_in_float(searched, monkeypatch):
+    clock(monkeypatch, set())
+    monkeypatch.setattr("quantline.tune.trials.Trials.slowdown", lambda *_: 1.5)
+    job = searched(residual_net(), target="cpu")
+    assert job.report.integer_mac_share == 0
+    assert job.report.sizes.ratio < 0.35
+    assert any("Nothing is computed in integers" in warning for warning in job.report.warnings)
+
+
+def test_other_timings_do_not_change_a_rerun_or_a_replay(searched, monkeypatch, tmp_path):
+    clock(monkeypatch, {"d"})
+    job = searched(uneven_depthwise(), target="cpu")
+    first = job.quantized.read_bytes()
+    clock(monkeypatch, {"c", "y"})
+    job.convert(force=True)
+    assert job.quantized.read_bytes() == first
+
+    shutil.move(job.output / "model_plan.json", tmp_path / "saved.json")
+    shutil.rmtree(job.output)
+    job.convert(overrides=["plan=saved.json", "effort="])
+    assert job.quantized.read_bytes() == first
+    job.convert()
+    assert job.quantized.read_bytes() != first
+
+
+def test_a_plan_for_something_else_is_refused(project, tmp_path):
+    job = project(chain())
+    job.convert()
+    plan = job.read("plan")
+    for content, cause in [
+        (plan | {"graph": "0"}, "another graph"),
+        (plan | {"format_version": 99}, "Upgrade"),
+        ({"format_version": 1}, "damaged"),
+        (plan | {"choices": {"equalized": {"t1": [1, 2]}}}, "another graph"),
+        (plan | {"choices": {"per_row": ["t1"]}}, "another graph"),
+    ]:
+        (tmp_path / "saved.json").write_text(json.dumps(content))
+        result = cli("convert", job.config, "--set", "plan=saved.json")
+        assert result.exit_code == 2
+        assert cause in result.stderr
