@@ -90,7 +90,7 @@ def test_operators_between_layers_stay_in_integers(quantized, between):
     assert job.sqnr() > 26
 
 
-UNEVEN = np.float32([1, 30, 0.03, 1, 9, 0.1])  # a wrong channel axis loses the small ones
+UNEVEN = np.float32([1, 16, 0.06, 4, 64, 0.25])  # a wrong channel axis loses the small ones
 
 
 @pytest.mark.parametrize(

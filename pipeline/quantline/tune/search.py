@@ -12,6 +12,7 @@ from quantline.tune.ranking import tensor_losses, try_mixed_ranges
 from quantline.tune.trials import Trials
 
 _CLEAR_DB = 6.0
+_DYNAMIC_MARGIN_DB = 3.0  # dynamic ranges cost next to nothing, and never clip new data
 _WORTH_ANOTHER_WAY = 1.03  # a smaller slowdown is not worth a second search
 
 
@@ -66,12 +67,12 @@ class _Search:
         choices = recovery.try_equalizing(trials, choices, balances, free=True)
         if self.brief.choose_method:
             choices = recovery.try_range_methods(trials, choices)
+        if self.brief.choose_dynamic and self._falls_short(choices, _DYNAMIC_MARGIN_DB):
+            choices = recovery.try_dynamic_ranges(trials, choices)
         if self._falls_short(choices):
             choices = recovery.try_equalizing(trials, choices, balances, free=False)
-        # Last of the three, since a gain in the weights hides behind larger errors elsewhere.
+        # Last, since a gain in the weights hides behind larger errors elsewhere.
         choices = recovery.try_rounding(trials, choices)
-        if self.brief.choose_dynamic and self._falls_short(choices):
-            choices = recovery.try_dynamic_ranges(trials, choices)
         return choices
 
     def _reach_aim(
@@ -99,8 +100,8 @@ class _Search:
         trials.withdraw(slice(second, None), "float alone is faster")
         return plain
 
-    def _falls_short(self, choices: Choices) -> bool:
-        trials, aim_db = self.trials, self.brief.aim_db
+    def _falls_short(self, choices: Choices, margin_db: float = 0) -> bool:
+        trials, aim_db = self.trials, self.brief.aim_db + margin_db
         # A wide margin on the held-out samples spares running the others.
         is_clear = trials.score(choices, trials.held_out).sqnr_db >= aim_db + _CLEAR_DB
         return not is_clear and trials.sqnr_db(choices) < aim_db

@@ -19,7 +19,7 @@ from quantline.tune.effort import Effort, affordable
 from quantline.tune.workshop import Workshop
 
 _LOG = logging.getLogger(__name__)
-_MIN_SAMPLES, _MAX_SAMPLES = 6, 128
+_MIN_SAMPLES, _MAX_SAMPLES = 10, 128
 _MAX_OUTPUT_BYTES = 1 << 28  # of float outputs held for comparison
 
 
