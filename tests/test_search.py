@@ -114,7 +114,7 @@ def test_a_limit_in_the_config_is_reached(searched, limit, decibels):
 
 
 def test_an_outlier_channel_before_a_norm_is_smoothed_and_other_shapes_hold(searched):
-    job = searched(block(), tokens)
+    job = searched(block(), tokens, count=100)
     assert job.report.integer_mac_share == 1
     assert job.sqnr() > 25
     feed = tokens(5000, (4, 50, 64))

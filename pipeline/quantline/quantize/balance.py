@@ -23,7 +23,8 @@ _EXPONENTS = (
     (0.65, 0.35),
     (0.8, 0.2),
 )
-_MIN_PEAK = 1e-3  # of the largest; a channel below it may merely not have fired yet
+_MIN_PEAK = 1e-3  # of the largest
+_USUAL_CREST = 10  # peak over root mean square
 _MIN_GAIN = 1.25
 # A weight's error is the same at every position, so it does not average out downstream.
 _WEIGHT_NOISE_HARM = 4
@@ -44,7 +45,7 @@ def balance(chain: Chain, statistics: Statistics) -> Balance | None:
     observed = [item.channels[axis] for item in seen if item and axis in item.channels]
     if not seen[0] or axis not in seen[0].channels:
         return None
-    peak = np.max([channels.peak for channels in observed], axis=0)
+    peak = np.max([_likely_peak(channels) for channels in observed], axis=0)
     if not peak.max() > 0:
         return None
     peak = np.maximum(peak / peak.max(), _MIN_PEAK)
@@ -65,6 +66,15 @@ def balance(chain: Chain, statistics: Statistics) -> Balance | None:
     best = min((factors * (peak / factors).max() for factors in candidates), key=total)
     gain = total(np.ones_like(peak)) / (total(best) or 1)
     return Balance([float(f"{factor:.4g}") for factor in best], gain) if gain >= _MIN_GAIN else None
+
+
+def _likely_peak(channels: Channels) -> Array:
+    """A channel whose peak stands far above its usual level fires rarely, and the samples may
+    well have missed its real peak. One that never fired gets no scaling at all."""
+    peak, level = channels.peak, np.sqrt(channels.squares / channels.count)
+    crest = np.divide(peak, level, out=np.zeros_like(peak), where=level > 0)
+    likely = np.where(level > 0, peak * np.maximum(1, crest / _USUAL_CREST), np.inf)
+    return np.asarray(np.minimum(likely, peak.max()))
 
 
 def _step(channels: Channels, factors: Array) -> float:

@@ -13,6 +13,7 @@ from quantline.quantize.weights import LIMIT, RoundedWeight
 from quantline.signature import Array
 
 _DAMPING = 0.05  # of the diagonal, since H comes from a sample
+_FLOOR_DAMPING = 0.15  # of a typical diagonal element
 _CHUNK = 64  # columns that take earlier errors in through one matrix product
 
 
@@ -45,7 +46,9 @@ def _round_block(steps: Array, hessian: Array) -> Array:
     """steps: [groups, rows, columns] in units of the scale. hessian: [groups, columns, columns]."""
     size = steps.shape[2]
     diagonal = np.maximum(np.einsum("gii->gi", hessian), 0)
-    floor = 1e-4 * diagonal.mean(axis=1, keepdims=True) + 1e-20  # for inputs that never varied
+    # An input that was quiet on the samples may not stay so; it must not soak up all the error.
+    typical = np.median(diagonal, axis=1) + 0.01 * diagonal.mean(axis=1)
+    floor = _FLOOR_DAMPING * typical[:, None] + 1e-20
     np.einsum("gii->gi", hessian)[...] = diagonal * (1 + _DAMPING) + floor
     rising = np.argsort(diagonal.mean(axis=0), kind="stable")
     order = rising[::-1]  # the most telling inputs first, while most weights can still adapt

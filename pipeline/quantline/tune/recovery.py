@@ -12,7 +12,9 @@ from quantline.tune.workshop import Workshop
 MIN_GAIN_DB = 0.05
 # Dynamic ranges make a sample's result depend on its batch, so they must gain clearly.
 _MIN_DYNAMIC_GAIN_DB = 0.5
-_STRONG_GAIN = 4
+# Equalizing takes headroom from quiet channels, which new data may need.
+_MIN_EQUALIZING_GAIN_DB = 0.75
+STRONG_GAIN = 4
 _SMALL_ERROR_DB, _LARGE_GAIN_DB = 0.25, 4.0
 
 
@@ -73,11 +75,12 @@ def try_equalizing(
         tensors = [
             tensor
             for tensor, found in balances.items()
-            if chains[tensor].is_free == free and (found.gain >= _STRONG_GAIN) == strong
+            if chains[tensor].is_free == free and (found.gain >= STRONG_GAIN) == strong
         ]
         kind = f"{len(tensors)} {'very' if strong else 'mildly'} uneven tensor(s)"
         name = f"equalize {kind}{'' if free else ', with a Mul each'}"
-        choices = keep_if_better(trials, name, choices, with_factors(choices, balances, tensors))
+        candidate = with_factors(choices, balances, tensors)
+        choices = keep_if_better(trials, name, choices, candidate, _MIN_EQUALIZING_GAIN_DB)
     return choices
 
 

@@ -12,7 +12,7 @@ from quantline.tune.ranking import tensor_losses, try_mixed_ranges
 from quantline.tune.trials import Trials
 
 _CLEAR_DB = 6.0
-_DYNAMIC_MARGIN_DB = 3.0  # dynamic ranges cost next to nothing, and never clip new data
+_MARGIN_DB = 3.0  # within it above the aim, what costs next to no time is still worth trying
 _WORTH_ANOTHER_WAY = 1.03  # a smaller slowdown is not worth a second search
 
 
@@ -63,11 +63,15 @@ class _Search:
 
     def _recover(self, choices: Choices, balances: dict[str, Balance]) -> Choices:
         trials = self.trials
+        if not self._falls_short(choices, _MARGIN_DB):  # then a mild gain is not worth its risk
+            balances = {
+                t: found for t, found in balances.items() if found.gain >= recovery.STRONG_GAIN
+            }
         self.workshop.observe_equalized(recovery.with_factors(choices, balances, balances))
         choices = recovery.try_equalizing(trials, choices, balances, free=True)
         if self.brief.choose_method:
             choices = recovery.try_range_methods(trials, choices)
-        if self.brief.choose_dynamic and self._falls_short(choices, _DYNAMIC_MARGIN_DB):
+        if self.brief.choose_dynamic and self._falls_short(choices, _MARGIN_DB):
             choices = recovery.try_dynamic_ranges(trials, choices)
         if self._falls_short(choices):
             choices = recovery.try_equalizing(trials, choices, balances, free=False)
