@@ -14,7 +14,7 @@ def error_of(reference, candidate):
 
 
 def test_cosine_and_sqnr_by_hand():
-    energy = Energy.between(np.array([3, 4]), np.array([3, 4.5]))
+    energy = Energy.between(np.array([3.0, 4]), np.array([3, 4.5]))
     assert energy.sqnr_db == pytest.approx(20)
     assert energy.cosine == pytest.approx(27 / 5 / 29.25**0.5)
 

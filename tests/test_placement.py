@@ -310,3 +310,28 @@ def test_a_branch_can_read_a_quantized_tensor(quantized):
         zero=0.0,
     )
     assert quantized(model).sqnr() > 28
+
+
+@pytest.mark.parametrize("clamp", ["Relu(m)", "Clip(m, low, high)"])
+@pytest.mark.parametrize("layer", ["MatMul(x, w)", "Gemm(x, w, b)"])
+def test_a_clamp_before_a_float_node_does_not_cost_the_integer_kernel(quantized, layer, clamp):
+    model = build(
+        f"(float[8, 16] x) => (float[8, 16] y) {{ m = {layer} r = {clamp} y = Softmax(r) }}",
+        w=weight(16, 16),
+        b=normal(16),
+        low=-0.5,
+        high=1.0,
+    )
+    job = quantized(model)
+    assert not FLOAT_PRODUCTS & set(runtime_operators(job.quantized))
+    assert job.sqnr() > 30
+
+
+def test_repeated_names_and_an_input_that_is_an_output(quantized):
+    model = residual_net()
+    model.graph.output.append(model.graph.input[0])
+    for node in model.graph.node:
+        node.name = "same"
+    job = quantized(model)
+    assert len(job.precisions()) == len(model.graph.node) - 1  # all but the folded batch norm
+    assert run(job.quantized, job.feed(0))[1].tobytes() == job.feed(0)["x"].tobytes()

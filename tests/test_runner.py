@@ -215,3 +215,32 @@ def test_names_stay_text_in_the_terminal(project):
     output = cli("convert", project(model).config).output
     assert "[red]a[/b]\\x1b[2J" in output
     assert "\x1b" not in output
+
+
+def test_labels_count_as_right_or_wrong_and_leave_the_verdict_to_the_scores(project):
+    model = build(
+        "(float[64, 32] x) => (float[64, 8] y, int64[64, 8] top) "
+        "{ m = MatMul(x, w) y, top = TopK(m, k) }",
+        w=weight(32, 200),
+        k=[8],
+    )
+    job = project(model, count=8)
+    report = job.convert().report
+    wrong = np.mean(
+        [run(model, job.feed(n))[1] != run(job.quantized, job.feed(n))[1] for n in range(8)]
+    )
+    assert report.outputs[1].sqnr_db == pytest.approx(-10 * np.log10(wrong))
+    assert (report.outputs[1].sqnr_db < 20, report.verdict) == (True, "good")
+
+
+def test_a_model_that_finds_nothing_is_unverified(project):
+    model = build(
+        "(float[8, 16] x) => (float[K] y) "
+        "{ m = MatMul(x, w) g = Greater(m, far) f = Reshape(g, flat) y = Compress(m, f) }",
+        w=weight(16, 16),
+        far=1000.0,
+        flat=[-1],
+    )
+    result = project(model).convert()
+    assert result.verdict == "unverified"
+    assert any("y was empty" in warning for warning in result.warnings)

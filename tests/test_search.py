@@ -237,3 +237,29 @@ def test_a_plan_for_something_else_is_refused(project, tmp_path):
         result = cli("convert", job.config, "--set", "plan=saved.json")
         assert result.exit_code == 2
         assert cause in result.stderr
+
+
+def test_weights_keep_the_equalization_that_they_need_in_float(searched, monkeypatch):
+    clock(monkeypatch, {"y"})
+    loud = np.float32([300] + [1] * 63)
+    model = build(
+        "(float[8, 64] x) => (float[8, 64] y) { y = MatMul(x, w) }",
+        w=weight(64, 64) / loud[:, None],
+    )
+    job = searched(model, lambda seed: {"x": normal(8, 64, seed=seed) * loud}, target="cpu")
+    assert job.precisions()["y"] == "int8_weights"
+    assert job.sqnr() > 35
+    assert not any(step.kept and step.choice == "dynamic" for step in job.report.search)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_search_on_little_data_is_no_worse_than_none(searched, seed):
+    model = build(
+        "(float[1, 16] x) => (float[1, 16] y) { m = MatMul(x, w) r = Relu(m) y = MatMul(r, v) }",
+        w=weight(16, 16, seed=seed),
+        v=weight(16, 16, seed=seed + 9),
+    )
+    job = searched(model)
+    with_search = sqnr(*job.outputs(count=150))
+    job.convert(overrides=["effort=fast"])
+    assert with_search > sqnr(*job.outputs(count=150)) - 1

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from quantline.analysis.metrics import Energy
+from quantline.analysis.metrics import Energy, holds_labels
 from quantline.analysis.slices import OutputError
 from quantline.data.samples import Sample
 from quantline.graph.editing import name_of
@@ -22,6 +22,12 @@ def is_numeric(output: object) -> bool:
     return isinstance(output, np.ndarray) and output.dtype.kind in "biuf"
 
 
+def judged_outputs(outputs: Mapping[str, Array]) -> list[str]:
+    """Labels flip on near ties, so they count only in a model that gives nothing else."""
+    numeric = [name for name, output in outputs.items() if is_numeric(output)]
+    return [name for name in numeric if not holds_labels(outputs[name])] or numeric
+
+
 def compare_outputs(
     reference: Session, candidate: Session, samples: Sequence[Sample], progress: Progress
 ) -> list[OutputError]:
@@ -34,9 +40,10 @@ def compare_outputs(
     errors: dict[str, OutputError] = {}
     results = progress.track(ordered_map(run_both, samples), len(samples), "comparing outputs")
     for expected, actual in results:
+        judged = judged_outputs(expected)
         for name, output in expected.items():
             if is_numeric(output):
-                errors.setdefault(name, OutputError(name)).add(output, actual[name])
+                errors.setdefault(name, OutputError(name, name in judged)).add(output, actual[name])
     return list(errors.values())
 
 

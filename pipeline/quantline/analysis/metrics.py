@@ -8,7 +8,7 @@ import numpy as np
 
 from quantline.signature import Array
 
-Verdict = Literal["good", "degraded", "broken"]
+Verdict = Literal["good", "degraded", "broken", "unverified"]
 GOOD_DB, DEGRADED_DB = 20.0, 10.0
 LIMIT_DB = 150.0  # float32 resolves no more; it also keeps the figures finite for JSON
 
@@ -48,12 +48,18 @@ class Energy:
         return float(np.clip((self.signal + self.candidate - self.noise) / (2 * norms), -1, 1))
 
 
+def holds_labels(output: Array) -> bool:
+    """Indices, classes and flags are right or wrong; their distance means nothing."""
+    return output.dtype.kind == "b" or (output.dtype.kind in "iu" and output.dtype.itemsize >= 4)
+
+
 def aligned(reference: Array, candidate: Array) -> tuple[Array, Array]:
     """Both as float64 arrays of one shape.
 
     What one lacks (fewer detections, say) counts as 0. Where both hold the same NaN or infinity,
-    that is no error of quantizing, and counts as 0 too.
+    that is no error of quantizing, and counts as 0 too. Labels become 1 where they agree, else 0.
     """
+    are_labels = holds_labels(reference)
     reference, candidate = (np.atleast_1d(a).astype(np.float64) for a in (reference, candidate))
     if reference.shape != candidate.shape:
         if reference.ndim != candidate.ndim:
@@ -63,6 +69,8 @@ def aligned(reference: Array, candidate: Array) -> tuple[Array, Array]:
             np.pad(array, [(0, gap) for gap in shape - array.shape])
             for array in (reference, candidate)
         )
+    if are_labels:
+        return np.ones_like(reference), (reference == candidate).astype(np.float64)
     odd = ~np.isfinite(reference)
     if odd.any():
         same = odd & ((reference == candidate) | (np.isnan(reference) & np.isnan(candidate)))

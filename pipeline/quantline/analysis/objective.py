@@ -12,8 +12,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from quantline.analysis.compare import is_numeric
-from quantline.analysis.metrics import LIMIT_DB, aligned
+from quantline.analysis.compare import judged_outputs
+from quantline.analysis.metrics import LIMIT_DB, aligned, holds_labels
 from quantline.analysis.slices import OutputError, Slice
 from quantline.signature import Array
 
@@ -73,21 +73,26 @@ def _log_odds(probabilities: Array) -> Array:
     return np.asarray(np.log(clipped / (1 - clipped)))
 
 
+def _all_wrong(output: Array) -> Array:
+    """A result whose error is as large as the signal."""
+    return np.full(output.shape, np.nan if holds_labels(output) else 0.0)
+
+
 class Objective:
     def __init__(self, references: Sequence[Outputs]) -> None:
         self._parts: list[_Part] = []
-        for name in (name for name, output in references[0].items() if is_numeric(output)):
+        for name in judged_outputs(references[0]):
             error = OutputError(name)
             for reference in references:
                 error.add(reference[name], reference[name])
             for part in error.slices():
                 seen = (part.of(np.atleast_1d(reference[name])) for reference in references)
                 in_unit = all(0 <= v.min(initial=0) <= v.max(initial=0) <= 1 for v in seen)
-                self._parts.append(_Part(name, part, in_unit))
+                self._parts.append(
+                    _Part(name, part, in_unit and not holds_labels(references[0][name]))
+                )
         signals = [
-            self._energies(
-                outputs, {p.output: np.zeros_like(outputs[p.output]) for p in self._parts}
-            )
+            self._energies(outputs, {p.output: _all_wrong(outputs[p.output]) for p in self._parts})
             for outputs in references
         ]
         signal = np.mean(signals, axis=0)

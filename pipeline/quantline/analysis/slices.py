@@ -32,8 +32,8 @@ class Slice:
 class OutputError:
     """Running sums for each index of each axis, so memory does not grow with the samples."""
 
-    def __init__(self, name: str) -> None:
-        self.name = name
+    def __init__(self, name: str, judged: bool = True) -> None:
+        self.name, self.judged = name, judged
         self.total = Energy()
         self._sums: dict[int, Array] | None = None  # rows: signal, candidate, noise
         self._extremes: dict[int, Array] = {}  # rows: the reference's −minimum, maximum

@@ -1,10 +1,12 @@
 """The sizes of a model's tensors and products, found by running it once."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from quantline.data.samples import Sample
 from quantline.graph.editing import constant, name_of
 from quantline.graph.io import serialize
 from quantline.graph.work import count_macs, with_shape_outputs
@@ -14,6 +16,7 @@ from quantline.signature import Feed
 
 # Writing one value of a tensor takes about as long as this many multiply-accumulates.
 MACS_PER_VALUE = 12
+_MAX_TRIES = 16
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,7 @@ class Workload:
     shapes: dict[str, tuple[int, ...]]
     macs: dict[str, int]
     values: int
+    feed: Feed
 
     def size(self, tensor: str) -> int:
         return math.prod(self.shapes.get(tensor, (0,)))
@@ -31,7 +35,7 @@ class Workload:
         for node in model.graph:
             if node.inputs and (shape := shapes.get(name_of(node.inputs[0]))) is not None:
                 shapes.setdefault(name_of(node.outputs[0]), shape)
-        return Workload(shapes, self.macs, self.values)
+        return Workload(shapes, self.macs, self.values, self.feed)
 
     @property
     def total(self) -> int:
@@ -39,15 +43,20 @@ class Workload:
         return sum(self.macs.values()) + MACS_PER_VALUE * self.values
 
 
-def measure_workload(model: ir.Model, feed: Feed) -> Workload:
+def measure_workload(model: ir.Model, samples: Sequence[Sample]) -> Workload:
+    """On the first sample that gives every layer work; a filter in the model may pass nothing."""
     probe, outputs = with_shape_outputs(model)
-    session = Session(
-        serialize(probe, outputs.values()), "the float model", threads=CORES, optimize=False
-    )
-    found = session.run(feed, list(outputs.values()))
-    shapes = {name: tuple(found[output].tolist()) for name, output in outputs.items()}
-    values = sum(map(math.prod, shapes.values()))
-    for name, value in model.graph.initializers.items():
-        if (array := constant(value)) is not None:
-            shapes[name] = array.shape
-    return Workload(shapes, count_macs(model, shapes), values)
+    content = serialize(probe, outputs.values())
+    session = Session(content, "the float model", threads=CORES, optimize=False)
+    constants = {name: constant(value) for name, value in model.graph.initializers.items()}
+    seen = []
+    for sample in samples[:_MAX_TRIES]:
+        feed = sample.feed()
+        found = session.run(feed, list(outputs.values()))
+        shapes = {name: tuple(found[output].tolist()) for name, output in outputs.items()}
+        values = sum(map(math.prod, shapes.values()))
+        shapes |= {name: array.shape for name, array in constants.items() if array is not None}
+        seen.append(Workload(shapes, count_macs(model, shapes), values, feed))
+        if all(seen[-1].macs.values()):
+            break
+    return max(seen, key=lambda workload: workload.total)

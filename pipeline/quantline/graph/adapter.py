@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
+from quantline.errors import QuantlineError
 from quantline.graph.editing import Builder, name_of
 from quantline.signature import InputSpec
 
@@ -15,6 +16,11 @@ def add_input_adapters(model: ir.Model, specs: Sequence[InputSpec]) -> None:
     for position, value in enumerate(list(model.graph.inputs)):
         spec = by_name[name_of(value)]
         if spec.is_image or spec.runtime_order or spec.mean or spec.scale:
+            if value.is_graph_output():
+                raise QuantlineError(
+                    f"{spec.name!r} is also an output, so it cannot change its type or meaning. "
+                    "Remove its input settings, or export the model without that output."
+                )
             outer = _runtime_input(spec, value)
             value.replace_all_uses_with(_adapt(spec, outer, builder))
             model.graph.inputs[position] = outer

@@ -1,11 +1,14 @@
 """Brings any exporter's output to one form, without changing what it computes."""
 
+from pathlib import Path
+
 import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
 from quantline.errors import QuantlineError
 from quantline.graph.editing import name_of
+from quantline.graph.io import serialize
 
 _MIN_IR_VERSION = 7  # initializers need not be inputs, and opset 13 is allowed
 
@@ -34,6 +37,16 @@ def name_nodes(model: ir.Model) -> None:
                 name += "_"
             node.name = name
         seen.add(name_of(node))
+
+
+def as_runnable(model: ir.Model, path: Path) -> Path | bytes:
+    """The model's own file, unless it repeats node names, which onnxruntime refuses."""
+    names = [node.name for node in model.graph.all_nodes() if node.name]
+    if len(set(names)) == len(names):
+        return path
+    renamed = model.clone()
+    name_nodes(renamed)
+    return serialize(renamed)
 
 
 def opset_of(model: ir.Model) -> int:

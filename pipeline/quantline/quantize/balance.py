@@ -35,6 +35,7 @@ _MAX_ROWS = 256
 class Balance:
     factors: list[float]
     gain: float  # the predicted ratio of noise before to noise after
+    weights_need_it: bool  # then it stays even if the layers compute in float
 
 
 def balance(chain: Chain, statistics: Statistics) -> Balance | None:
@@ -65,7 +66,10 @@ def balance(chain: Chain, statistics: Statistics) -> Balance | None:
     # The loudest channel after scaling is as loud as before, so no Clip cuts a seen value.
     best = min((factors * (peak / factors).max() for factors in candidates), key=total)
     gain = total(np.ones_like(peak)) / (total(best) or 1)
-    return Balance([float(f"{factor:.4g}") for factor in best], gain) if gain >= _MIN_GAIN else None
+    if gain < _MIN_GAIN:
+        return None
+    before, after = (sum(n.from_weights(f) for n in noises) for f in (np.ones_like(best), best))
+    return Balance([float(f"{factor:.4g}") for factor in best], gain, before > 4 * after)
 
 
 def _likely_peak(channels: Channels) -> Array:

@@ -1,5 +1,6 @@
 """emit(graph, plan, weights): writes the plan into a copy of the graph as Q/DQ pairs."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -7,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
-from quantline.graph.editing import Builder, constant, is_op, name_of, take_over
+from quantline.graph.editing import Builder, constant, is_op, name_of, sole_consumer, take_over
 from quantline.graph.layers import Layer, find_layers
 from quantline.graph.saturation import clamp_bounds
 from quantline.quantize.emit_weights import WeightWriter
@@ -43,6 +44,8 @@ class _Emitter:
             if plan.nodes[name].precision == "int8":
                 scale = plan.tensors[name_of(layers[name].input)].scale
                 integer_weights[name] = writer.for_integer_kernel(layers[name], weight, scale)
+                if not plan.nodes[name].integer_output:
+                    self._keep_fusable(layers[name])
         for node in list(graph):
             if node.name in plan.nodes and plan.nodes[name_of(node)].integer_output:
                 self._drop_if_redundant(node)
@@ -100,6 +103,28 @@ class _Emitter:
             reader = self.plan.nodes.get(name_of(node))
             if reader and index in reader.inputs:
                 node.replace_input_with(index, real)
+
+    def _keep_fusable(self, layer: Layer) -> None:
+        """onnxruntime gives a layer no integer kernel if a Relu or Clip follows it and no
+        QuantizeLinear follows that. Max and Min compute the same, and do not have that effect."""
+        clamp = sole_consumer(layer.output)
+        bounds = clamp_bounds(clamp) if clamp else None
+        if clamp is None or bounds is None:
+            return
+        result = clamp.outputs[0]
+        readers = [self.plan.nodes.get(name_of(reader)) for reader in result.consumers()]
+        if not result.is_graph_output() and all(reader and reader.inputs for reader in readers):
+            return
+        low, high = (
+            self.builder.constant(f"{clamp.name}_bound", np.array(b, np.float32)) for b in bounds
+        )
+        operands = [layer.output, low]
+        if bounds[1] < math.inf:
+            operands = [self.builder.op("Max", operands, f"{result.name}_floored"), high]
+        clamp.op_type = "Min" if bounds[1] < math.inf else "Max"
+        clamp.resize_inputs(2)
+        for index, value in enumerate(operands):
+            clamp.replace_input_with(index, value)
 
     def _keep_float(self, layer: Layer) -> None:
         """onnxruntime quantizes by itself a float layer that reads a per-tensor DequantizeLinear

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from quantline.graph.editing import attribute, constant, name_of, sole_consumer
+from quantline.graph.editing import attribute, constant, is_op, name_of, sole_consumer
 from quantline.graph.layers import Layer, find_layers
 from quantline.graph.saturation import clamp_bounds
 from quantline.quantize.plan import Choices, NodeChoice, NodePlan, Precision
@@ -123,6 +123,8 @@ class _Placer:
 
     def _obstacle(self, node: ir.Node, rule: OperatorRule) -> str | None:
         inputs = _data_inputs(node, rule)
+        if is_op(node, "MatMul") and any(constant(value) is not None for value in inputs):
+            return "its weight is not a float32 matrix"
         if not self.produced.intersection(inputs):
             return "its input is not quantized"
         if not self.wanted.intersection(node.outputs):

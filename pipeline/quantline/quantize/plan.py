@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 from quantline.calibrate.methods.base import DEFAULT_PERCENTILE
 from quantline.targets.schema import ActivationType
@@ -29,7 +29,7 @@ class Choices(Record):
     nodes: dict[str, NodeChoice] = {}
     range_method: str = "mse"
     tensor_methods: dict[str, str] = {}
-    percentile: float = DEFAULT_PERCENTILE
+    percentile: float = Field(default=DEFAULT_PERCENTILE, ge=0.5, le=1)
     per_channel: bool = True
     limit_pairs: bool = False
     correct_bias: bool = True
@@ -49,6 +49,7 @@ class Step(Record):
     kept: bool
     reason: str
     sqnr_db: float | None = None
+    choice: str = "nodes"  # the field of `Choices` that it sets
 
 
 class NodePlan(Record):
@@ -73,7 +74,7 @@ class TensorPlan(Record):
 class Plan(Record):
     format_version: int = FORMAT_VERSION
     target: str
-    effort: str = "default"
+    effort: Literal["fast", "default", "max"] = "default"
     graph: str = ""  # a hash of the nodes that the choices refer to
     job: str = ""  # a hash of all that the search read
     steps: list[Step] = []

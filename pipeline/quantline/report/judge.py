@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from quantline.analysis.metrics import DEGRADED_DB, GOOD_DB, verdict_for
+from quantline.analysis.metrics import DEGRADED_DB, GOOD_DB, Verdict, verdict_for
 from quantline.config.schema import QuantizationParameters
 from quantline.report.schema import Judgement, Measurements
 
@@ -10,19 +10,22 @@ _SLOWER = 0.95  # closer to 1 than this is timing noise
 
 
 def judge(measured: Measurements, limits: QuantizationParameters, warnings: list[str]) -> Judgement:
-    worst = min((output.worst_slice for output in measured.outputs), key=lambda s: s.sqnr_db)
+    judged = [output for output in measured.outputs if output.judged]
+    worst = min((output.worst_slice for output in judged), key=lambda s: s.sqnr_db)
     verdict = verdict_for(worst.sqnr_db)
     threshold = DEGRADED_DB if verdict == "broken" else GOOD_DB
     relation = "at or above" if verdict == "good" else "below"
     reason = (
         f"the worst slice, {worst.name}, has {worst.sqnr_db:.1f} dB, {relation} {threshold:g} dB"
     )
-    for output in measured.outputs:
+    if not any(output.compared for output in judged):
+        verdict, reason = "unverified", "no sample gave an output that could be compared"
+    for output in judged:
         if not output.finite:
             verdict, reason = "broken", f"{output.name} holds values that are not finite"
 
     missed = []
-    for part in (output.worst_slice for output in measured.outputs):
+    for part in (output.worst_slice for output in judged):
         if limits.min_sqnr_db is not None and part.sqnr_db < limits.min_sqnr_db:
             missed.append(
                 f"min_sqnr_db is {limits.min_sqnr_db:g}, but {part.name} has {part.sqnr_db:.1f} dB."
@@ -35,20 +38,37 @@ def judge(measured: Measurements, limits: QuantizationParameters, warnings: list
         verdict=verdict,
         verdict_reason=reason,
         missed_limits=missed,
-        warnings=warnings + _cautions(measured),
+        warnings=warnings + _cautions(measured) + _remedies(verdict, limits),
     )
 
 
+def _remedies(verdict: Verdict, limits: QuantizationParameters) -> list[str]:
+    if verdict not in ("degraded", "broken") or limits.plan:
+        return []
+    if limits.effort == "fast":
+        return ["effort: fast tries no recovery. Use the default effort for a better result."]
+    if limits.min_sqnr_db is None:
+        return ["Set min_sqnr_db to let the search give up more size and speed for accuracy."]
+    return []
+
+
 def _cautions(measured: Measurements) -> list[str]:
-    cautions = []
+    cautions = [
+        f"{output.name} was empty, zero or not finite on every report sample, so its figures say "
+        "nothing. Use samples on which the model finds something."
+        for output in measured.outputs
+        if not output.compared
+    ]
     if not measured.samples.held_out:
         cautions.append(
             "There are too few samples to hold any back, so accuracy was measured on samples that "
             "also set the ranges, and may be optimistic. Use 30 or more."
         )
     if measured.integer_mac_share == 0:
-        layers = Counter(node.reason for node in measured.nodes if node.macs)
-        cause = layers.most_common(1)[0][0] if layers else "the model has no layers"
+        layers = Counter(
+            node.reason for node in measured.nodes if node.macs and node.precision != "int8"
+        )
+        cause = layers.most_common(1)[0][0] if layers else "no layer has an integer kernel"
         cautions.append(f"Nothing is computed in integers. The commonest reason: {cause}.")
     elif measured.latency.speedup < _SLOWER:
         cautions.append("On this machine the quantized model is slower than the float one.")

@@ -18,6 +18,8 @@ class SliceReport(BaseModel):
 
 class OutputReport(SliceReport):
     finite: bool
+    compared: bool  # false if it was empty, zero or not finite in both models on every sample
+    judged: bool  # whether the verdict depends on it
     worst_slice: SliceReport
 
 

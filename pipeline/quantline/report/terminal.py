@@ -12,7 +12,7 @@ from quantline.report.schema import Report
 
 _WORST_LAYERS = 5
 _NAME_WIDTH = 42
-_COLOURS = {"good": "green", "degraded": "yellow", "broken": "red"}
+_COLOURS = {"good": "green", "degraded": "yellow", "broken": "red", "unverified": "yellow"}
 
 
 def print_summary(console: Console, report: Report) -> None:
@@ -82,7 +82,8 @@ def _totals(report: Report) -> Table:
 def _outputs(report: Report) -> Table:
     rows = []
     for output in report.outputs:
-        rows.append((output.name, f"{output.cosine:.5f}", f"{output.sqnr_db:.1f} dB"))
+        label = output.name if output.judged else f"{output.name} (labels; not in the verdict)"
+        rows.append((label, f"{output.cosine:.5f}", f"{output.sqnr_db:.1f} dB"))
         if (part := output.worst_slice).name != output.name:
             rows.append((f"  worst: {part.name}", f"{part.cosine:.5f}", f"{part.sqnr_db:.1f} dB"))
     return _table(("Output", "Cosine", "SQNR"), rows, text_columns=1)

@@ -12,7 +12,7 @@ from quantline.files import shown
 from quantline.graph.editing import name_of
 from quantline.graph.interface import declared_inputs, require_float32
 from quantline.graph.io import load_model
-from quantline.graph.standardize import opset_of, standardize
+from quantline.graph.standardize import as_runnable, opset_of, standardize
 from quantline.quantize.selection import matches
 from quantline.runtime.session import Session
 from quantline.signature import InputSpec, shape_text
@@ -57,7 +57,7 @@ def _runnable_model(job: Job) -> ir.Model:
     path = job.config.model_parameters.onnx_model
     model = load_model(path)
     require_float32(model, path)
-    Session(path, shown(path), optimize=False)
+    Session(as_runnable(model, path), shown(path), optimize=False)
     return model
 
 

@@ -56,7 +56,7 @@ def brief_for(config: Config) -> Brief:
         config.calibration_parameters.calibration_type,
     )
     limits = [] if settings.min_sqnr_db is None else [settings.min_sqnr_db]
-    if settings.min_cosine is not None and settings.min_cosine > 0:
+    if settings.min_cosine is not None and settings.min_cosine > 0.5:  # less is no aim
         # For noise unrelated to the signal, cosine² = signal / (signal + noise).
         noise = 1 / settings.min_cosine**2 - 1
         limits.append(-10 * math.log10(noise) if noise > 0 else LIMIT_DB)
@@ -121,6 +121,9 @@ def _fits(plan: Plan, model: ir.Model) -> bool:
     return (
         plan.graph == graph_digest(model)
         and all(
+            choice.precision in ("int8_weights", "float32") for choice in choices.nodes.values()
+        )
+        and all(
             widths.get(tensor) == len(f) and min(f) > 0 for tensor, f in choices.equalized.items()
         )
         and all(name in layers and not layers[name].is_convolution for name in choices.per_row)
@@ -140,6 +143,12 @@ def _excluded(job: Job) -> dict[str, NodeChoice]:
         nodes |= dict.fromkeys(selected, choice)
         if not selected:
             message = f"no effect for {pattern!r}, as the prepared graph has no such node."
+            job.warnings.append(job.config.about("exclude", message))
+    for layer in find_layers(job.model).values():
+        if layer.bias_slot and layer.bias_slot[0].name in nodes and layer.name not in nodes:
+            message = (
+                f"no effect on {layer.bias_slot[0].name}, the bias of {layer.name}; exclude that."
+            )
             job.warnings.append(job.config.about("exclude", message))
     return nodes
 

@@ -51,4 +51,4 @@ class Job:
 
     @cached_property
     def workload(self) -> Workload:
-        return measure_workload(self.model, self.samples.fit[0].feed())
+        return measure_workload(self.model, self.samples.fit)

@@ -16,7 +16,7 @@ from quantline.graph.editing import absorbed_names, name_of
 from quantline.graph.interface import fix_shapes
 from quantline.graph.io import load_model, model_digest, save_model, serialize
 from quantline.graph.simplify import simplified
-from quantline.graph.standardize import infer_shapes, opset_of, standardize, with_opset
+from quantline.graph.standardize import as_runnable, infer_shapes, opset_of, standardize, with_opset
 from quantline.parallel import CORES
 from quantline.runtime.session import Session
 from quantline.signature import Array
@@ -48,8 +48,9 @@ def prepare(job: Job) -> Outcome:
 
 def _prepare(job: Job) -> Prepared:
     path = job.config.model_parameters.onnx_model
-    oracle = _Oracle(Session(path, shown(path), threads=CORES), job.samples.fit[:_CHECK_SAMPLES])
     original = load_model(path)
+    samples = job.samples.fit[:_CHECK_SAMPLES]
+    oracle = _Oracle(Session(as_runnable(original, path), shown(path), threads=CORES), samples)
     node_count = len(original.graph)
     standardize(original)
     fix_shapes(original, job.inputs)

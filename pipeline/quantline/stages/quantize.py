@@ -34,7 +34,7 @@ def quantize(job: Job) -> Outcome:
         [file_digest(path) for path in (files.optimized, files.statistics)],
         [sample.digest for sample in job.samples.fit],
         [sample.digest for sample in job.samples.choose] if searches else None,
-        (settings.effort, brief_for(job.config), cpu_name()) if searches else bool(settings.plan),
+        (settings.effort, brief_for(job.config), cpu_name()) if searches else settings.plan,
         job.target.model_dump(),
         job.choices.model_dump(),
     )

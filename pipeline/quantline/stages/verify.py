@@ -96,6 +96,8 @@ def _output(error: OutputError) -> OutputReport:
         name=error.name,
         cosine=error.total.cosine,
         sqnr_db=error.total.sqnr_db,
+        compared=bool(error.total.signal or error.total.noise),
+        judged=error.judged,
         finite=math.isfinite(error.total.candidate),
         worst_slice=SliceReport(
             name=worst.label, cosine=worst.energy.cosine, sqnr_db=worst.energy.sqnr_db
@@ -132,7 +134,7 @@ def _latency(job: Job) -> Latency:
         Session(job.files.optimized, "the float model", threads=1),
         Session(job.files.quantized, QUANTIZED, threads=1),
     ]
-    float_ms, quantized_ms = median_latencies(sessions, job.samples.report[0].feed())
+    float_ms, quantized_ms = median_latencies(sessions, job.workload.feed)
     return Latency(
         float_ms=float_ms,
         quantized_ms=quantized_ms,

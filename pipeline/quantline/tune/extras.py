@@ -61,5 +61,5 @@ def drop_spare_equalizers(
     if count < len(paid):
         name = f"no equalizing Mul for {len(paid) - count} tensor(s)"
         score = trials.score(keeping(count), trials.all)
-        trials.record(name, True, f"{aim_db:.1f} dB holds without them", score)
+        trials.record(name, True, f"{aim_db:.1f} dB holds without them", score, "equalized")
     return keeping(count)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection, Mapping
 
+from quantline.quantize.balance import Balance
 from quantline.quantize.plan import Choices, NodeChoice
 from quantline.tune.bisection import first_that
 from quantline.tune.costs import Costs
@@ -21,9 +22,14 @@ _NEAR_DB = 1.0  # of the best possible, where the aim is out of reach
 
 class PrecisionSearch:
     def __init__(
-        self, trials: Trials, choices: Choices, losses: Mapping[str, float], costs: Costs
+        self,
+        trials: Trials,
+        choices: Choices,
+        losses: Mapping[str, float],
+        costs: Costs,
+        balances: Mapping[str, Balance],
     ) -> None:
-        self.trials, self.workshop = trials, trials.workshop
+        self.trials, self.workshop, self.balances = trials, trials.workshop, balances
         draft = self.workshop.draft(choices)
         workload = trials.workload.extended_to(draft.model)
         self.frontier = Frontier(draft.model, draft.plan, workload, costs, losses)
@@ -32,7 +38,10 @@ class PrecisionSearch:
 
     def float_where_faster(self, choices: Choices) -> Choices:
         fastest = self.points[0]
-        if not self.workshop.target.runs_here or fastest.time * _NOISE > self._point(choices).time:
+        if (
+            not (self.workshop.target.runs_here and fastest.floats)
+            or fastest.time * _NOISE > self._point(choices).time
+        ):
             return choices
         candidate = self._with_floats(choices, fastest.floats, _SLOWER)
         slowdown = self.trials.slowdown(candidate, choices)
@@ -81,6 +90,10 @@ class PrecisionSearch:
             choices = self._raise_weights(choices, ceiling, aim_db + _NEAR_DB, required)
             best = self.trials.sqnr_db(self._with_floats(choices, further[-1].floats, reason))
             if best < aim_db + _NEAR_DB and not (required and best >= aim_db):
+                limit = "float" if required else "float, within the size limit,"
+                self.trials.record(
+                    f"reach {aim_db:.1f} dB", False, f"even {limit} gives {best:.1f} dB"
+                )
                 aim_db = best - _NEAR_DB
                 if self.trials.sqnr_db(choices) >= aim_db:
                     return choices
@@ -142,7 +155,8 @@ class PrecisionSearch:
         equalized = {
             tensor: factors
             for tensor, factors in choices.equalized.items()
-            if any(c.name not in nodes for c in chains[tensor].layers)
+            if self.balances[tensor].weights_need_it
+            or any(c.name not in nodes for c in chains[tensor].layers)
         }
         per_row = [name for name in choices.per_row if name not in nodes]
         return choices.but(nodes=nodes, equalized=equalized, per_row=per_row)

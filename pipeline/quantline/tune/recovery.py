@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from quantline.graph.editing import name_of
 from quantline.quantize.balance import Balance, balance
 from quantline.quantize.placement import place
-from quantline.quantize.plan import Choices
+from quantline.quantize.plan import Choices, NodeChoice
 from quantline.tune.trials import Trials
 from quantline.tune.workshop import Workshop
 
@@ -15,7 +15,6 @@ _MIN_DYNAMIC_GAIN_DB = 0.5
 # Equalizing takes headroom from quiet channels, which new data may need.
 _MIN_EQUALIZING_GAIN_DB = 0.75
 STRONG_GAIN = 4
-_SMALL_ERROR_DB, _LARGE_GAIN_DB = 0.25, 4.0
 
 
 def keep_if_better(
@@ -29,14 +28,11 @@ def keep_if_better(
     """A `doubted` candidate has no theory behind it, so its gain must exceed the error too."""
     if candidate == current:
         return current
-    for samples in (trials.held_out, trials.all):
-        after = trials.score(candidate, samples)
-        gain, error = after.gain_over(trials.score(current, samples))
-        # Only if the held-out samples cannot tell do the fit samples join them.
-        if abs(gain - needed) >= min(2 * error, _LARGE_GAIN_DB) or error < _SMALL_ERROR_DB:
-            break
+    gain, error = trials.gain(candidate, current)
     kept = gain >= needed + error * doubted
-    trials.record(name, kept, f"{gain:+.2f} ± {error:.2f} dB on {len(samples)} samples", after)
+    changed = next(key for key, value in candidate if getattr(current, key) != value)
+    score = trials.score(candidate, trials.held_out)
+    trials.record(name, kept, f"{gain:+.2f} ± {error:.2f} dB", score, changed)
     return candidate if kept else current
 
 
@@ -104,7 +100,17 @@ def try_dynamic_ranges(trials: Trials, choices: Choices) -> Choices:
 
 def try_rounding(trials: Trials, choices: Choices) -> Choices:
     """Compensated rounding corrects the bias too, so that is tried alone only if it fails."""
-    choices = keep_if_better(trials, "compensated rounding", choices, choices.but(compensate=True))
+    name, candidate = "compensated rounding", choices.but(compensate=True)
+    gain, error = trials.gain(candidate, choices)
+    if gain < MIN_GAIN_DB < gain + 2 * error:
+        # The activations' noise hides the answer, so ask with the weights alone rounded.
+        alone = NodeChoice(precision="int8_weights", reason="")
+        plain = choices.but(nodes=dict.fromkeys(trials.workshop.layers, alone) | choices.nodes)
+        name += ", judged on the weights alone"
+        better = keep_if_better(trials, name, plain, plain.but(compensate=True), doubted=True)
+        choices = candidate if better.compensate else choices
+    else:
+        choices = keep_if_better(trials, name, choices, candidate)
     if not choices.compensate:
         plain = choices.but(correct_bias=False)
         choices = keep_if_better(trials, "bias correction", plain, choices)

@@ -12,6 +12,7 @@ from quantline.tune.ranking import tensor_losses, try_mixed_ranges
 from quantline.tune.trials import Trials
 
 _CLEAR_DB = 6.0
+_THIN = 20_000  # values seen of the largest tensor
 _MARGIN_DB = 3.0  # within it above the aim, what costs next to no time is still worth trying
 _WORTH_ANOTHER_WAY = 1.03  # a smaller slowdown is not worth a second search
 
@@ -29,12 +30,25 @@ class Brief:
 
 
 def search(trials: Trials, choices: Choices, brief: Brief) -> Choices:
-    return _Search(trials, brief).run(choices)
+    choices = _Search(trials, brief).run(choices)
+    plan = trials.workshop.draft(choices).plan
+    precisions = {plan.nodes[name].precision for name in trials.workshop.layers}
+    in_use = {
+        "equalized": choices.equalized,
+        "per_row": choices.per_row,
+        "dynamic": "dynamic" in precisions,
+        **dict.fromkeys(("range_method", "tensor_methods"), plan.tensors),
+        **dict.fromkeys(("compensate", "correct_bias"), precisions - {"float32"}),
+    }
+    idle = [choice for choice, used in in_use.items() if not used]
+    trials.withdraw(slice(None), "nothing in the final model uses it", idle)
+    return choices
 
 
 class _Search:
     def __init__(self, trials: Trials, brief: Brief) -> None:
         self.trials, self.brief, self.workshop = trials, brief, trials.workshop
+        self.balances: dict[str, Balance] = {}
 
     def run(self, choices: Choices) -> Choices:
         trials, brief, workshop = self.trials, self.brief, self.workshop
@@ -42,8 +56,8 @@ class _Search:
         trials.record(
             "start", True, f"all that can be is integer; {choices.range_method} ranges", start
         )
-        balances = recovery.find_balances(workshop, choices)
-        choices = self._recover(choices, balances)
+        self.balances = recovery.find_balances(workshop, choices)
+        choices = self._recover(choices)
 
         has_extras = any(not workshop.chains[tensor].is_free for tensor in choices.equalized)
         rank_all = self._falls_short(choices) or has_extras or brief.mix_ranges
@@ -52,21 +66,22 @@ class _Search:
             ranked = sorted(losses, key=losses.__getitem__, reverse=True)
             choices = try_mixed_ranges(trials, choices, ranked[: trials.effort.mixed_tensors])
         if has_extras and not self._falls_short(choices):
-            choices = drop_spare_equalizers(trials, choices, balances, losses, brief.aim_db)
+            choices = drop_spare_equalizers(trials, choices, self.balances, losses, brief.aim_db)
 
         costs = layer_costs(workshop.model, workshop.target, choices, trials.workload)
-        precision = PrecisionSearch(trials, choices, losses, costs)
+        precision = PrecisionSearch(trials, choices, losses, costs, self.balances)
         choices = precision.float_where_faster(choices)
         if not self._falls_short(choices):
             return precision.never_slower(precision.float_where_free(choices))
         return precision.never_slower(self._reach_aim(choices, precision, losses, costs))
 
-    def _recover(self, choices: Choices, balances: dict[str, Balance]) -> Choices:
-        trials = self.trials
-        if not self._falls_short(choices, _MARGIN_DB):  # then a mild gain is not worth its risk
-            balances = {
-                t: found for t, found in balances.items() if found.gain >= recovery.STRONG_GAIN
-            }
+    def _recover(self, choices: Choices) -> Choices:
+        trials, balances = self.trials, self.balances
+        if not self._falls_short(choices, _MARGIN_DB):
+            # With accuracy to spare, a mild gain is not worth the risk of clipping new data.
+            balances = {t: b for t, b in balances.items() if b.gain >= recovery.STRONG_GAIN}
+            if self._has_thin_statistics(choices):
+                return recovery.try_rounding(trials, choices)
         self.workshop.observe_equalized(recovery.with_factors(choices, balances, balances))
         choices = recovery.try_equalizing(trials, choices, balances, free=True)
         if self.brief.choose_method:
@@ -95,7 +110,7 @@ class _Search:
             return plain
         short = self._falls_short(by_row)
         losses = tensor_losses(trials, by_row, only_free=False) if short else losses
-        other = PrecisionSearch(trials, by_row, losses, costs)
+        other = PrecisionSearch(trials, by_row, losses, costs, self.balances)
         by_row = other.reach(by_row, brief.aim_db, brief.aim_is_required) if short else by_row
         enough = trials.sqnr_db(by_row) >= min(brief.aim_db, trials.sqnr_db(plain))
         if enough and other.predicted_time(by_row) < time:
@@ -103,6 +118,11 @@ class _Search:
             return by_row
         trials.withdraw(slice(second, None), "float alone is faster")
         return plain
+
+    def _has_thin_statistics(self, choices: Choices) -> bool:
+        """Then a tighter range wins on a few held-out samples, and clips on many."""
+        sizes = map(self.trials.workload.size, self.workshop.draft(choices).plan.tensors)
+        return max(sizes, default=0) * len(self.workshop.samples) < _THIN
 
     def _falls_short(self, choices: Choices, margin_db: float = 0) -> bool:
         trials, aim_db = self.trials, self.brief.aim_db + margin_db

@@ -1,7 +1,7 @@
 """Scores and times choices by running the real quantized model, and keeps an account."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
@@ -33,7 +33,6 @@ class Trials:
     ) -> None:
         self.workshop, self.effort = workshop, effort
         self.steps: list[Step] = []
-        self.feed = split.fit[0].feed()
         self.workload = workload
         output_bytes = 4 * sum(
             self.workload.size(v.name or "") for v in workshop.model.graph.outputs
@@ -66,6 +65,10 @@ class Trials:
             rows += self.workshop.progress.track(found, len(missing), f"trial {len(self._noise)}")
         return Score(np.array(rows[: len(samples)]))
 
+    def gain(self, choices: Choices, baseline: Choices) -> tuple[float, float]:
+        """In dB on the held-out samples, with its standard error."""
+        return self.score(choices, self.held_out).gain_over(self.score(baseline, self.held_out))
+
     def sqnr_db(self, choices: Choices) -> float:
         return self.score(choices, self.all).sqnr_db
 
@@ -73,20 +76,24 @@ class Trials:
         """Its latency over the baseline's, or over the float model's."""
         other = self._open(baseline, 1) if baseline else None
         other = other or Session(serialize(self.workshop.model), "the float model", threads=1)
-        own, others = median_latencies([self._open(choices, 1), other], self.feed)
+        own, others = median_latencies([self._open(choices, 1), other], self.workload.feed)
         return own / others
 
-    def record(self, name: str, kept: bool, reason: str, score: Score | None = None) -> None:
+    def record(
+        self, name: str, kept: bool, reason: str, score: Score | None = None, choice: str = "nodes"
+    ) -> None:
         sqnr_db = None if score is None else round(score.sqnr_db, 2)
-        self.steps.append(Step(name=name, kept=kept, reason=reason, sqnr_db=sqnr_db))
+        self.steps.append(Step(name=name, kept=kept, reason=reason, sqnr_db=sqnr_db, choice=choice))
         _LOG.info("%s %s: %s; %s dB", "Kept" if kept else "Dropped", name, reason, sqnr_db)
 
-    def withdraw(self, steps: slice, reason: str) -> None:
+    def withdraw(self, steps: slice, reason: str, choices: Collection[str] | None = None) -> None:
+        """Marks the kept steps as undone; with `choices`, only those that set one of them."""
         self.steps[steps] = [
             step.model_copy(update={"kept": False, "reason": f"{step.reason}; but {reason}"})
+            if step.kept and (choices is None or step.choice in choices)
+            else step
             for step in self.steps[steps]
         ]
-        _LOG.info("Withdrawn: %s", reason)
 
     def _open(self, choices: Choices, threads: int | None = None) -> Session:
         content = serialize(self.workshop.build(choices)[1].model)

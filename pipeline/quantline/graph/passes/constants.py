@@ -27,7 +27,8 @@ def fold_constants(model: ir.Model) -> None:
             break
     passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
     passes.IdentityEliminationPass()(model)
-    passes.OutputFixPass()(model)
+    if not any(value.is_graph_output() for value in model.graph.inputs):  # it would rename them
+        passes.OutputFixPass()(model)
     name_nodes(model)
     passes.NameFixPass()(model)
     for value in model.graph.initializers.values():
