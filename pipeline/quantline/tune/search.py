@@ -11,7 +11,7 @@ from quantline.tune.precision import PrecisionSearch
 from quantline.tune.ranking import tensor_losses, try_mixed_ranges
 from quantline.tune.trials import Trials
 
-_CLEAR_DB = 6.0
+_CLEAR_DB = 6.0  # above the aim on the held-out samples, which spares running the others
 _THIN = 20_000  # values seen of the largest tensor
 _MARGIN_DB = 3.0  # within it above the aim, what costs next to no time is still worth trying
 _WORTH_ANOTHER_WAY = 1.03  # a smaller slowdown is not worth a second search
@@ -86,13 +86,17 @@ class _Search:
         choices = recovery.try_equalizing(trials, choices, balances, free=True)
         if self.brief.choose_method:
             choices = recovery.try_range_methods(trials, choices)
-        if self.brief.choose_dynamic and self._falls_short(choices, _MARGIN_DB):
-            choices = recovery.try_dynamic_ranges(trials, choices)
+        choices = self._try_dynamic(choices)
         if self._falls_short(choices):
-            choices = recovery.try_equalizing(trials, choices, balances, free=False)
+            even = recovery.try_equalizing(trials, choices, balances, free=False)
+            # Dynamic ranges cannot clip outliers, so they may only pay once those are gone.
+            choices = self._try_dynamic(even) if even != choices else choices
         # Last, since a gain in the weights hides behind larger errors elsewhere.
-        choices = recovery.try_rounding(trials, choices)
-        return choices
+        return recovery.try_rounding(trials, choices)
+
+    def _try_dynamic(self, choices: Choices) -> Choices:
+        wanted = self.brief.choose_dynamic and self._falls_short(choices, _MARGIN_DB)
+        return recovery.try_dynamic_ranges(self.trials, choices) if wanted else choices
 
     def _reach_aim(
         self, choices: Choices, precision: PrecisionSearch, losses: dict[str, float], costs: Costs
@@ -126,6 +130,5 @@ class _Search:
 
     def _falls_short(self, choices: Choices, margin_db: float = 0) -> bool:
         trials, aim_db = self.trials, self.brief.aim_db + margin_db
-        # A wide margin on the held-out samples spares running the others.
         is_clear = trials.score(choices, trials.held_out).sqnr_db >= aim_db + _CLEAR_DB
         return not is_clear and trials.sqnr_db(choices) < aim_db
