@@ -22,7 +22,7 @@ from quantline.signature import Array
 
 @dataclass(frozen=True)
 class Change:
-    """Either `tensor` passes through `distort`, or the segment that makes it takes `weights`.
+    """Either `tensor` passes through `distort`, or the constants behind it become `weights`.
 
     With `readers`, only segments that hold one of those nodes see the distortion.
     """
@@ -74,13 +74,13 @@ class _Runner:
         return tensors
 
     def loss(self, clean: dict[str, Array], change: Change) -> float:
-        tensors, name = dict(clean), change.tensor
+        tensors, name, weights = dict(clean), change.tensor, change.weights()
         distorted = {name: change.distort(clean[name])} if change.distort else {}
         for segment, session in zip(self.segments, self.sessions, strict=True):
             sees = change.readers is None or any(n.name in change.readers for n in segment.nodes)
             inputs = tensors | distorted if sees else tensors
-            if name in segment.outputs and not change.distort:
-                tensors |= _run(_open(segment, clean, change.weights()), segment, clean)
+            if any(value.name in weights for value in segment.constants):
+                tensors |= _run(_open(segment, inputs, weights), segment, inputs)
             elif any(inputs[name_of(v)] is not clean[name_of(v)] for v in segment.inputs):
                 tensors |= _run(session, segment, inputs)
         outputs = tensors | distorted if change.readers is None else tensors

@@ -39,14 +39,14 @@ class ConsoleProgress(Progress):
             transient=True,
             disable=not console.is_terminal,
         )
-        self._stage = ""
+        self._stage, self._started = "", 0.0
 
     def close(self) -> None:
         if self._bars.live.is_started:
             self._bars.stop()
 
     def stage_started(self, name: str) -> None:
-        self._stage = name
+        self._stage, self._started = name, self._bars.get_time()
         self._show(name, None)
 
     def stage_finished(self, name: str, seconds: float, summary: str, cached: bool) -> None:
@@ -68,4 +68,6 @@ class ConsoleProgress(Progress):
         for task in self._bars.task_ids:
             self._bars.remove_task(task)
         self._bars.start()
-        return self._bars.add_task(description, total=total)
+        task = self._bars.add_task(description, total=total)
+        self._bars.tasks[-1].start_time = self._started  # the clock shows the whole stage
+        return task
