@@ -12,6 +12,7 @@ FORMAT_VERSION = 1
 # int8 reads quantized inputs. dynamic quantizes its input by that input's own range.
 # int8_weights stores 8-bit weights and computes in float.
 Precision = Literal["int8", "dynamic", "int8_weights", "float32"]
+INTEGER_PRECISIONS = ("int8", "dynamic")
 
 
 class Record(BaseModel):

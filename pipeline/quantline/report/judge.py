@@ -4,6 +4,7 @@ from collections import Counter
 
 from quantline.analysis.metrics import DEGRADED_DB, GOOD_DB, Verdict, verdict_for
 from quantline.config.schema import QuantizationParameters
+from quantline.quantize.plan import INTEGER_PRECISIONS
 from quantline.report.schema import Judgement, Measurements
 
 _SLOWER = 0.95  # closer to 1 than this is timing noise
@@ -75,7 +76,7 @@ def _cautions(measured: Measurements) -> list[str]:
     unfused = [
         n.name
         for n in measured.nodes
-        if n.precision in ("int8", "dynamic") and n.integer_kernel is False
+        if n.precision in INTEGER_PRECISIONS and n.integer_kernel is False
     ]
     if unfused:
         cautions.append(

@@ -13,7 +13,7 @@ from quantline.graph.io import serialize
 from quantline.graph.layers import Layer, find_layers
 from quantline.quantize.emit import emit
 from quantline.quantize.placement import place
-from quantline.quantize.plan import Choices
+from quantline.quantize.plan import INTEGER_PRECISIONS, Choices
 from quantline.quantize.planner import make_plan
 from quantline.quantize.weights import round_nearest, row_scales
 from quantline.runtime.timing import kernel_times
@@ -41,7 +41,7 @@ def layer_costs(model: ir.Model, target: Target, choices: Choices, workload: Wor
     layers = {
         name: layer
         for name, layer in find_layers(model).items()
-        if nodes[name].precision in ("int8", "dynamic")
+        if nodes[name].precision in INTEGER_PRECISIONS
     }
     return (
         _timed(model, layers, workload, target)

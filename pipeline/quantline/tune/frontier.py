@@ -15,7 +15,7 @@ import onnx_ir as ir
 from quantline.analysis.workload import Workload
 from quantline.graph.editing import is_op, name_of
 from quantline.graph.layers import find_layers
-from quantline.quantize.plan import Plan
+from quantline.quantize.plan import INTEGER_PRECISIONS, Plan
 from quantline.tune.costs import Costs
 from quantline.tune.cut import Term, cheapest_labels
 
@@ -69,7 +69,7 @@ class Frontier:
     def _unit(self, name: str) -> str | None:
         """The node whose label this one shares; None if it is float in any case."""
         node = self._plan.nodes.get(name)
-        if node is None or node.precision not in ("int8", "dynamic"):
+        if node is None or node.precision not in INTEGER_PRECISIONS:
             return None
         return self._unit(node.fused_into) if node.fused_into else name
 

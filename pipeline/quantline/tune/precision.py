@@ -72,8 +72,8 @@ class PrecisionSearch:
         candidate = self._with_floats(
             choices, floats, "float gains accuracy here and costs no time"
         )
+        gain, _ = trials.gain(candidate, choices)
         score = trials.score(candidate, trials.held_out)
-        gain, _ = score.gain_over(trials.score(choices, trials.held_out))
         kept, reason = gain >= _MIN_FREE_GAIN_DB, f"{gain:+.2f} dB"
         if kept and self.workshop.target.runs_here:
             slowdown = trials.slowdown(candidate, choices)

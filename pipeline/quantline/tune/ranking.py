@@ -12,7 +12,7 @@ from quantline.data.samples import Sample
 from quantline.graph.editing import name_of
 from quantline.graph.layers import Layer, find_layers
 from quantline.quantize.grid import MIN_SCALE, dequantize, quantize, tensor_plan
-from quantline.quantize.plan import Choices, TensorPlan
+from quantline.quantize.plan import INTEGER_PRECISIONS, Choices, TensorPlan
 from quantline.quantize.planner import measured_tensor
 from quantline.quantize.weights import RoundedWeight
 from quantline.signature import Array
@@ -45,7 +45,7 @@ def tensor_losses(trials: Trials, choices: Choices, only_free: bool) -> dict[str
             rounders.setdefault(name_of(layer.input), partial(rounder))
     heads = find_heads(draft.model, trials.workload)
     for name, layer in layers.items() if only_free else ():
-        if name not in heads and plan.nodes[name].precision in ("int8", "dynamic"):
+        if name not in heads and plan.nodes[name].precision in INTEGER_PRECISIONS:
             for tensor in map(name_of, (layer.input, layer.output)):
                 planned = plan.tensors.get(tensor)
                 rounders.pop((planned and planned.derived_from) or tensor, None)
@@ -124,7 +124,7 @@ def _rounding(draft: Draft, value: ir.Value, distort: Callable[[Array], Array]) 
     nodes = draft.plan.nodes
     producer = nodes.get(name_of(value.producer()))
     readers = [name_of(node) for node in value.consumers()]
-    rounding = [n for n in readers if n in nodes and nodes[n].precision in ("int8", "dynamic")]
+    rounding = [n for n in readers if n in nodes and nodes[n].precision in INTEGER_PRECISIONS]
     for_all = (producer and producer.integer_output) or (
         rounding == readers and not value.is_graph_output()
     )

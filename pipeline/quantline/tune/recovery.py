@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from quantline.graph.editing import name_of
 from quantline.quantize.balance import Balance, balance
 from quantline.quantize.placement import place
-from quantline.quantize.plan import Choices, NodeChoice
+from quantline.quantize.plan import INTEGER_PRECISIONS, Choices, NodeChoice
 from quantline.tune.trials import Trials
 from quantline.tune.workshop import Workshop
 
@@ -45,7 +45,7 @@ def find_balances(workshop: Workshop, choices: Choices) -> dict[str, Balance]:
         # Dividing what an integer kernel has rounded already would restore nothing.
         too_late = chain.source is None and producer is not None and producer.integer_output
         quantized = all(
-            nodes[layer.name].precision in ("int8", "dynamic") for layer in chain.readers
+            nodes[layer.name].precision in INTEGER_PRECISIONS for layer in chain.readers
         )
         excluded = any(layer.name in choices.nodes for layer in chain.layers)
         if (
