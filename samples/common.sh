@@ -6,7 +6,7 @@ config=$root/configs/$(basename "$sample").yaml
 
 # An active environment that has Quantline is used as it is; otherwise make provides .venv.
 python=${QUANTLINE_PYTHON:-python3}
-if ! "$python" -c "import quantline, huggingface_hub, safetensors" 2>/dev/null; then
+if ! "$python" -c "import quantline, huggingface_hub, safetensors, tokenizers" 2>/dev/null; then
     make --silent --no-print-directory -C "$root" install
     python=$root/.venv/bin/python
 fi
