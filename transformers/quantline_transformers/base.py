@@ -47,13 +47,14 @@ def channel_axis(data_format: str) -> int:
     return 0 if one_of("data_format", data_format, "CHW", "HWC") == "CHW" else 2
 
 
+def check_three_channels(data: Array, axis: int) -> None:
+    if data.ndim != 3 or data.shape[axis] != 3:
+        raise ValueError(
+            f"expected 3 channels on axis {axis}, but the shape is {data.shape}; "
+            "set data_format to the array's layout (HWC before HWC2CHW, CHW after it)."
+        )
+
+
 def result_type(data_type: str) -> type[np.generic]:
     name = one_of("data_type", data_type, "float", "float32", "uint8")
     return np.uint8 if name == "uint8" else np.float32
-
-
-def cast(data: Array, dtype: type[np.generic]) -> Array:
-    """Convert, rounding and saturating where a plain cast to uint8 would truncate and wrap."""
-    if dtype is np.uint8 and data.dtype != np.uint8:
-        data = np.clip(np.rint(data), 0, 255)
-    return data.astype(dtype)

@@ -20,7 +20,9 @@ def pack_nv12(yuv: Array) -> Array:
     """[…, H, W, 3] to […, H·3/2, W]: luma, then the mean U and V of each 2×2 block in turn."""
     *batch, height, width, _ = yuv.shape
     if height % 2 or width % 2:
-        raise ValueError(f"NV12 needs an even height and width, not {height}x{width}; resize first.")
+        raise ValueError(
+            f"NV12 needs an even height and width, not {height}x{width}; resize first."
+        )
     blocks = yuv[..., 1:].reshape(*batch, height // 2, 2, width // 2, 2, 2)
     chroma = blocks.mean(axis=(-4, -2)).reshape(*batch, height // 2, width)
     return np.concatenate([yuv[..., 0], chroma], axis=-2)

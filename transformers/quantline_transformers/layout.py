@@ -1,10 +1,17 @@
-"""Transformers that only reorder, and so keep the element type."""
+"""Transformers that only reorder or select, and so keep the element type."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
-from quantline_transformers.base import Array, DataFormat, Transformer, channel_axis, register
+from quantline_transformers.base import (
+    Array,
+    DataFormat,
+    Transformer,
+    channel_axis,
+    check_three_channels,
+    register,
+)
 
 
 @register
@@ -44,14 +51,26 @@ class RGB2BGRTransformer(Transformer):
         self.axis = channel_axis(data_format)
 
     def run_transform(self, data: Array) -> Array:
-        if data.ndim != 3 or data.shape[self.axis] != 3:
-            raise ValueError(
-                f"expected 3 channels on axis {self.axis}, but the shape is {data.shape}; "
-                "set data_format to the array's layout (HWC before HWC2CHW, CHW after it)."
-            )
+        check_three_channels(data, self.axis)
         return np.flip(data, self.axis).copy()
 
 
 @register
 class BGR2RGBTransformer(RGB2BGRTransformer):
     """Reverses the three channels."""
+
+
+@register
+class ReduceChannelTransformer(Transformer):
+    """Keeps the first channel, and its axis."""
+
+    def __init__(self, data_format: DataFormat = "CHW") -> None:
+        self.axis = channel_axis(data_format)
+
+    def run_transform(self, data: Array) -> Array:
+        if data.ndim != 3 or data.shape[2 - self.axis] <= 4 < data.shape[self.axis]:
+            raise ValueError(
+                f"the shape {data.shape} has no channels on axis {self.axis}; "
+                "set data_format to the array's layout (HWC before HWC2CHW, CHW after it)."
+            )
+        return data.take([0], self.axis)
