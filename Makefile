@@ -31,13 +31,13 @@ help:
 
 install: .venv/.installed
 
-# A config in configs/ belongs to the sample of the same name, whose 00_init.sh makes what is missing.
+# configs/NAME.yaml and NAME_*.yaml belong to samples/NAME, whose 00_init.sh makes what is missing.
 convert: install
 	@config="$$CONFIG"; \
 	[ -f "$$config" ] || [ ! -f "configs/$${config%.yaml}.yaml" ] || config="configs/$${config%.yaml}.yaml"; \
 	name=$$(basename "$$config" .yaml); \
-	if [ "$$config" -ef "configs/$$name.yaml" ] && [ -f "samples/$$name/00_init.sh" ]; then \
-		QUANTLINE_PYTHON=$(BIN)/python bash "samples/$$name/00_init.sh" || exit; \
+	if [ "$$config" -ef "configs/$$name.yaml" ] && [ -f "samples/$${name%%_*}/00_init.sh" ]; then \
+		QUANTLINE_PYTHON=$(BIN)/python bash "samples/$${name%%_*}/00_init.sh" || exit; \
 	fi; \
 	$(BIN)/python -m quantline convert "$$config" $(ARGS)
 

@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=schema.json
 # ResNet-18 from samples/resnet. Run it with: make convert CONFIG=resnet.yaml
 # Relative paths start at this file's folder. docs/config.md lists every key.
 

@@ -11,7 +11,8 @@ from PIL import Image
 
 from projects import photo
 from quantline import QuantlineError
-from quantline.data.images import ImageReader, read_rgb
+from quantline.data.decoding import read_rgb
+from quantline.data.images import ImageReader
 from quantline.parallel import ordered_map
 from quantline.signature import InputSpec
 from quantline.transformers import Transformer

@@ -19,7 +19,7 @@ from quantline.progress import Progress
 from quantline.quantize.channels import find_chains
 from quantline.quantize.compensate import round_compensated
 from quantline.quantize.equalize import equalize
-from quantline.quantize.weights import round_nearest, row_scales, with_corrected_bias
+from quantline.quantize.weights import WeightFormat, round_nearest, with_corrected_bias
 from quantline.tune.cut import Term, cheapest_labels
 
 RANDOM = np.random.default_rng(0)
@@ -62,10 +62,11 @@ def test_each_rounding_beats_the_one_before_on_unseen_inputs(groups, channels):
     for seed in range(300):
         moments.add(draw_patches(layer, image(seed), 16, RANDOM))
     moments.flush()
-    scale = row_scales(layer.rows(), per_channel=True, limit_pairs=True)
-    nearest = round_nearest(layer, scale)
+    form = WeightFormat(limit_pairs=True)
+    scale = form.scales(layer.rows())
+    nearest = round_nearest(layer, scale, form)
     corrected = with_corrected_bias(layer, nearest, np.full(channels, 2.0))
-    compensated = round_compensated(layer, scale, moments, np.ones(channels), limit_pairs=True)
+    compensated = round_compensated(layer, scale, moments, np.ones(channels), form)
     assert np.abs(compensated.rows[:, :-1:2].astype(int) + compensated.rows[:, 1::2]).max() <= 128
 
     def accuracy(rounded):

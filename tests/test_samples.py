@@ -6,7 +6,7 @@ from PIL import Image
 
 from graphs import normal, residual_net
 from projects import cli, photo, snapshot, write_photos
-from quantline.data.images import read_image
+from quantline.data.decoding import read_image
 from quantline.data.listing import list_images, pair_up
 
 CHAIN = [

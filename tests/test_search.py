@@ -149,7 +149,8 @@ def test_quant_type_dynamic_has_no_static_range(project):
 
 
 def test_a_technique_that_loses_is_dropped(searched, monkeypatch):
-    def reckless(steps, hessian):
+    def reckless(weights, step, hessian, limit):
+        steps = weights / step
         return np.rint(steps / 8) * 8 * (np.abs(steps) < 120)
 
     monkeypatch.setattr("quantline.quantize.compensate._round_block", reckless)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from quantline.errors import QuantlineError
 
 if TYPE_CHECKING:
-    from quantline.api import Result, convert
+    from quantline.api.conversion import Result, convert
 
 __all__ = ["QuantlineError", "Result", "convert"]
 
@@ -16,5 +16,5 @@ def __getattr__(name: str) -> object:
     if name == "__version__":
         return import_module("importlib.metadata").version("quantline")
     if name in __all__:
-        return getattr(import_module("quantline.api"), name)
+        return getattr(import_module("quantline.api.conversion"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -95,3 +95,19 @@ def runtime_operators(model):
 def sqnr(reference, candidate):
     reference, candidate = np.asarray(reference, float), np.asarray(candidate, float)
     return 10 * np.log10(np.sum(reference**2) / (np.sum((reference - candidate) ** 2) + 1e-30))
+
+
+def stored(model):
+    return {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
+
+
+def read_types(path):
+    """For each node, the integer type behind each input; None where that is not dequantized."""
+    model = onnx.load(path)
+    constants = stored(model)
+    types = {
+        node.output[0]: constants.get(node.input[0], constants[node.input[-1]]).dtype.name
+        for node in model.graph.node
+        if node.op_type == "DequantizeLinear"
+    }
+    return {node.name: [types.get(name) for name in node.input] for node in model.graph.node}

@@ -14,7 +14,7 @@ from quantline.parallel import ordered_map
 from quantline.progress import Progress
 from quantline.quantize.grid import dequantize
 from quantline.quantize.plan import Plan
-from quantline.runtime.session import QUANTIZED, Session
+from quantline.runtime.session import QUANTIZED, Runner, Session
 from quantline.signature import Array
 
 
@@ -29,7 +29,7 @@ def judged_outputs(outputs: Mapping[str, Array]) -> list[str]:
 
 
 def compare_outputs(
-    reference: Session, candidate: Session, samples: Sequence[Sample], progress: Progress
+    reference: Runner, candidate: Runner, samples: Sequence[Sample], progress: Progress
 ) -> list[OutputError]:
     """The error of each numeric output."""
 
@@ -59,7 +59,10 @@ def compare_nodes(
 
     Results are read in their integer form where they have one, which leaves the fusions intact.
     """
-    watched = _results(float_model, plan)
+    present = {*integer_tensors, *(v.name for node in quantized_model.graph for v in node.outputs)}
+    watched = {
+        n: tensor for n, tensor in node_results(float_model, plan).items() if tensor in present
+    }
     tensors = list(dict.fromkeys(watched.values()))
     inside = {name: integer_tensors.get(name, name) for name in tensors}
     reference = Session(serialize(float_model, tensors), "the float model")
@@ -82,7 +85,7 @@ def compare_nodes(
     return {node: totals[tensor] for node, tensor in watched.items()}
 
 
-def _results(model: ir.Model, plan: Plan) -> dict[str, str]:
+def node_results(model: ir.Model, plan: Plan) -> dict[str, str]:
     """For each node that is not plain float, its result after any bias and fused activation."""
     results: dict[str, str] = {}
     for node in reversed(model.graph):

@@ -1,11 +1,14 @@
 """The `transformers` list: names and parameters, checked and turned into objects."""
 
 import inspect
+from contextlib import suppress
+from pathlib import Path
 from typing import Any, Literal, get_origin, get_type_hints
 
 from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
 
-from quantline.errors import did_you_mean
+from quantline.config.plugins import is_reference, load_object
+from quantline.errors import QuantlineError, did_you_mean
 from quantline_transformers.base import REGISTRY, Transformer
 
 
@@ -15,8 +18,22 @@ class Step(BaseModel):
     name: str
     parameters: dict[str, Any] = {}
 
-    def build(self) -> Transformer:
-        return REGISTRY[self.name](**self.parameters)
+    def build(self, folder: Path) -> Transformer:
+        """A user's `module:Class` is imported here and no sooner, first from `folder`."""
+        if ":" not in self.name:
+            return REGISTRY[self.name](**self.parameters)
+        own = load_object(self.name, folder)
+        if not (isinstance(own, type) and issubclass(own, Transformer)):
+            raise QuantlineError(
+                f"{self.name} is no subclass of quantline.transformers.Transformer. Derive it from "
+                "that, and override run_transform(array)."
+            )
+        try:
+            return own(**self.parameters)
+        except Exception as error:  # the user's code may raise anything
+            raise QuantlineError(
+                f"{self.name} could not be made: {error}. Check its parameters."
+            ) from error
 
 
 def parse_chain(value: object) -> list[Step]:
@@ -41,13 +58,35 @@ def _parse_step(item: object) -> Step:
     if not isinstance(item, dict) or len(item) != 1:
         raise ValueError("write one transformer an item, as in `- CenterCrop: {crop_size: 224}`.")
     ((spelled, given),) = item.items()
+    if ":" in spelled:
+        return _own_step(spelled.strip(), given or {})
     name = _registered_name(spelled)
     try:
         step = Step(name=name, parameters=_typed_parameters(REGISTRY[name], given or {}))
-        step.build()
+        REGISTRY[name](**step.parameters)
     except ValueError as error:
         raise ValueError(f"{name}: {error}") from error
     return step
+
+
+def _own_step(name: str, given: object) -> Step:
+    if not is_reference(name) or not isinstance(given, dict):
+        raise ValueError(
+            f"{name!r}: write your own class as `- module:Class: {{parameter: value}}`."
+        )
+    return Step(name=name, parameters={key: _guessed(value) for key, value in given.items()})
+
+
+def _guessed(value: object) -> object:
+    """Without the class's annotations, text that reads as a number or a boolean is one."""
+    if isinstance(value, list):
+        return [_guessed(item) for item in value]
+    if isinstance(value, dict):
+        return {key: _guessed(item) for key, item in value.items()}
+    for number in (int, float) if isinstance(value, str) else ():
+        with suppress(ValueError):
+            return number(str(value))
+    return {"true": True, "false": False}.get(str(value).lower(), value)
 
 
 def _registered_name(spelled: str) -> str:

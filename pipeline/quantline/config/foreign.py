@@ -12,6 +12,8 @@ NO_EFFECT = frozenset(
         "cache_path",
         "compile_mode",
         "core_num",
+        "custom_op_dir",
+        "custom_op_method",
         "debug",
         "extra_params",
         "input_source",
@@ -23,30 +25,11 @@ NO_EFFECT = frozenset(
 )
 
 # Ignoring one of these would give a model other than the one asked for.
-_REMOVE = "Remove the key to convert without it."
+_EXPORT = "Export the model to ONNX and set onnx_model."
+_PLUGINS = "Export the model with standard operators, and remove the key."
 UNSUPPORTED = {
-    "caffe_model": "Export the model to ONNX and set onnx_model.",
-    "prototxt": "Export the model to ONNX and set onnx_model.",
-    "run_on_cpu": "List the nodes that must stay float under exclude.",
-    **dict.fromkeys(
-        (
-            "cal_data_normalized",
-            "debug_mode",
-            "input_batch",
-            "input_space_and_range",
-            "layer_out_dump",
-            "log_level",
-            "march",
-            "node_info",
-            "optimization",
-            "output_nodes",
-            "per_channel",
-            "quant_config",
-            "remove_node_name",
-            "remove_node_type",
-            "run_on_bpu",
-            "separate_batch",
-        ),
-        _REMOVE,
-    ),
+    "caffe_model": _EXPORT,
+    "prototxt": _EXPORT,
+    "separate_batch": "The written model takes a batch as one tensor. Set it to false.",
+    "op_register_files": _PLUGINS,
 }

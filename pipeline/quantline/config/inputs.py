@@ -44,7 +44,7 @@ def _in_config_order(config: Config, declared: Sequence[InputSpec]) -> list[Inpu
 
 def _check_counts(config: Config, inputs: Sequence[InputSpec]) -> None:
     calibration = config.calibration_parameters
-    per_input = dict(config.input_parameters) | {
+    per_input = config.input_parameters.per_input | {
         "cal_data_dir": calibration.cal_data_dir,
         "cal_data_type": calibration.cal_data_type,
     }
@@ -56,7 +56,7 @@ def _check_counts(config: Config, inputs: Sequence[InputSpec]) -> None:
             "Give one for each input, separated by `;`.",
         )
         for key, values in per_input.items()
-        if len(values) not in ((len(inputs),) if key == "cal_data_dir" else (0, 1, len(inputs)))
+        if len(values) not in (0, 1, len(inputs))
     ]
     if config.preprocess_parameters.src_dir and len(inputs) > 1:
         problems.append(
@@ -69,15 +69,18 @@ def _check_counts(config: Config, inputs: Sequence[InputSpec]) -> None:
 def _resolve(config: Config, index: int, spec: InputSpec) -> InputSpec:
     keys = config.input_parameters
     fixed = item_for(keys.input_shape, index)
+    if fixed and spec.shape is not None and len(fixed) == len(spec.shape):
+        fixed = tuple(size or own for size, own in zip(fixed, spec.shape, strict=True))
     if fixed and spec.shape is not None and not fits(fixed, spec.shape):
         raise _Mismatch(
             "input_shape",
             f"{shape_text(fixed)} does not fit {spec.name!r}, which is {shape_text(spec.shape)}. "
             "Only dynamic axes (?) can be set; for another size, export the model again.",
         )
-    shape = fixed or spec.shape
+    shape = _one_of_a_batch(fixed or spec.shape, spec.name, keys.input_batch)
     train_type = item_for(keys.input_type_train, index) or "featuremap"
-    layout = item_for(keys.input_layout_train, index) or _layout_of(shape)
+    runtime_type = item_for(keys.input_type_rt, index) or train_type
+    layout = item_for(keys.input_layout_train, index) or layout_of(shape)
     norm = item_for(keys.norm_type, index) or "data_mean_and_scale"
     std = item_for(keys.std_value, index) or ()
     scale = item_for(keys.scale_value, index) or tuple(1 / value for value in std)
@@ -85,19 +88,46 @@ def _resolve(config: Config, index: int, spec: InputSpec) -> InputSpec:
         spec,
         shape=shape,
         train_type=train_type,
-        runtime_type=item_for(keys.input_type_rt, index) or train_type,
+        runtime_type=runtime_type,
         train_layout=layout,
-        runtime_layout=item_for(keys.input_layout_rt, index) or layout,
+        runtime_layout=layout
+        if runtime_type == "nv12"
+        else item_for(keys.input_layout_rt, index) or layout,
+        video_range=item_for(keys.input_space_and_range, index) == "bt601_video",
         mean=(item_for(keys.mean_value, index) or ()) if "mean" in norm else (),
         scale=scale if "scale" in norm else (),
     )
+    if (spec.mean or spec.scale) and _samples_are_normalized(config):
+        spec = replace(spec, samples_are_normalized=True)
     _check_layout(spec)
     _check_channel_values(spec, "mean_value", spec.mean)
     _check_channel_values(spec, "std_value" if std else "scale_value", spec.scale)
     return spec
 
 
-def _layout_of(shape: Shape | None) -> Layout:
+def _one_of_a_batch(shape: Shape | None, name: str, batch: int) -> Shape | None:
+    if batch == 1:
+        return shape
+    if not shape or shape[0] not in (1, None):
+        raise _Mismatch(
+            "input_batch",
+            f"this needs inputs whose first axis is 1, but {name!r} is "
+            f"{'of unknown shape' if shape is None else shape_text(shape)}. "
+            "Remove the key, or start input_shape with 1.",
+        )
+    return 1, *shape[1:]
+
+
+def _samples_are_normalized(config: Config) -> bool:
+    """The newer vendor toolchain, for the nash chips, takes normalized samples."""
+    if config.reads_images and not config.preprocess_parameters.transformers:
+        return False
+    is_nash = config.target_name == "bpu" and "nash" in (config.model_parameters.march or "")
+    stated = config.calibration_parameters.cal_data_normalized
+    return is_nash and not config.reads_images if stated is None else stated
+
+
+def layout_of(shape: Shape | None) -> Layout:
     channels_last = shape and len(shape) == 4 and shape[3] in (1, 3) and shape[1] not in (1, 3)
     return "NHWC" if channels_last else "NCHW"
 
@@ -118,6 +148,13 @@ def _check_layout(spec: InputSpec) -> None:
             f"{spec.train_type} has {channels} channel(s), but {spec.name!r} is "
             f"{shape_text(spec.shape)} in {spec.train_layout}. "
             "Correct this key or input_layout_train.",
+        )
+    sides = spec.shape[2:] if spec.train_layout == "NCHW" else spec.shape[1:3]
+    if spec.runtime_type == "nv12" and any(side and side % 2 for side in sides):
+        raise _Mismatch(
+            "input_type_rt",
+            f"nv12 needs an even height and width, but {spec.name!r} is {shape_text(spec.shape)}. "
+            "Use yuv444, or export the model at an even size.",
         )
 
 

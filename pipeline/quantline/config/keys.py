@@ -60,10 +60,12 @@ class Keys:
     def _add(self, entry: Entry, section: str | None) -> None:
         key = _canonical(entry.key)
         if key in foreign.NO_EFFECT:
-            self.without_effect.append(key)
+            self.without_effect += [key] * (not is_unset(entry.value))
         elif key in foreign.UNSUPPORTED:
             if not is_unset(entry.value) and str(entry.value).lower() != "false":
                 self._complain(entry, f"not supported. {foreign.UNSUPPORTED[key]}")
+            elif not is_unset(entry.value):
+                self.without_effect.append(key)
         elif key in _ALL_SECTIONS:
             self._complain(entry, "this is a section. Start it at the left margin.")
         elif key not in SECTION_OF:

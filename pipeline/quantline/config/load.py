@@ -7,7 +7,8 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from quantline.config.consistency import find_conflicts, find_idle_keys
+from quantline.config.consistency import find_conflicts
+from quantline.config.idle import find_idle_keys
 from quantline.config.keys import Keys
 from quantline.config.reader import Entries, Entry, read_file
 from quantline.config.schema import SECTION_OF, SECTIONS, Config
@@ -44,7 +45,7 @@ def _validate(keys: Keys, name: str, folder: Path) -> tuple[Config, list[str]]:
         # The keys that did parse can still be checked against each other.
         valid = {key: value for key, value in values.items() if key not in rejected}
         config = _build({"onnx_model": "unset", **valid}, folder)
-    config.remember_origins(name, keys.origins)
+    config.remember_origins(name, keys.origins, folder)
     problems += [
         config.about(conflict.key, conflict.message)
         for conflict in find_conflicts(config)

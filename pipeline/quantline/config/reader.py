@@ -52,7 +52,10 @@ def read_file(path: Path) -> Entries:
         ) from error
     if len(content) > MAX_BYTES:
         raise QuantlineError(f"{name} is over 1 MB, so it is no config. Give a YAML file.")
-    document = read_text(_decode(content, name), name)
+    text = _decode(content, name)
+    if path.suffix.lower() == ".json":  # JSON may be indented with tabs, and YAML may not
+        text = text.replace("\t", " ")
+    document = read_text(text, name)
     if not isinstance(document, Entries):
         raise QuantlineError(
             f"{name} holds no `key: value` lines. "

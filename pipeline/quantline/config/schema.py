@@ -1,7 +1,8 @@
 """The config's sections and keys. A tuple holds one item for each model input."""
 
+import re
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import (
     BaseModel,
@@ -14,6 +15,8 @@ from pydantic import (
 )
 
 from quantline.config.chain import Step, parse_chain
+from quantline.config.quant_config import read_quant_config
+from quantline.config.rules import as_mapping, parse_node_info, parse_optimization
 from quantline.config.values import (
     CHANNEL_VALUES,
     PATH,
@@ -21,43 +24,98 @@ from quantline.config.values import (
     SHAPES,
     choice,
     resolve_path,
+    split_names,
+    split_words,
 )
-from quantline.signature import InputType, Layout
+from quantline.signature import Layout, RuntimeType, TrainType
+from quantline.targets.schema import ActivationType, WeightType
 
 NormType = Literal["no_preprocess", "data_mean", "data_scale", "data_mean_and_scale"]
+ColourRange = Literal["regular", "bt601_video"]
 RawType = Literal["float32", "float64", "uint8", "int8", "int16", "int32", "int64"]
 CalibrationType = Literal[
-    "default", "mix", "max", "minmax", "percentile", "kl", "entropy", "mse", "average"
+    "default",
+    "mix",
+    "max",
+    "kl",
+    "skip",
+    "load",
+    "minmax",
+    "entropy",
+    "percentile",
+    "mse",
+    "average",
 ]
 ReadMode = Literal["skimage", "opencv"]
 EffortName = Literal["fast", "default", "max"]
 QuantType = Literal["static", "dynamic"]
 Granularity = Literal["channel", "tensor"]
+BoundaryType = Literal["float32", "int8", "uint8"]
+Removable = Literal["Quantize", "Dequantize", "Transpose", "Cast", "Reshape", "Softmax"]
+DebugMode = Literal["dump_calibration_data"]
+LogLevel = Literal["debug", "info", "warning", "error"]
 
 ConfigPath = Annotated[Path, PATH]
-InputTypes = Annotated[tuple[Annotated[InputType, choice(InputType)] | None, ...], PER_INPUT]
+TrainTypes = Annotated[tuple[Annotated[TrainType, choice(TrainType)] | None, ...], PER_INPUT]
+RuntimeTypes = Annotated[tuple[Annotated[RuntimeType, choice(RuntimeType)] | None, ...], PER_INPUT]
+Ranges = Annotated[tuple[Annotated[ColourRange, choice(ColourRange)] | None, ...], PER_INPUT]
 Layouts = Annotated[tuple[Annotated[Layout, choice(Layout)] | None, ...], PER_INPUT]
 NormTypes = Annotated[tuple[Annotated[NormType, choice(NormType)] | None, ...], PER_INPUT]
 RawTypes = Annotated[tuple[Annotated[RawType, choice(RawType)] | None, ...], PER_INPUT]
 ChannelValues = Annotated[tuple[tuple[float, ...] | None, ...], CHANNEL_VALUES]
-Names = Annotated[tuple[str, ...], PER_INPUT]
+Names = Annotated[tuple[str, ...], BeforeValidator(split_names)]
+_WORDS = BeforeValidator(split_words)
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+    """The docstring under a key is its description in editors."""
+
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
+    )
 
 
 class ModelParameters(Section):
     onnx_model: ConfigPath
+    """The float model."""
     target: str = "cpu"
+    """A built-in target, or the path of a target table."""
+    march: str | None = None
+    """A BPU: bernoulli2, bayes, bayes-e, or nash-b, -e, -h, -m, -p. Selects the target bpu."""
     working_dir: ConfigPath = Field(default=Path("model_output"), validate_default=True)
+    """Where the outputs go."""
     output_model_file_prefix: str = "model"
+    """The start of the outputs' names."""
+    output_nodes: Names = ()
+    """Cut the model at these nodes."""
+    layer_out_dump: bool = False
+    """Add each layer's result to the quantized model's outputs."""
+    remove_node_type: Annotated[tuple[Annotated[Removable, choice(Removable)], ...], _WORDS] = ()
+    """Remove nodes of these types where they touch an input or an output."""
+    remove_node_name: Names = ()
+    """Remove these nodes where they touch an input or an output."""
+    node_info: Annotated[dict[str, dict[str, str]], BeforeValidator(parse_node_info)] = {}
+    """For each node: ON (BPU, CPU), InputType, InputType0 …, OutputType; or name:int16;…"""
+    debug_mode: Annotated[tuple[Annotated[DebugMode, choice(DebugMode)], ...], _WORDS] = ()
+    """dump_calibration_data saves what the model is fed as .npy files."""
+    log_level: Annotated[LogLevel, choice(LogLevel)] = "info"
+    """How much the log file holds."""
 
     @field_validator("target")
     @classmethod
     def _name_or_path(cls, target: str, info: ValidationInfo) -> str:
         is_file = target.lower().endswith((".yaml", ".yml"))
         return str(resolve_path(target, info)) if is_file else target.strip().lower()
+
+    @field_validator("march")
+    @classmethod
+    def _known_chip(cls, march: str) -> str:
+        if not re.fullmatch(r"bernoulli2|bayes(-e)?|nash-[behmp]([-_]\w+)*", march.strip().lower()):
+            raise ValueError(
+                f"{march!r} is not supported. Use bernoulli2, bayes, bayes-e, or one of nash-b, "
+                "nash-e, nash-h, nash-m and nash-p."
+            )
+        return march.strip().lower()
 
     @field_validator("output_model_file_prefix")
     @classmethod
@@ -66,18 +124,41 @@ class ModelParameters(Section):
             raise ValueError(f"{prefix!r} is not a plain name. Put the folder in working_dir.")
         return prefix
 
+    @field_validator("log_level", mode="before")
+    @classmethod
+    def _numbered_level(cls, level: object) -> object:
+        return {"0": "info", "1": "debug"}.get(str(level), level)
+
 
 class InputParameters(Section):
     input_name: Names = ()
-    input_shape: Annotated[tuple[tuple[int, ...] | None, ...], SHAPES] = ()
-    input_type_train: InputTypes = ()
-    input_type_rt: InputTypes = ()
+    """The inputs, in the order that the other keys' values follow."""
+    input_shape: Annotated[tuple[tuple[int | None, ...] | None, ...], SHAPES] = ()
+    """Fixes dynamic axes, as in 1x3x224x224. Each sample holds this whole shape."""
+    input_type_train: TrainTypes = ()
+    """What the model was trained on. A featuremap is fed as it is."""
+    input_type_rt: RuntimeTypes = ()
+    """What the written model takes."""
     input_layout_train: Layouts = ()
+    """The layout of the model's input and of the samples."""
     input_layout_rt: Layouts = ()
+    """The layout that the written model takes."""
+    input_space_and_range: Ranges = ()
+    """The range of yuv444 and nv12 at run time: 0-255, or 16-235."""
     norm_type: NormTypes = ()
+    """Which of mean_value and scale_value apply."""
     mean_value: ChannelValues = ()
+    """Subtracted inside the model: one number for each channel, or one for all."""
     scale_value: ChannelValues = ()
+    """Multiplies, after the mean is subtracted."""
     std_value: ChannelValues = ()
+    """Divides, in place of scale_value."""
+    input_batch: int = Field(default=1, ge=1)
+    """The batch of the written model. Each sample still holds a batch of 1."""
+
+    @property
+    def per_input(self) -> dict[str, tuple[Any, ...]]:
+        return {key: values for key, values in self if isinstance(values, tuple)}
 
     @field_validator("scale_value", "std_value")
     @classmethod
@@ -86,30 +167,83 @@ class InputParameters(Section):
             raise ValueError("0 would erase a channel. Give the factor used in training.")
         return values
 
+    @field_validator("input_batch", mode="before")
+    @classmethod
+    def _one_for_all(cls, value: object) -> object:
+        batches = set(map(str, split_names(value)))
+        if len(batches) != 1:
+            raise ValueError("all inputs share one batch. Give one number.")
+        return batches.pop()
+
 
 class PreprocessParameters(Section):
     src_dir: ConfigPath | None = None
+    """A folder of images, from which samples are written to cal_data_dir."""
     read_mode: Annotated[ReadMode, choice(ReadMode)] = "skimage"
+    """skimage: RGB floats in 0-1. opencv: BGR uint8."""
     transformers: Annotated[tuple[Step, ...], BeforeValidator(parse_chain)] = ()
+    """The steps from an image to a sample."""
     max_samples: int = Field(default=100, ge=1)
+    """The most images to read, spread evenly over the folder."""
 
 
 class CalibrationParameters(Section):
     cal_data_dir: Annotated[tuple[ConfigPath, ...], PER_INPUT] = ()
+    """A folder or zip of samples for each input, or one that holds all inputs."""
     preprocess_on: bool = False
+    """true: cal_data_dir holds images, not tensors."""
     cal_data_type: RawTypes = ()
+    """The element type of raw files."""
+    cal_data_normalized: bool | None = None
+    """Whether the samples already have mean and scale applied."""
     calibration_type: Annotated[CalibrationType, choice(CalibrationType)] = "default"
+    """How ranges are found. skip uses random data; load keeps a trained model's scales."""
     max_percentile: float | None = Field(default=None, ge=0.5, le=1)
+    """The share of values that a range holds, with max or percentile."""
+    per_channel: bool = False
+    """Equalize the channels of activations, whatever the search would choose."""
+    run_on_cpu: Names = ()
+    """Nodes to keep in float."""
+    run_on_bpu: Names = ()
+    """Nodes to quantize."""
+    optimization: Annotated[tuple[str, ...], BeforeValidator(parse_optimization)] = ()
+    """Switches such as set_all_nodes_int16, set_model_output_int8 or asymmetric."""
+    quant_config: Path | dict[str, object] | None = None
+    """A map or a JSON file: model_config, op_config, subgraph_config, node_config."""
+
+    @field_validator("quant_config", mode="before")
+    @classmethod
+    def _map_or_path(cls, value: object, info: ValidationInfo) -> object:
+        if isinstance(value, str | Path) and not str(value).lstrip().startswith("{"):
+            return resolve_path(value, info)
+        mapping = as_mapping(value, "{op_config: {Conv: {qtype: int16}}}, or as a JSON file's path")
+        read_quant_config(mapping)
+        return mapping
 
 
 class QuantizationParameters(Section):
     effort: Annotated[EffortName, choice(EffortName)] = "default"
+    """How much the search tries."""
     quant_type: Annotated[QuantType, choice(QuantType)] | None = None
+    """Whether MatMul and Gemm find their ranges at run time. Unset: the search decides."""
     plan: ConfigPath | None = None
+    """A saved _plan.json to replay in place of a search."""
+    activation_dtype: Annotated[ActivationType, choice(ActivationType)] | None = None
+    """The type of activations, among those that the target accepts."""
+    weight_dtype: Annotated[WeightType, choice(WeightType)] = "int8"
+    """The type of weights. int4 concerns MatMul and Gemm."""
     weight_granularity: Annotated[Granularity, choice(Granularity)] | None = None
+    """One weight scale for each channel, or for each tensor."""
+    input_dtype: Annotated[BoundaryType, choice(BoundaryType)] = "float32"
+    """The type in which the written model takes its float inputs."""
+    output_dtype: Annotated[BoundaryType, choice(BoundaryType)] = "float32"
+    """The type in which the written model gives its float outputs."""
     exclude: Names = ()
+    """Node names, globs or operator types to leave in float."""
     min_cosine: float | None = Field(default=None, ge=-1, le=1)
+    """The least cosine of any slice of an output. Exit 3 below it."""
     min_sqnr_db: float | None = None
+    """The least SQNR of any slice of an output. Exit 3 below it."""
 
 
 class Config(Section):
@@ -121,23 +255,46 @@ class Config(Section):
 
     _name: str = PrivateAttr("options")
     _origins: dict[str, str] = PrivateAttr(default_factory=dict)
+    _folder: Path = PrivateAttr(default_factory=Path.cwd)
 
-    def remember_origins(self, name: str, origins: dict[str, str]) -> None:
-        self._name, self._origins = name, origins
+    def remember_origins(self, name: str, origins: dict[str, str], folder: Path) -> None:
+        self._name, self._origins, self._folder = name, origins, folder
+
+    @property
+    def folder(self) -> Path:
+        return self._folder
 
     def is_set(self, key: str) -> bool:
         return key in self._origins
 
+    def but(self, **keys: object) -> "Config":
+        """A copy with other values, already parsed, for these keys."""
+        sections = {
+            name: section.model_copy(
+                update={k: v for k, v in keys.items() if SECTION_OF[k] == name}
+            )
+            for name, section in self
+        }
+        return self.model_copy(update=sections)
+
     def reading_images_directly(self) -> "Config":
         """A copy that takes the same samples from src_dir without writing them."""
-        images = self.preprocess_parameters
-        direct = {"cal_data_dir": (images.src_dir,), "preprocess_on": True}
-        return self.model_copy(
-            update={
-                "preprocess_parameters": images.model_copy(update={"src_dir": None}),
-                "calibration_parameters": self.calibration_parameters.model_copy(update=direct),
-            }
-        )
+        folders = (self.preprocess_parameters.src_dir,)
+        return self.but(src_dir=None, cal_data_dir=folders, preprocess_on=True)
+
+    @property
+    def reads_images(self) -> bool:
+        return bool(self.preprocess_parameters.src_dir or self.calibration_parameters.preprocess_on)
+
+    @property
+    def uses_random_data(self) -> bool:
+        calibration = self.calibration_parameters
+        return calibration.calibration_type == "skip" or not calibration.cal_data_dir
+
+    @property
+    def target_name(self) -> str:
+        settings = self.model_parameters
+        return "bpu" if settings.march and not self.is_set("target") else settings.target
 
     def about(self, key: str, message: str) -> str:
         """The message, behind the file and line where `key` was set."""

@@ -3,7 +3,7 @@
 import math
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any, get_args
 
@@ -35,7 +35,11 @@ def _is_number(value: object) -> bool:
 
 def _split_groups(value: object) -> list[Any]:
     """As `split_items`, but a flat list of numbers belongs to one input."""
-    if isinstance(value, list | tuple) and all(map(_is_number, value)):
+    if (
+        isinstance(value, list | tuple)
+        and all(v in (None, "?") or _is_number(v) for v in value)
+        and any(value)
+    ):
         return [value]
     return split_items(value)
 
@@ -46,11 +50,26 @@ def _tokens(value: object, separators: str) -> list[str]:
     return re.split(rf"\s*[{separators}]\s*|\s+", str(value).strip("()[] ").rstrip(", "))
 
 
-def parse_shape(value: object) -> tuple[int, ...]:
-    sizes = _tokens(value, "xX×*,")
-    if not all(size.isdecimal() and int(size) > 0 for size in sizes):
-        raise ValueError(f"{value!r} is not a shape. Write positive sizes, as in 1x3x224x224.")
-    return tuple(map(int, sizes))
+def parse_shape(value: object) -> tuple[int | None, ...]:
+    """`?` leaves an axis as the model has it."""
+    sizes = [None if size in ("?", "None") else size for size in _tokens(value, "xX×*,")]
+    if not all(size is None or (size.isdecimal() and int(size) > 0) for size in sizes):
+        raise ValueError(
+            f"{value!r} is not a shape. Write positive sizes, as in 1x3x224x224, "
+            "and ? for an axis that stays dynamic."
+        )
+    return tuple(None if size is None else int(size) for size in sizes)
+
+
+def split_names(value: object) -> list[Any]:
+    """As `split_items`, for a key that is not one item for each input."""
+    return [item for item in split_items(value) if item is not None]
+
+
+def split_words(value: object) -> list[str]:
+    """As `split_names`, where commas separate too."""
+    words = (word.strip() for item in split_names(value) for word in str(item).split(","))
+    return list(filter(None, words))
 
 
 def parse_numbers(value: object) -> tuple[float, ...]:
@@ -69,20 +88,19 @@ def _for_each_input(parse: Callable[[object], object]) -> BeforeValidator:
     )
 
 
+def member_of(value: object, allowed: Collection[str]) -> str:
+    """The member that the value spells, in any letter case."""
+    for member in allowed:
+        if str(value).strip().lower() == member.lower():
+            return member
+    raise ValueError(
+        f"{value!r} is not supported.{did_you_mean(str(value), allowed)} "
+        f"Use one of: {', '.join(allowed)}."
+    )
+
+
 def choice(literal: object) -> BeforeValidator:
-    """Accept the members of a Literal in any letter case."""
-    allowed = get_args(literal)
-
-    def parse(value: object) -> object:
-        for member in allowed:
-            if str(value).strip().lower() == member.lower():
-                return member
-        raise ValueError(
-            f"{value!r} is not supported.{did_you_mean(str(value), allowed)} "
-            f"Use one of: {', '.join(allowed)}."
-        )
-
-    return BeforeValidator(parse)
+    return BeforeValidator(lambda value: member_of(value, get_args(literal)))
 
 
 def resolve_path(value: object, info: ValidationInfo) -> Path:

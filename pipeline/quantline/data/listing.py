@@ -48,11 +48,32 @@ def list_tensors(folder: Path) -> Listing:
         )
     if not tensors:
         raise QuantlineError(
-            f"{shown(folder)} holds no samples. Put 20 to 100 raw or .npy files there, "
+            f"{shown(folder)} holds no samples. Put 20 to 100 raw, .npy or .npz files there, "
             "one sample a file."
         )
     notes = _skipped(folder, len(images), "that are images among tensors")
     return Listing(tensors, notes + _skipped(folder, strays, "that are not samples"))
+
+
+def holds_images(folder: Path) -> bool:
+    images, others, _ = _scan(folder)
+    return len(images) > len(others)
+
+
+def input_folders(folder: Path, names: Sequence[str]) -> list[Path]:
+    """Where one folder keeps each input: in subfolders named after them, or else in itself."""
+    inner = [path for path in folder.glob("*") if not path.name.startswith((".", "__"))]
+    for parent in (folder, *(inner if len(inner) == 1 else ())):  # a zip often has one top folder
+        found = [parent / name.strip("/") for name in names]
+        if all(path.is_dir() for path in found):
+            return found
+    if len(names) > 1 and not all(p.suffix.lower() == ".npz" for p in list_tensors(folder).files):
+        raise QuantlineError(
+            f"one folder is given for the model's {len(names)} inputs: {'; '.join(names)}. Give "
+            'one for each (as `a; b` in a config, or -c "input;DIR" for each); or one with a '
+            "subfolder named after each input; or one of .npz files."
+        )
+    return [folder] * len(names)
 
 
 def pair_up(listings: Sequence[Sequence[Path]]) -> list[tuple[Path, ...]]:

@@ -1,15 +1,19 @@
 """Samples that are read on demand, and their split into roles."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, TypeVar
 
+import numpy as np
+
+from quantline.files import digest
 from quantline.signature import Array, Feed, InputSpec
 
 # Below this, holding samples back would cost the ranges more than it tells the report.
 MIN_FOR_HOLD_OUT = 30
 _MAX_HELD = 32
+_Item = TypeVar("_Item")
 
 
 class Reader(Protocol):
@@ -21,24 +25,40 @@ class Reader(Protocol):
     def read(self, paths: Sequence[Path]) -> Array: ...
 
 
+Sources = Sequence[tuple[Reader, Sequence[Path]]]
+
+
 @dataclass(frozen=True)
 class Sample:
-    """Holds paths only, so memory does not grow with the number of samples."""
+    """Holds paths only, so memory does not grow with the number of samples.
 
-    sources: Sequence[tuple[Reader, Sequence[Path]]]
+    It has several parts only under `input_batch`; they are joined along the first axis.
+    """
+
+    parts: Sequence[Sources]
     digest: str
 
     @property
     def path(self) -> Path:
-        return self.sources[0][1][0]
+        return self.parts[0][0][1][0]
 
     def feed(self) -> Feed:
         """The inputs of the written models."""
-        return {r.spec.name: r.spec.for_runtime(r.read(paths)) for r, paths in self.sources}
+        return joined(
+            [{r.spec.name: r.spec.for_runtime(r.read(p)) for r, p in part} for part in self.parts]
+        )
 
-    def original_feed(self) -> Feed:
-        """The inputs of the user's own model."""
-        return {r.spec.name: r.spec.for_original(r.read(paths)) for r, paths in self.sources}
+    def original_feeds(self) -> list[Feed]:
+        """The inputs of the user's own model, for each part."""
+        return [
+            {r.spec.name: r.spec.for_original(r.read(p)) for r, p in part} for part in self.parts
+        ]
+
+
+def joined(parts: Sequence[Feed]) -> Feed:
+    if len(parts) == 1:
+        return parts[0]
+    return {name: np.concatenate([np.atleast_1d(p[name]) for p in parts]) for name in parts[0]}
 
 
 @dataclass(frozen=True)
@@ -63,3 +83,24 @@ def split_samples(by_digest: Mapping[str, Sample]) -> Split:
     held = min(len(samples) // 6, _MAX_HELD)
     report, choose, fit = samples[:held], samples[held : 2 * held], samples[2 * held :]
     return Split(fit, choose, report, held_out=True, total=len(samples))
+
+
+def in_batches(split: Split, size: int) -> Split:
+    """Each role's samples in groups of `size`."""
+
+    def grouped(samples: Sequence[Sample]) -> list[Sample]:
+        return [
+            Sample([part for s in group for part in s.parts], digest([s.digest for s in group]))
+            for group in batches(samples, size)
+        ]
+
+    fit, choose, report = map(grouped, (split.fit, split.choose, split.report))
+    return replace(split, fit=fit, choose=choose, report=report)
+
+
+def batches(items: Sequence[_Item], size: int) -> list[tuple[_Item, ...]]:
+    """The last batch is filled up from the first items."""
+    return [
+        tuple(items[(start + offset) % len(items)] for offset in range(size))
+        for start in range(0, len(items), size)
+    ]

@@ -1,6 +1,8 @@
-"""Reading one input's samples from raw and .npy files."""
+"""Reading one input's samples from raw, .npy and .npz files."""
 
 import math
+import zipfile
+import zlib
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,7 +14,7 @@ from quantline.errors import QuantlineError
 from quantline.files import shown
 from quantline.signature import Array, InputSpec, fits, shape_text
 
-_NPY_MAGIC = b"\x93NUMPY"
+_NPY_MAGIC, _NPZ_MAGIC = b"\x93NUMPY", b"PK\x03\x04"
 # In order of preference among types of one size.
 _FLOAT_INPUT_TYPES = ("float32", "uint8", "int16", "float64")
 _INTEGER_INPUT_TYPES = ("int32", "uint8", "int16", "int64")
@@ -21,11 +23,17 @@ _INTEGER_INPUT_TYPES = ("int32", "uint8", "int16", "int64")
 class TensorReader:
     """All raw files of a folder share one element type: the given one, or the one that fits."""
 
-    def __init__(self, spec: InputSpec, files: Sequence[Path], raw_type: str | None) -> None:
-        self.spec = spec
+    def __init__(
+        self,
+        spec: InputSpec,
+        files: Sequence[Path],
+        raw_type: str | None,
+        is_only_input: bool = True,
+    ) -> None:
+        self.spec, self._is_only_input = spec, is_only_input
         self.notes: list[str] = []
         self._raw_type = np.dtype(raw_type or spec.dtype)
-        raw = [path for path in files if not _is_npy(path)]
+        raw = [path for path in files if _form(path) == "raw"]
         if raw and not raw_type:
             ((size, _),) = Counter(path.stat().st_size for path in raw).most_common(1)
             self._raw_type = self._type_that_fits(size, raw[0]) or self._raw_type
@@ -37,7 +45,7 @@ class TensorReader:
 
     def read(self, paths: Sequence[Path]) -> Array:
         (path,) = paths
-        return self._read_npy(path) if _is_npy(path) else self._read_raw(path)
+        return self._read_raw(path) if _form(path) == "raw" else self._read_numpy(path)
 
     def _raw_shape(self, path: Path) -> tuple[int, ...]:
         shape = self.spec.shape
@@ -62,7 +70,7 @@ class TensorReader:
             remedy = (
                 f"; it fits {fitting}. Write all samples in one type, and name it in cal_data_type."
                 if fitting
-                else ". Write it again at that size, or correct input_shape."
+                else f". {self._size_hint(size, shape)}Write it again, or correct input_shape."
             )
             raise QuantlineError(
                 f"{shown(path)} holds {size:,} bytes; {shape_text(shape)} as {self._raw_type} "
@@ -70,14 +78,38 @@ class TensorReader:
             )
         return np.fromfile(path, self._raw_type).reshape(shape)
 
-    def _read_npy(self, path: Path) -> Array:
+    def _size_hint(self, size: int, shape: tuple[int, ...]) -> str:
+        count = math.prod(shape)
+        if self.spec.runtime_type == "nv12" and 2 * size == count:
+            return f"That fits NV12, but samples are {self.spec.train_type}, as in training. "
+        if len(shape) > 1 and shape[0] > 1 and size in (count // shape[0], 4 * count // shape[0]):
+            return f"It holds one item, but each file must hold the whole batch of {shape[0]}. "
+        return ""
+
+    def _from_archive(self, path: Path) -> Array:
+        with np.load(path, allow_pickle=False) as archive:
+            name, keys = self.spec.name, archive.files
+            if name not in keys and not (self._is_only_input and len(keys) == 1):
+                raise QuantlineError(
+                    f"{shown(path)} has no array {name!r}, only: {', '.join(keys) or 'none'}. "
+                    "Save each array under its input's name."
+                )
+            array = archive[name if name in keys else keys[0]]
+        if not isinstance(array, np.ndarray):
+            raise ValueError("it holds a file that is no array")
+        return array
+
+    def _read_numpy(self, path: Path) -> Array:
         try:
-            with path.open("rb") as stream:
-                array = np.lib.format.read_array(stream, allow_pickle=False)
-        except (ValueError, EOFError, MemoryError) as error:
+            if _form(path) == "npz":
+                array = self._from_archive(path)
+            else:
+                with path.open("rb") as stream:
+                    array = np.lib.format.read_array(stream, allow_pickle=False)
+        except (ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
             raise QuantlineError(
-                f"{shown(path)} is not a readable .npy array ({error}). "
-                "Save one numeric array with numpy.save; pickled objects are refused."
+                f"{shown(path)} is not a readable .{_form(path)} array ({error}). "
+                "Save numeric arrays with numpy.save or numpy.savez; pickled objects are refused."
             ) from error
         shape = self.spec.shape
         if shape is None or fits(array.shape, shape):
@@ -90,11 +122,15 @@ class TensorReader:
         )
 
 
-def _is_npy(path: Path) -> bool:
+def _form(path: Path) -> str:
+    """By content first: `numpy.save` into an open `.bin` file is common."""
     try:
         with path.open("rb") as stream:
-            return stream.read(len(_NPY_MAGIC)) == _NPY_MAGIC or path.suffix.lower() == ".npy"
+            start = stream.read(len(_NPY_MAGIC))
     except OSError as error:
         raise QuantlineError(
             f"Cannot read {shown(path)}: {error.strerror}. Repair the file or remove it."
         ) from error
+    if start.startswith(_NPZ_MAGIC) and (path.suffix.lower() == ".npz" or zipfile.is_zipfile(path)):
+        return "npz"
+    return "npy" if start == _NPY_MAGIC or path.suffix.lower() in (".npy", ".npz") else "raw"

@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from quantline.errors import QuantlineError
 from quantline.files import shown
-from quantline.graph.editing import name_of
+from quantline.graph.editing import attribute, is_op, name_of
 from quantline.signature import InputSpec
 
 _QUANTIZED_OPS = ("QLinear", "QuantizeLinear", "DequantizeLinear", "DynamicQuantize", "QGemm")
@@ -28,19 +28,47 @@ def declared_inputs(model: ir.Model, path: Path) -> list[InputSpec]:
             shape = tuple(
                 size if isinstance(size, int) and size > 0 else None for size in value.shape
             )
-        specs.append(InputSpec(name_of(value), value.type.dtype.numpy(), shape))
+        dtype = value.type.dtype.numpy()
+        specs.append(InputSpec(name_of(value), dtype, shape, table_rows=_table_rows(value)))
     if not specs:
         raise QuantlineError(f"{shown(path)} has no inputs. Export it with its inputs.")
     return specs
 
 
-def require_float32(model: ir.Model, path: Path) -> None:
+def symbolic_axes(model: ir.Model) -> dict[str, list[str | None]]:
+    """For each input, the names of its dynamic axes."""
+    return {
+        name_of(value): [
+            None if isinstance(size, int) else size.value for size in value.shape or ()
+        ]
+        for value in model.graph.inputs
+    }
+
+
+def _table_rows(value: ir.Value) -> int | None:
+    counts = []
+    for node, position in value.uses():
+        if is_op(node, "Gather") and position == 1 and (table := node.inputs[0]) and table.shape:
+            counts.append(table.shape[attribute(node, "axis", 0)])
+        elif position == 0 and is_op(node, "Cast", "Identity", "Reshape", "Squeeze", "Unsqueeze"):
+            counts.append(_table_rows(node.outputs[0]) or 0)
+    return min((count for count in counts if isinstance(count, int) and count), default=None)
+
+
+def quantized_node(model: ir.Model) -> ir.Node | None:
     for node in model.graph.all_nodes():
         if node.op_type.startswith(_QUANTIZED_OPS) or node.op_type.endswith(("Integer", "NBits")):
-            raise QuantlineError(
-                f"{shown(path)} is already quantized: it has a {node.op_type} node. "
-                "Give the float model that it was made from."
-            )
+            return node
+    return None
+
+
+def require_float32(model: ir.Model, path: Path) -> None:
+    if node := quantized_node(model):
+        raise QuantlineError(
+            f"{shown(path)} is already quantized: it has a {node.op_type} node. Give the float "
+            "model that it was made from; or, if it was trained with Q/DQ pairs, keep their "
+            "scales with calibration_type: load."
+        )
     weights = {value.dtype for value in model.graph.initializers.values() if _is_weight(value)}
     if weights and ir.DataType.FLOAT not in weights:
         kinds = ", ".join(sorted(str(dtype).lower() for dtype in weights))

@@ -1,8 +1,11 @@
 """The clean-up passes, in order."""
 
+from collections.abc import Iterable
+
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
+from quantline.graph.outputs import expose
 from quantline.graph.passes.affine import fold_affine
 from quantline.graph.passes.constants import fold_constants
 from quantline.graph.passes.fusions import with_fusions
@@ -10,9 +13,13 @@ from quantline.graph.passes.padding import fold_padding
 from quantline.graph.standardize import infer_shapes
 
 
-def simplified(model: ir.Model, max_opset: int) -> ir.Model:
-    """A cleaned-up copy. A fused node keeps the name of its main part."""
-    model = model.clone()
+def simplified(model: ir.Model, max_opset: int, keep: Iterable[str] = ()) -> ir.Model:
+    """A cleaned-up copy. A fused node keeps the name of its main part.
+
+    The tensors in `keep` hold the same values under the same names afterwards.
+    """
+    model, output_count = model.clone(), len(model.graph.outputs)
+    expose(model, keep)
     fold_constants(model)
     infer_shapes(model)
     model = with_fusions(model, max_opset)
@@ -20,6 +27,7 @@ def simplified(model: ir.Model, max_opset: int) -> ir.Model:
     fold_padding(model)
     passes.RemoveUnusedNodesPass()(model)
     fold_affine(model)
+    del model.graph.outputs[output_count:]
     model.graph.sort()
     passes.RemoveUnusedNodesPass()(model)
     return model

@@ -9,7 +9,7 @@ import numpy as np
 
 from quantline.calibrate.patches import Moments
 from quantline.graph.layers import Layer
-from quantline.quantize.weights import LIMIT, RoundedWeight
+from quantline.quantize.weights import LIMIT, RoundedWeight, WeightFormat, spread_scale
 from quantline.signature import Array
 
 _DAMPING = 0.05  # of the diagonal, since H comes from a sample
@@ -18,7 +18,7 @@ _CHUNK = 64  # columns that take earlier errors in through one matrix product
 
 
 def round_compensated(
-    layer: Layer, scale: Array, moments: Moments, input_factors: Array, limit_pairs: bool
+    layer: Layer, scale: Array, moments: Moments, input_factors: Array, form: WeightFormat
 ) -> RoundedWeight:
     """`input_factors` are what each input channel was divided by after `moments` were taken."""
     groups = layer.groups
@@ -26,25 +26,29 @@ def round_compensated(
     mean = moments.total / moments.count
     # Where the bias takes the mean error, only the variation around the mean matters.
     centre = mean if layer.bias_slot else np.zeros_like(mean)
-    steps = (layer.rows() / scale.reshape(-1, 1)).reshape(groups, -1, mean.shape[1])
-    integers = np.empty(steps.shape, np.int8)
+    exact = layer.rows().reshape(groups, -1, mean.shape[1])
+    step = np.broadcast_to(spread_scale(scale, mean.shape[1]), (layer.channels, mean.shape[1]))
+    step = step.reshape(exact.shape)
+    integers = np.empty(exact.shape, form.dtype)
     for block in moments.blocks:
         part, factor = centre[:, block.columns], divisor[:, block.columns]
         hessian = block.moment / moments.count - part[:, :, None] * part[:, None]
         hessian /= factor[:, :, None] * factor[:, None]
-        integers[:, :, block.columns] = _round_block(steps[:, :, block.columns], hessian)
+        integers[:, :, block.columns] = _round_block(
+            exact[:, :, block.columns], step[:, :, block.columns], hessian, form.limit
+        )
     rows = integers.reshape(layer.channels, -1)
-    if limit_pairs:
+    if form.limit_pairs:
         _pull_pairs_in(rows)
     if layer.bias_slot is None:
         return RoundedWeight(rows, scale, None)
-    shift = ((steps - integers) @ (mean / divisor)[:, :, None]).ravel() * scale
+    shift = ((exact - integers * step) @ (mean / divisor)[:, :, None]).ravel()
     return RoundedWeight(rows, scale, shift if layer.bias is None else layer.bias + shift)
 
 
-def _round_block(steps: Array, hessian: Array) -> Array:
-    """steps: [groups, rows, columns] in units of the scale. hessian: [groups, columns, columns]."""
-    size = steps.shape[2]
+def _round_block(weights: Array, steps: Array, hessian: Array, limit: int) -> Array:
+    """weights and their steps: [groups, rows, columns]. hessian: [groups, columns, columns]."""
+    size = weights.shape[2]
     diagonal = np.maximum(np.einsum("gii->gi", hessian), 0)
     # An input that was quiet on the samples may not stay so; it must not soak up all the error.
     typical = np.median(diagonal, axis=1) + 0.01 * diagonal.mean(axis=1)
@@ -55,21 +59,23 @@ def _round_block(steps: Array, hessian: Array) -> Array:
     try:
         lower = np.linalg.cholesky(hessian.take(rising, axis=1).take(rising, axis=2))
     except np.linalg.LinAlgError:
-        return np.rint(steps)
+        lower = np.array(np.nan)
     if not np.isfinite(lower).all():
-        return np.rint(steps)
+        return np.asarray(np.clip(np.rint(weights / steps), -limit, limit))
     lower /= np.einsum("gii->gi", lower)[:, None].copy()
     feedback = np.ascontiguousarray(lower[:, ::-1, ::-1].transpose(0, 2, 1))  # Uᵀ
 
-    exact = steps.transpose(0, 2, 1).take(order, axis=1)
+    exact, step = (array.transpose(0, 2, 1).take(order, axis=1) for array in (weights, steps))
     errors = np.empty_like(exact)
     for start in range(0, size, _CHUNK):
         chunk = slice(start, min(start + _CHUNK, size))
         aims = exact[:, chunk] + feedback[:, chunk, :start] @ errors[:, :start]
         for j in range(chunk.start, chunk.stop):
             aim = aims[:, j - start] + (feedback[:, j, None, start:j] @ errors[:, start:j])[:, 0]
-            errors[:, j] = exact[:, j] - np.minimum(np.maximum(np.rint(aim), -LIMIT), LIMIT)
-    return np.asarray(np.rint(exact - errors).take(np.argsort(order), axis=1).transpose(0, 2, 1))
+            integer = np.minimum(np.maximum(np.rint(aim / step[:, j]), -limit), limit)
+            errors[:, j] = exact[:, j] - integer * step[:, j]
+    integers = np.rint((exact - errors) / step)
+    return np.asarray(integers.take(np.argsort(order), axis=1).transpose(0, 2, 1))
 
 
 def _pull_pairs_in(rows: Array) -> None:

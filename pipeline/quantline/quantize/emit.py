@@ -9,12 +9,15 @@ import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
 from quantline.graph.editing import Builder, constant, is_op, name_of, sole_consumer, take_over
+from quantline.graph.halves import compute_in_float16
 from quantline.graph.layers import Layer, find_layers
 from quantline.graph.saturation import clamp_bounds
+from quantline.quantize.bias import for_kernel
 from quantline.quantize.emit_weights import WeightWriter
-from quantline.quantize.grid import clamps_like, quantize
-from quantline.quantize.plan import Plan
+from quantline.quantize.grid import clamps_like, quantize, real_range
+from quantline.quantize.plan import STATIC_PRECISIONS, Plan
 from quantline.quantize.weights import RoundedWeight
+from quantline.targets.schema import Target
 
 
 @dataclass(frozen=True)
@@ -24,13 +27,15 @@ class Emitted:
     integer_weights: dict[str, str]  # a layer's name → that of its int8 weight
 
 
-def emit(model: ir.Model, plan: Plan, weights: Mapping[str, RoundedWeight]) -> Emitted:
-    return _Emitter(model.clone(), plan).run(weights)
+def emit(
+    model: ir.Model, plan: Plan, weights: Mapping[str, RoundedWeight], target: Target
+) -> Emitted:
+    return _Emitter(model.clone(), plan, target).run(weights)
 
 
 class _Emitter:
-    def __init__(self, model: ir.Model, plan: Plan) -> None:
-        self.model, self.plan = model, plan
+    def __init__(self, model: ir.Model, plan: Plan, target: Target) -> None:
+        self.model, self.plan, self.target = model, plan, target
         self.builder = Builder(model)
         self.integer: dict[str, ir.Value] = {}
         self.dequantized: dict[ir.Value, str] = {}
@@ -41,36 +46,53 @@ class _Emitter:
         writer = WeightWriter(self.builder)
         integer_weights = {}
         for name, weight in weights.items():
-            if plan.nodes[name].precision == "int8":
+            if plan.nodes[name].precision in STATIC_PRECISIONS:
                 scale = plan.tensors[name_of(layers[name].input)].scale
-                integer_weights[name] = writer.for_integer_kernel(layers[name], weight, scale)
-                if not plan.nodes[name].integer_output:
+                operands = for_kernel(weight, scale, self.target)
+                integer_weights[name] = writer.for_integer_kernel(layers[name], *operands)
+                if self.target.runs_in_onnxruntime and not plan.nodes[name].integer_output:
                     self._keep_fusable(layers[name])
         for node in list(graph):
             if node.name in plan.nodes and plan.nodes[name_of(node)].integer_output:
                 self._drop_if_redundant(node)
         values = [*graph.inputs, *graph.initializers.values()]
         for value in [*values, *(output for node in graph for output in node.outputs)]:
-            if value.name in plan.tensors:
+            if value.name in plan.tensors and not self._is_inside_kernel(value):
                 self._add_pair(value)
         for name, layer in layers.items():
             if plan.nodes[name].precision == "dynamic":
                 integer_weights[name] = writer.for_dynamic_kernel(
                     layer, weights[name], name in plan.choices.per_row
                 )
-            elif plan.nodes[name].precision != "int8":
+            elif plan.nodes[name].precision not in (*STATIC_PRECISIONS, "float16"):
                 self._keep_float(layer)
             if plan.nodes[name].precision == "int8_weights":
                 writer.for_float_kernel(layer, weights[name])
+            elif plan.nodes[name].precision == "int4_weights":
+                writer.for_block_kernel(layer, weights[name])
+        halves = {name for name, node in plan.nodes.items() if node.precision == "float16"}
+        compute_in_float16([node for node in graph if node.name in halves], self.builder)
         graph.sort()
         passes.RemoveUnusedNodesPass()(self.model)
         integer_tensors = {name: name_of(value) for name, value in self.integer.items()}
         return Emitted(self.model, integer_tensors, integer_weights)
 
+    def _is_inside_kernel(self, value: ir.Value) -> bool:
+        """Before a fused activation, only onnxruntime needs a pair to find its kernel."""
+        reader = self.plan.nodes.get(name_of(sole_consumer(value)))
+        is_fused = reader is not None and reader.fused_into is not None and bool(reader.inputs)
+        return is_fused and not self.target.runs_in_onnxruntime
+
     def _drop_if_redundant(self, node: ir.Node) -> None:
         """Remove a fused Relu or Clip where quantizing clamps in the same way."""
         bounds, source = clamp_bounds(node), node.inputs[0]
-        if bounds and source and clamps_like(self.plan.tensors[name_of(node.outputs[0])], *bounds):
+        is_fused = self.plan.nodes[name_of(node)].fused_into
+        if (
+            is_fused
+            and bounds
+            and source
+            and clamps_like(self.plan.tensors[name_of(node.outputs[0])], *bounds)
+        ):
             take_over(node.outputs[0], source)
             self.model.graph.remove(node, safe=True)
 
@@ -92,7 +114,8 @@ class _Emitter:
 
         # An integer kernel has no float result. Otherwise only integer readers take the detour.
         producer = self.plan.nodes.get(name_of(value.producer()))
-        if producer and producer.integer_output and (quantizer := integer.producer()):
+        for_all = (producer and producer.integer_output) or name in self.plan.choices.rounded
+        if for_all and (quantizer := integer.producer()):
             if value.is_graph_output():
                 take_over(value, real)
             else:
@@ -128,11 +151,17 @@ class _Emitter:
 
     def _keep_float(self, layer: Layer) -> None:
         """onnxruntime quantizes by itself a float layer that reads a per-tensor DequantizeLinear
-        and feeds a QuantizeLinear. The same scale, repeated for each channel, prevents that."""
+        and feeds a QuantizeLinear. The same scale, repeated for each channel, prevents that. So
+        does a Clip that cuts nothing, which costs time but which other runtimes accept."""
         name = self.dequantized.get(layer.input)
         if name is None or not is_op(layer.node, "Conv", "ConvTranspose", "Gemm"):
             return
         tensor, builder, channels = self.plan.tensors[name], self.builder, layer.input_channels
+        if not self.target.runs_in_onnxruntime:
+            ends = (np.array(2 * end, np.float32) for end in real_range(tensor))
+            operands = [layer.input, *(builder.constant(f"{name}_bound", end) for end in ends)]
+            layer.node.replace_input_with(0, builder.op("Clip", operands, f"{name}_float"))
+            return
         scale = builder.constant(f"{name}_scales", np.full(channels, tensor.scale, np.float32))
         zero = builder.constant(f"{name}_zeros", np.full(channels, tensor.zero_point, tensor.dtype))
         axis = 0 if layer.node.attributes.get_int("transA", 0) else 1

@@ -1,4 +1,4 @@
-"""Writing 8-bit weights into a graph, in the forms that onnxruntime runs fastest."""
+"""Writing integer weights into a graph, in the forms that onnxruntime runs fastest."""
 
 import hashlib
 
@@ -7,8 +7,9 @@ import onnx_ir as ir
 
 from quantline.graph.editing import Builder, name_of, take_over
 from quantline.graph.layers import Layer
+from quantline.quantize.bias import IntegerBias
 from quantline.quantize.grid import MIN_SCALE
-from quantline.quantize.weights import RoundedWeight, with_room_for_bias
+from quantline.quantize.weights import BLOCK, RoundedWeight
 from quantline.signature import Array
 
 
@@ -18,20 +19,34 @@ class WeightWriter:
         self._stored: dict[object, ir.Value] = {}
         self._dynamic: dict[tuple[ir.Value, bool], list[ir.Value]] = {}
 
-    def for_integer_kernel(self, layer: Layer, weight: RoundedWeight, input_scale: float) -> str:
-        """Puts the weight and the bias behind DequantizeLinear; returns the int8 weight's name."""
-        weight = with_room_for_bias(weight, input_scale)
+    def for_integer_kernel(
+        self, layer: Layer, weight: RoundedWeight, bias: IntegerBias | None
+    ) -> str:
+        """Puts the weight, and the bias if it is given, behind DequantizeLinear.
+
+        Returns the name of the stored weight.
+        """
         stored = self._store(layer.name, layer.from_rows(weight.rows))
-        real = self._dequantize(stored, weight.scale, layer.axis, zero_type=np.int8)
-        layer.node.replace_input_with(layer.weight_index, real)
-        if weight.bias is not None:
-            scale = np.float32(input_scale) * weight.scale
-            if scale.ndim:  # the groups of a ConvTranspose share their weight scales
-                scale = np.tile(scale, layer.channels // scale.size)
-            bias = np.rint(weight.bias.astype(np.float64) / scale).astype(np.int32)
-            value = self.builder.constant(f"{layer.name}_bias_quantized", bias)
-            layer.set_bias(self._dequantize(value, np.asarray(scale), 0, zero_type=np.int32))
+        layer.node.replace_input_with(
+            layer.weight_index, self._dequantize(stored, weight.scale, layer.axis)
+        )
+        if bias is not None:
+            value = self.builder.constant(f"{layer.name}_bias_quantized", bias.values)
+            layer.set_bias(self._dequantize(value, bias.scale, 0))
+        else:
+            self._set_float_bias(layer, weight)
         return name_of(stored)
+
+    def for_block_kernel(self, layer: Layer, weight: RoundedWeight) -> None:
+        """4-bit blocks along the summed axis, which onnxruntime fuses into MatMulNBits."""
+        stored = self._store(layer.name, weight.rows.T.astype(ir.DataType.INT4.numpy()))
+        scale = self.builder.constant(f"{layer.name}_weight_scale", weight.scale.T)
+        real = self.builder.op(
+            "DequantizeLinear", [stored, scale], f"{layer.name}_weight", axis=0, block_size=BLOCK
+        )
+        layer.node.replace_input_with(layer.weight_index, real)
+        layer.node.attributes.pop("transB", None)
+        self._set_float_bias(layer, weight)
 
     def for_float_kernel(self, layer: Layer, weight: RoundedWeight) -> None:
         """Cast and Mul fold when the model loads; a DequantizeLinear would run every time."""
@@ -49,8 +64,7 @@ class WeightWriter:
             return
         real = self._times(stored, factor, f"{layer.name}_weight")
         node.replace_input_with(layer.weight_index, real)
-        if weight.bias is not None:
-            layer.set_bias(builder.constant(f"{layer.name}_bias", weight.bias.astype(np.float32)))
+        self._set_float_bias(layer, weight)
 
     def for_dynamic_kernel(self, layer: Layer, weight: RoundedWeight, per_row: bool) -> str:
         """Spells the layer out as onnxruntime fuses it; returns the int8 weight's name."""
@@ -102,8 +116,13 @@ class WeightWriter:
         node.replace_input_with(0, table)
         cast = self.builder.node("Cast", [None], f"{layer.name}_float", to=ir.DataType.FLOAT)
         take_over(rows, self.builder.op("Mul", [cast.outputs[0], factor], f"{layer.name}_rows"))
-        rows.type = ir.TensorType(ir.DataType.INT8)
+        rows.type = table.type
         cast.replace_input_with(0, rows)
+
+    def _set_float_bias(self, layer: Layer, weight: RoundedWeight) -> None:
+        if weight.bias is not None:
+            bias = weight.bias.astype(np.float32)
+            layer.set_bias(self.builder.constant(f"{layer.name}_bias", bias))
 
     def _times(self, stored: ir.Value, factor: ir.Value, name: str) -> ir.Value:
         real = self.builder.op("Cast", [stored], f"{name}_float", to=ir.DataType.FLOAT)
@@ -112,19 +131,24 @@ class WeightWriter:
     def _store(self, name: str, weight: Array) -> ir.Value:
         """Layers that share a weight, and round it alike, share its 8-bit form."""
         array = np.ascontiguousarray(weight)
-        key = (array.shape, hashlib.sha1(array.data, usedforsecurity=False).digest())
+        key = (
+            array.shape,
+            array.dtype,
+            hashlib.sha1(array.view(np.uint8).data, usedforsecurity=False).digest(),
+        )
         if key not in self._stored:
             self._stored[key] = self.builder.constant(f"{name}_weight_quantized", array)
         return self._stored[key]
 
-    def _dequantize(
-        self, stored: ir.Value, scale: Array, axis: int, zero_type: type[np.integer]
-    ) -> ir.Value:
+    def _dequantize(self, stored: ir.Value, scale: Array, axis: int) -> ir.Value:
+        assert stored.dtype is not None
         name = name_of(stored).removesuffix("_quantized")
         inputs = [
             stored,
             self.builder.constant(f"{name}_scale", scale),
-            self.builder.constant(f"{name}_zero_point", np.zeros(scale.shape, zero_type)),
+            self.builder.constant(
+                f"{name}_zero_point", np.zeros(scale.shape, stored.dtype.numpy())
+            ),
         ]
         attributes = {"axis": axis} if scale.ndim else {}
         return self.builder.op("DequantizeLinear", inputs, f"{name}_dequantized", **attributes)

@@ -1,5 +1,7 @@
 """From a real range to a scale and zero point, and the rounding that ONNX defines."""
 
+import math
+
 import numpy as np
 
 from quantline.quantize.plan import TensorPlan
@@ -21,11 +23,39 @@ def tensor_plan(low: float, high: float, activations: Activations) -> TensorPlan
     if activations.symmetric:
         high = max(-low, high)
         low = -high
-    span = (high - low) or 1.0  # any scale holds a tensor that is always 0
+    span = max((high - low) or 1.0, activations.min_range)  # any scale holds a tensor of zeros
     scale = float(np.float32(max(span / step_count(activations), MIN_SCALE)))
+    if activations.power_of_two:  # the margin keeps a power of two from being rounded up
+        scale = 2.0 ** math.ceil(math.log2(scale) - 1e-6)
     middle = (limits.min + limits.max + 1) // 2
     zero_point = middle if activations.symmetric else limits.min + round(-low / scale)
     return TensorPlan(dtype=activations.dtype, scale=scale, zero_point=zero_point)
+
+
+def real_range(tensor: TensorPlan) -> tuple[float, float]:
+    limits = np.iinfo(tensor.dtype)
+    low, high = ((end - tensor.zero_point) * tensor.scale for end in (limits.min, limits.max))
+    return low, high
+
+
+def retyped(tensor: TensorPlan, activations: Activations) -> TensorPlan:
+    """The same real values in the type of `activations`; else a new grid over the same range."""
+    own, other = np.iinfo(tensor.dtype), np.iinfo(activations.dtype)
+    zero_point = tensor.zero_point - own.min + other.min
+    moved = TensorPlan(dtype=activations.dtype, scale=tensor.scale, zero_point=zero_point)
+    centred = zero_point == (other.min + other.max + 1) // 2
+    allowed = (centred or not activations.symmetric) and (
+        is_power_of_two(tensor.scale) or not activations.power_of_two
+    )
+    return (
+        moved
+        if own.bits == other.bits and allowed
+        else tensor_plan(*real_range(tensor), activations)
+    )
+
+
+def is_power_of_two(scale: float) -> bool:
+    return math.frexp(scale)[0] == 0.5
 
 
 def quantize(values: Array, tensor: TensorPlan) -> Array:

@@ -14,10 +14,11 @@ import onnx_ir as ir
 from quantline.graph.editing import attribute, constant, is_op, name_of, sole_consumer
 from quantline.graph.layers import Layer, find_layers
 from quantline.graph.saturation import clamp_bounds
-from quantline.quantize.plan import Choices, NodeChoice, NodePlan, Precision
-from quantline.targets.schema import OperatorRule, Target
+from quantline.quantize.plan import FLOAT_PRECISIONS, Choices, NodeChoice, NodePlan, Precision
+from quantline.targets.schema import LayerRule, OperatorRule, Target
 
 _MAX_FACTOR_SPREAD = 4  # beyond it, one scale would round a Mul's small factors coarsely
+_BOTH = OperatorRule(inputs="all")
 
 
 @dataclass
@@ -25,6 +26,14 @@ class Placement:
     nodes: dict[str, NodePlan] = field(default_factory=dict)
     # Each quantized tensor, and the tensor whose scale it takes, if it has none of its own.
     tensors: dict[ir.Value, ir.Value | None] = field(default_factory=dict)
+    ties: list[list[ir.Value]] = field(default_factory=list)  # each shares one scale
+    fixed: dict[ir.Value, OperatorRule] = field(default_factory=dict)
+
+    def root(self, value: ir.Value) -> ir.Value:
+        """The tensor whose range gives this one its scale."""
+        while (owner := self.tensors.get(value)) is not None:
+            value = owner
+        return value
 
 
 def place(model: ir.Model, target: Target, choices: Choices) -> Placement:
@@ -34,13 +43,19 @@ def place(model: ir.Model, target: Target, choices: Choices) -> Placement:
 class _Placer:
     def __init__(self, model: ir.Model, target: Target, choices: Choices) -> None:
         self.graph, self.target, self.chosen = model.graph, target, choices.nodes
-        self.dynamic, self.per_row = choices.dynamic, set(choices.per_row)
+        self.choices, self.per_row, self.forced = choices, set(choices.per_row), set(choices.forced)
         self.layers = find_layers(model)
         self.result = Placement()
         self.wanted: set[ir.Value] = set()  # lead to an integer layer
         self.produced: set[ir.Value] = set()  # come out of an integer node
 
     def run(self) -> Placement:
+        results = (output for node in self.graph for output in node.outputs)
+        for value in [*self.graph.inputs, *results]:
+            if value.name in self.choices.rounded:
+                self.result.tensors[value] = None
+                self.wanted.add(value)
+                self.produced.add(value)
         for node in reversed(self.graph):
             self._mark_wanted(node)
         for node in self.graph:
@@ -56,7 +71,7 @@ class _Placer:
             if self._layer_choice(layer).precision == "int8":
                 self.wanted.add(layer.input)
                 self.result.tensors[layer.input] = None
-        elif self.wanted.intersection(node.outputs):
+        elif self.wanted.intersection(node.outputs) or node.name in self.forced:
             if rule := self._rule(node):
                 self.wanted.update(_data_inputs(node, rule))
             elif self._is_fusable(node) and (source := node.inputs[0]):
@@ -66,7 +81,7 @@ class _Placer:
         op_type = layer.node.op_type
         rule = self.target.layers.get(op_type)
         chosen = self.chosen.get(layer.name)
-        if chosen and chosen.precision == "float32":
+        if chosen and chosen.precision in FLOAT_PRECISIONS:
             return chosen
         if rule is None:
             return NodeChoice(precision="float32", reason=self._unsupported(layer.node))
@@ -78,13 +93,16 @@ class _Placer:
         if not layer.regular or constant(layer.input) is not None:
             reason = "the integer kernel does not take operands of this form"
             return NodeChoice(precision="int8_weights", reason=reason)
+        if self.choices.weight_bits.get(layer.name) == 4:
+            return NodeChoice(precision="int4_weights", reason="weight_dtype is int4")
         if chosen:
             return chosen
         if layer.name in self.per_row:
             return NodeChoice(
                 precision="dynamic", reason="finds each input row's range at run time"
             )
-        if self.dynamic and rule.dynamic and not layer.is_convolution:
+        has_widths = layer.name in self.choices.widths or layer.name in self.choices.weight_bits
+        if self.choices.dynamic and rule.dynamic and not (layer.is_convolution or has_widths):
             return NodeChoice(precision="dynamic", reason="finds its input's range at run time")
         return NodeChoice(precision="int8", reason="has an integer kernel")
 
@@ -94,7 +112,8 @@ class _Placer:
             self._set(layer.node, choice.precision, choice.reason)
             return
         rule = self.target.layers[layer.node.op_type]
-        last, rounds = layer.bias_slot[0] if layer.bias_slot else layer.node, not rule.float_output
+        last = layer.bias_slot[0] if layer.bias_slot else layer.node
+        rounds = self._rounds_result(layer, last, rule)
         self._set(layer.node, "int8", choice.reason, inputs=(0,), integer_output=rounds)
         if last is not layer.node:
             reason = f"adds the int32 bias of {layer.name}"
@@ -102,43 +121,100 @@ class _Placer:
         if rounds:
             self._requantize(last)
 
+    def _rounds_result(self, layer: Layer, last: ir.Node, rule: LayerRule) -> bool:
+        asked = (self.choices.widths.get(name_of(node)) for node in (layer.node, last))
+        if any(widths and widths.output for widths in asked):
+            return True
+        if rule.float_output == "unless_needed":
+            return layer.output in self.wanted
+        follower = sole_consumer(layer.output)
+        fused = follower.outputs if follower and self._is_fusable(follower) else ()
+        is_rounded = any(value.name in self.choices.rounded for value in (layer.output, *fused))
+        return is_rounded or not rule.float_output
+
     def _place_operator(self, node: ir.Node) -> None:
-        rule = self._rule(node)
-        if rule is None:
-            chosen = self.chosen.get(name_of(node))
-            self._set(node, "float32", chosen.reason if chosen else self._unsupported(node))
-        elif obstacle := self._obstacle(node, rule):
+        rule, chosen = self._rule(node), self.chosen.get(name_of(node))
+        if chosen:
+            self._set(node, chosen.precision, chosen.reason)
+        elif (skip := self._skip_position(node)) is not None:
+            self._set(node, "int8", "reads its skip branch as integers", inputs=(skip,))
+            self.result.tensors.setdefault(_data_inputs(node, _BOTH)[skip], None)
+        elif rule is None:
+            self._set(node, "float32", self._unsupported(node))
+        elif obstacle := self._impossible(node, rule) or self._pointless(node, rule):
             self._set(node, "float32", obstacle)
         else:
-            inputs = _data_inputs(node, rule)
-            reason, positions = "lies between integer layers", tuple(range(len(inputs)))
-            self._set(node, "int8", reason, inputs=positions, integer_output=True)
-            for value in inputs:
-                self.result.tensors.setdefault(value, None)
-            if rule.keeps_scale:
-                self.produced.update(node.outputs)
-                self.result.tensors.update(dict.fromkeys(node.outputs, inputs[0]))
-            else:
-                self._requantize(node)
+            self._place_in_integers(node, rule)
 
-    def _obstacle(self, node: ir.Node, rule: OperatorRule) -> str | None:
+    def _place_in_integers(self, node: ir.Node, rule: OperatorRule) -> None:
         inputs = _data_inputs(node, rule)
-        if is_op(node, "MatMul") and any(constant(value) is not None for value in inputs):
-            return "its weight is not a float32 matrix"
-        if not self.produced.intersection(inputs):
-            return "its input is not quantized"
-        if not self.wanted.intersection(node.outputs):
-            return "no integer layer needs its result, so rounding it would gain nothing"
+        reason = "the config asks for it" if node.name in self.forced else "its inputs are integers"
+        self._set(node, "int8", reason, inputs=tuple(range(len(inputs))), integer_output=True)
         for value in inputs:
+            self.result.tensors.setdefault(value, None)
+        if rule.keeps_scale:
+            self.produced.update(node.outputs)
+            self.result.tensors.update(dict.fromkeys(node.outputs, inputs[0]))
+        elif rule.fixed or rule.shares_scale:
+            self.produced.add(node.outputs[0])
+            self.result.tensors[node.outputs[0]] = None
+            if rule.fixed:
+                self.result.fixed[node.outputs[0]] = rule
+            else:
+                self.result.ties.append([*inputs, node.outputs[0]])
+        else:
+            self._requantize(node)
+
+    def _impossible(self, node: ir.Node, rule: OperatorRule) -> str | None:
+        inputs = _data_inputs(node, rule)
+        arrays = [array for array in map(constant, inputs) if array is not None]
+        if is_op(node, "MatMul") and arrays:
+            return "its weight is not a float32 matrix"
+        floats = (ir.DataType.FLOAT,) if node.name in self.forced else (ir.DataType.FLOAT, None)
+        if any(value.dtype not in floats for value in inputs):
+            return "it does not work on floats"
+        if not all(array.size and np.isfinite(array).all() for array in arrays):
+            return "its constant is not finite"
+        has_fixed = any(self.result.root(value) in self.result.fixed for value in inputs)
+        if rule.shares_scale and (has_fixed or arrays):
+            return "its inputs would have to share a scale, and one of them has its own"
+        return None
+
+    def _pointless(self, node: ir.Node, rule: OperatorRule) -> str | None:
+        if node.name in self.forced:
+            return None
+        inputs, on_chip = _data_inputs(node, rule), self.target.float_is_costly
+        is_wanted = bool(self.wanted.intersection(node.outputs))
+        opens = on_chip and rule.keeps_scale and is_wanted and inputs[0].is_graph_input()
+        if not (self.produced.intersection(inputs) or opens):
+            return "its input is not quantized"
+        # One input cannot join unlike ranges, so an accelerator may as well finish such a tail.
+        if not (is_wanted or (on_chip and len(inputs) == 1)):
+            return "no integer layer needs its result, so rounding it would gain nothing"
+        for value in () if opens else inputs:
             if value not in self.result.tensors and not _quantizes_well(node, value):
                 return f"its input {value.name} is not quantized"
+        return None
+
+    def _skip_position(self, node: ir.Node) -> int | None:
+        """Of a residual Add that the runtime fuses into the convolution on its other branch."""
+        if not (self.target.quantizes_skips and is_op(node, "Add")):
+            return None
+        inputs = _data_inputs(node, _BOTH)
+        for position, value in enumerate(inputs):
+            layer = self.layers.get(name_of(value.producer()))
+            if layer and layer.is_convolution and sole_consumer(value) is node:
+                skip, in_integers = inputs[1 - position], self._layer_choice(layer).precision
+                usable = in_integers == "int8" and constant(skip) is None and skip is not value
+                return 1 - position if usable else None
         return None
 
     def _requantize(self, node: ir.Node) -> None:
         """Quantize the node's result, after the activation if one can be fused."""
         output = node.outputs[0]
         follower = sole_consumer(output)
-        if follower is not None and self._is_fusable(follower):
+        is_seen = output.name in self.choices.rounded
+        if follower is not None and self._is_fusable(follower) and not is_seen:
             details = {"inputs": (0,), "integer_output": True, "fused_into": node.name}
             self._set(follower, "int8", f"fused into {node.name}", **details)
             self.result.tensors[output] = follower.outputs[0]
@@ -154,6 +230,8 @@ class _Placer:
         rule = self.target.operators.get(node.op_type) if node.domain == "" else None
         if rule is None or node.name in self.chosen:
             return None
+        if rule.on_request and node.name not in self.forced:
+            return None
         if node.op_type == "MaxPool" and len(node.outputs) > 1:  # indices are no activations
             return None
         matches = all(attribute(node, key, value) == value for key, value in rule.only_if.items())
@@ -164,6 +242,8 @@ class _Placer:
             return "it follows no integer kernel that it could be fused into"
         if node.op_type in self.target.layers and node.op_type not in self.target.operators:
             return "its weight is not a float32 constant"
+        if (rule := self.target.operators.get(node.op_type)) and rule.on_request:
+            return f"{self.target.name} quantizes {node.op_type} only if run_on_bpu names it"
         form = " of this form" if node.op_type in self.target.operators else ""
         return f"{self.target.name} has no integer kernel for {node.op_type}{form}"
 
@@ -181,7 +261,7 @@ def _data_inputs(node: ir.Node, rule: OperatorRule) -> list[ir.Value]:
 def _quantizes_well(node: ir.Node, value: ir.Value) -> bool:
     """Whether the value is a constant that an integer Add or Mul can take without harm."""
     array = constant(value)
-    if array is None or not array.size or not np.isfinite(array).all():
+    if array is None:
         return False
     if node.op_type == "Mul":
         return bool(np.abs(array).max() <= _MAX_FACTOR_SPREAD * np.abs(array).min())

@@ -9,10 +9,15 @@ from quantline.targets.schema import ActivationType
 
 FORMAT_VERSION = 1
 
-# int8 reads quantized inputs. dynamic quantizes its input by that input's own range.
-# int8_weights stores 8-bit weights and computes in float.
-Precision = Literal["int8", "dynamic", "int8_weights", "float32"]
-INTEGER_PRECISIONS = ("int8", "dynamic")
+# int8 and int16 read quantized inputs of that width. dynamic quantizes its input by that input's
+# own range. int8_weights and int4_weights store such weights and compute in float.
+Precision = Literal[
+    "int8", "int16", "dynamic", "int8_weights", "int4_weights", "float16", "float32"
+]
+STATIC_PRECISIONS = ("int8", "int16")
+INTEGER_PRECISIONS = (*STATIC_PRECISIONS, "dynamic")
+FLOAT_PRECISIONS = ("float16", "float32")
+Bits = Literal[8, 16]
 
 
 class Record(BaseModel):
@@ -22,6 +27,23 @@ class Record(BaseModel):
 class NodeChoice(Record):
     precision: Precision
     reason: str
+
+
+class TensorPlan(Record):
+    """real = (integer − zero_point) · scale"""
+
+    dtype: ActivationType
+    scale: float
+    zero_point: int
+    source: Literal["measured", "derived", "constant", "fixed", "loaded"] = "measured"
+    derived_from: str | None = None
+
+
+class Widths(Record):
+    """What is asked of one node: the bits of its inputs, by position, and of its result."""
+
+    inputs: dict[int, Bits] = {}
+    output: Bits | None = None
 
 
 class Choices(Record):
@@ -38,6 +60,13 @@ class Choices(Record):
     dynamic: bool = False
     per_row: list[str] = []  # dynamic layers that find a range for each row, such as each token
     equalized: dict[str, list[float]] = {}  # a layer's input → what its channels are divided by
+    forced: list[str] = []  # nodes that the user wants in integers
+    widths: dict[str, Widths] = {}  # by node
+    widened: list[str] = []  # tensors that the search gave 16 bits
+    weight_bits: dict[str, Literal[4, 16]] = {}  # by layer; 8 for the others
+    rounded: dict[str, Bits] = {}  # tensors that are integers for every reader, such as outputs
+    loaded_tensors: dict[str, TensorPlan] = {}  # the scales that a model was trained with
+    loaded_weights: dict[str, list[float]] = {}
 
     def but(self, **changes: object) -> "Choices":
         return self.model_copy(update=changes)
@@ -60,16 +89,6 @@ class NodePlan(Record):
     inputs: tuple[int, ...] = ()  # positions that are read as integers
     integer_output: bool = False
     fused_into: str | None = None
-
-
-class TensorPlan(Record):
-    """real = (integer − zero_point) · scale"""
-
-    dtype: ActivationType
-    scale: float
-    zero_point: int
-    source: Literal["measured", "derived", "constant"] = "measured"
-    derived_from: str | None = None
 
 
 class Plan(Record):

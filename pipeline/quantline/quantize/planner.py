@@ -4,26 +4,35 @@ import numpy as np
 import onnx_ir as ir
 
 from quantline.calibrate.methods import choose_range
-from quantline.calibrate.methods.base import RangeOptions
-from quantline.calibrate.statistics import Statistics
+from quantline.calibrate.methods.base import Range, RangeOptions
+from quantline.calibrate.methods.mse import squared_error
+from quantline.calibrate.statistics import Statistics, TensorStatistics
 from quantline.graph.editing import constant, name_of
 from quantline.graph.layers import find_layers
 from quantline.graph.saturation import OPEN, clamp_bounds, visible_range
-from quantline.quantize.grid import step_count, tensor_plan
-from quantline.quantize.placement import place
-from quantline.quantize.plan import Choices, Plan, TensorPlan
-from quantline.targets.schema import Target
+from quantline.quantize.grid import retyped, step_count, tensor_plan
+from quantline.quantize.groups import Group, group_bits, scale_groups
+from quantline.quantize.placement import Placement, place
+from quantline.quantize.plan import Choices, NodePlan, Plan, TensorPlan
+from quantline.targets.schema import Activations, Target, bits_of
 
 
 def tensors_to_observe(model: ir.Model, target: Target, choices: Choices) -> dict[str, list[int]]:
     """The tensors whose statistics a plan may need, with their channel axes beside layers."""
-    placements = (place(model, target, Choices()), place(model, target, choices))
+    widest = Choices(forced=choices.forced, widths=choices.widths, rounded=choices.rounded)
+    placements = (place(model, target, widest), place(model, target, choices))
     axes: dict[str, list[int]] = {
         name_of(value): []
         for placement in placements
         for value, owner in placement.tensors.items()
         if owner is None and constant(value) is None
     }
+    # These stay integers even if the search turns the nodes that they take their scale from.
+    axes |= {name: [] for name in choices.rounded}
+    for node in model.graph:
+        for position in placements[1].nodes[name_of(node)].inputs * (node.name in choices.forced):
+            if constant(node.inputs[position]) is None:
+                axes.setdefault(name_of(node.inputs[position]), [])
     for layer in find_layers(model).values():
         if layer.regular and constant(layer.input) is None:
             measured = [layer.output] if layer.output.name in axes else []
@@ -32,12 +41,14 @@ def tensors_to_observe(model: ir.Model, target: Target, choices: Choices) -> dic
     return axes
 
 
-def measured_tensor(
-    value: ir.Value, statistics: Statistics, target: Target, choices: Choices
-) -> TensorPlan:
-    activations, name = target.activations, name_of(value)
-    options = RangeOptions(step_count(activations), activations.symmetric, choices.percentile)
+def measured_range(
+    value: ir.Value, statistics: Statistics, activations: Activations, choices: Choices
+) -> Range:
+    name, steps = name_of(value), step_count(activations)
+    options = RangeOptions(steps, activations.symmetric, choices.percentile)
     method = choices.tensor_methods.get(name, choices.range_method)
+    if bits_of(activations.dtype) > 8:  # steps are cheap, and this leaves room for new data
+        method = "mse"
     low, high = choose_range(method, statistics[name], options)
     # Stay within a fused activation's bounds, and within what the readers can tell apart.
     producer = value.producer()
@@ -46,22 +57,68 @@ def measured_tensor(
         visible_range(value),
     ):
         low, high = max(low, float(np.min(floor))), min(high, float(np.max(ceiling)))
-    return tensor_plan(low, high, activations)
+    if activations.power_of_two and method != "minmax" and statistics[name].samples:
+        return _better_power_of_two(tensor_plan(low, high, activations), statistics[name], steps)
+    return low, high
+
+
+def _better_power_of_two(grid: TensorPlan, observed: TensorStatistics, steps: int) -> Range:
+    """The power that holds the range may waste nearly a bit; the next one down clips."""
+    high = grid.scale * steps / np.array([2.0, 4.0])
+    best = float(high[np.argmin(squared_error(observed, -high, high, steps))])
+    return -best, best
 
 
 def make_plan(model: ir.Model, statistics: Statistics, target: Target, choices: Choices) -> Plan:
     placement = place(model, target, choices)
+    groups = scale_groups(placement)
+    widths = group_bits(groups, placement, choices, bits_of(target.activations.dtype))
     tensors: dict[str, TensorPlan] = {}
-    for value, owner in placement.tensors.items():
-        if (array := constant(value)) is not None:
-            exact = tensor_plan(float(array.min()), float(array.max()), target.activations)
-            tensors[name_of(value)] = exact.model_copy(update={"source": "constant"})
-        elif owner is None:
-            tensors[name_of(value)] = measured_tensor(value, statistics, target, choices)
-    for value, owner in placement.tensors.items():
-        if owner is not None:
-            while (further := placement.tensors[owner]) is not None:
-                owner = further
-            link = {"source": "derived", "derived_from": name_of(owner)}
-            tensors[name_of(value)] = tensors[name_of(owner)].model_copy(update=link)
-    return Plan(target=target.name, choices=choices, nodes=placement.nodes, tensors=tensors)
+    for group, bits in zip(groups, widths, strict=True):
+        activations = target.activations.with_bits(bits) or target.activations
+        grid = _group_grid(group, placement, statistics, activations, choices)
+        for value in group:
+            root = placement.root(value)
+            link = {} if root is value else {"source": "derived", "derived_from": name_of(root)}
+            tensors[name_of(value)] = grid.model_copy(update=link)
+    nodes = _with_widths(model, placement.nodes, tensors)
+    return Plan(target=target.name, choices=choices, nodes=nodes, tensors=tensors)
+
+
+def _group_grid(
+    group: Group,
+    placement: Placement,
+    statistics: Statistics,
+    activations: Activations,
+    choices: Choices,
+) -> TensorPlan:
+    if (array := constant(group[0])) is not None:
+        exact = tensor_plan(float(array.min()), float(array.max()), activations)
+        return exact.model_copy(update={"source": "constant"})
+    roots = [value for value in group if placement.tensors[value] is None]
+    for rule in filter(None, map(placement.fixed.get, roots)):
+        if fixed := rule.fixed.get(activations.dtype):
+            return TensorPlan(dtype=activations.dtype, source="fixed", **fixed.model_dump())
+    for value in [*roots, *group]:
+        if loaded := choices.loaded_tensors.get(name_of(value)):
+            return retyped(loaded, activations).model_copy(update={"source": "loaded"})
+    lows, highs = zip(
+        *(measured_range(value, statistics, activations, choices) for value in roots), strict=True
+    )
+    return tensor_plan(min(lows), max(highs), activations)
+
+
+def _with_widths(
+    model: ir.Model, nodes: dict[str, NodePlan], tensors: dict[str, TensorPlan]
+) -> dict[str, NodePlan]:
+    """A node is int16 if it reads such a tensor; what is fused into it follows."""
+    nodes = dict(nodes)
+    for node in model.graph:
+        planned = nodes[name_of(node)]
+        read = (tensors[name_of(node.inputs[index])] for index in planned.inputs)
+        is_wide = any(bits_of(tensor.dtype) > 8 for tensor in read)
+        if planned.fused_into:
+            is_wide = nodes[planned.fused_into].precision == "int16"
+        if is_wide:
+            nodes[name_of(node)] = planned.model_copy(update={"precision": "int16"})
+    return nodes

@@ -1,6 +1,6 @@
 """Finding the nodes that a user means by a name, a glob or an operator type."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 
 import onnx_ir as ir
@@ -14,9 +14,28 @@ def matches(pattern: str, names: Iterable[str]) -> bool:
 
 
 def select_nodes(model: ir.Model, pattern: str, absorbed: Mapping[str, Sequence[str]]) -> list[str]:
-    """A fused node also answers to the names of the nodes that it absorbed."""
+    """A fused node also answers to the names of the nodes that it absorbed. Failing all that, a
+    node answers to the name of its result."""
     return [
         name_of(node)
         for node in model.graph
         if matches(pattern, (name_of(node), node.op_type, *absorbed.get(name_of(node), ())))
-    ]
+    ] or [name_of(node) for node in model.graph if pattern in map(name_of, node.outputs)]
+
+
+def nodes_between(model: ir.Model, starts: Collection[str], ends: Collection[str]) -> list[str]:
+    """Those on a path from a start to an end, both included."""
+    after, before = set(starts), leading_to(model, ends)
+    for node in model.graph:
+        if any(value and name_of(value.producer()) in after for value in node.inputs):
+            after.add(name_of(node))
+    return [name for name in map(name_of, model.graph) if name in after and name in before]
+
+
+def leading_to(model: ir.Model, names: Collection[str]) -> set[str]:
+    """The named nodes, and all that they depend on."""
+    found = set(names)
+    for node in reversed(model.graph):
+        if node.name in found:
+            found.update(name_of(value.producer()) for value in node.inputs if value is not None)
+    return found

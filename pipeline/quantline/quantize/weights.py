@@ -1,5 +1,6 @@
-"""Rounding a layer's weights to int8 and its bias to int32."""
+"""Rounding a layer's weights to integers."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -9,37 +10,83 @@ from quantline.quantize.grid import MIN_SCALE
 from quantline.signature import Array
 
 LIMIT = 127
-_BIAS_LIMIT = 2**30  # leaves half of int32 for the sum of products
+BLOCK = 32  # neighbouring 4-bit weights of a row that share a scale
 
 
 @dataclass(frozen=True)
 class RoundedWeight:
-    rows: Array  # int8, as `Layer.rows`
-    scale: Array  # one for each row, or one for all
+    rows: Array  # integers, as `Layer.rows`
+    scale: Array  # one for all, one for each row, or [rows, blocks]
     bias: Array | None
 
     def real_rows(self) -> Array:
-        return np.asarray(self.rows * self.scale.reshape(-1, 1))
+        return np.asarray(self.rows * spread_scale(self.scale, self.rows.shape[1]), np.float32)
 
 
-def row_scales(rows: Array, per_channel: bool, limit_pairs: bool) -> Array:
-    """The finest scales that clip nothing.
+@dataclass(frozen=True)
+class WeightFormat:
+    bits: int = 8
+    per_channel: bool = True
+    limit_pairs: bool = False
+    power_of_two: bool = False
 
-    Without VNNI, x86 adds neighbouring uint8 × int8 products in 16 bits. That is exact while the
-    two weights sum to at most 128 in size, since 255 · 128 < 2¹⁵. Large weights are seldom
-    neighbours, so `limit_pairs` costs far less than the usual cut to 7 bits.
-    """
-    peak = np.maximum(rows.max(axis=1), -rows.min(axis=1))
-    if limit_pairs and rows.shape[1] > 1:
-        peak = np.maximum(peak, np.abs(rows[:, :-1:2] + rows[:, 1::2]).max(axis=1))
-    # An all-zero row takes the largest scale, which leaves its bias the most room.
-    peak = np.where(peak > 0, peak, peak.max() or 1) if per_channel else peak.max() or 1
-    return np.asarray(np.maximum(peak / LIMIT, MIN_SCALE), np.float32)
+    @property
+    def limit(self) -> int:
+        return (1 << self.bits - 1) - 1
+
+    @property
+    def dtype(self) -> type[np.signedinteger]:
+        return np.int16 if self.bits > 8 else np.int8
+
+    def scales(self, rows: Array) -> Array:
+        """The finest scales that clip nothing, but for blocks and powers of two.
+
+        Without VNNI, x86 adds neighbouring uint8 × int8 products in 16 bits. That is exact while
+        the two weights sum to at most 128 in size, since 255 · 128 < 2¹⁵. Large weights are seldom
+        neighbours, so `limit_pairs` costs far less than the usual cut to 7 bits.
+        """
+        if self.bits == 4:
+            return self._block_scales(rows)
+        peak = np.maximum(rows.max(axis=1), -rows.min(axis=1))
+        if self.limit_pairs and rows.shape[1] > 1:
+            peak = np.maximum(peak, np.abs(rows[:, :-1:2] + rows[:, 1::2]).max(axis=1))
+        # An all-zero row takes the largest scale, which leaves its bias the most room.
+        peak = np.where(peak > 0, peak, peak.max() or 1) if self.per_channel else peak.max() or 1
+        scale = np.asarray(np.maximum(peak / self.limit, MIN_SCALE), np.float32)
+        if not self.power_of_two:
+            return scale
+        scale = np.asarray(2 ** np.ceil(np.log2(scale)), np.float32)
+        if self.limit_pairs:
+            return scale
+        values = rows if self.per_channel else rows.ravel()
+        return self._least_error(values, scale, (1, 1 / 2, 1 / 4))
+
+    def _block_scales(self, rows: Array) -> Array:
+        blocks = np.pad(rows, ((0, 0), (0, -rows.shape[1] % BLOCK))).reshape(len(rows), -1, BLOCK)
+        scale = np.maximum(np.abs(blocks).max(axis=2) / self.limit, MIN_SCALE)
+        return self._least_error(blocks, scale, (1, 0.94, 0.88, 0.82))
+
+    def _least_error(self, values: Array, scale: Array, factors: Sequence[float]) -> Array:
+        """For each scale, the multiple of it that serves its last axis of `values` best."""
+        errors = []
+        for factor in factors:
+            step = np.asarray(scale * np.float32(factor))[..., None]
+            rounded = np.clip(np.rint(values / step), -self.limit, self.limit) * step
+            errors.append(np.square(rounded - values).sum(axis=-1))
+        return np.asarray(scale * np.array(factors)[np.argmin(errors, axis=0)], np.float32)
 
 
-def round_nearest(layer: Layer, scale: Array) -> RoundedWeight:
-    rows = np.rint(layer.rows() / scale.reshape(-1, 1)).astype(np.int8)
-    return RoundedWeight(rows, scale, layer.bias)
+def spread_scale(scale: Array, width: int) -> Array:
+    """Shaped to broadcast against rows of that width."""
+    return scale.repeat(BLOCK, axis=1)[:, :width] if scale.ndim == 2 else scale.reshape(-1, 1)
+
+
+def round_nearest(layer: Layer, scale: Array, form: WeightFormat) -> RoundedWeight:
+    rows = layer.rows()
+    steps = np.rint(rows / spread_scale(scale, rows.shape[1]))
+    return RoundedWeight(
+        np.clip(steps, -form.limit, form.limit).astype(form.dtype), scale, layer.bias
+    )
 
 
 def with_corrected_bias(layer: Layer, weight: RoundedWeight, input_mean: Array) -> RoundedWeight:
@@ -51,14 +98,9 @@ def with_corrected_bias(layer: Layer, weight: RoundedWeight, input_mean: Array) 
     return replace(weight, bias=shift if weight.bias is None else weight.bias + shift)
 
 
-def with_room_for_bias(weight: RoundedWeight, input_scale: float) -> RoundedWeight:
-    """Coarsens the rows whose bias, at input scale × weight scale, would overflow int32."""
-    if weight.bias is None:
+def coarsened(weight: RoundedWeight, least_scale: Array | float) -> RoundedWeight:
+    if (least_scale <= weight.scale).all():
         return weight
-    needed = np.abs(weight.bias.astype(np.float64)) / (input_scale * _BIAS_LIMIT)
-    needed = needed.reshape(-1, weight.scale.size).max(axis=0).reshape(weight.scale.shape)
-    if (needed <= weight.scale).all():
-        return weight
-    scale = np.asarray(np.maximum(weight.scale, needed), np.float32)
-    rows = np.rint(weight.real_rows() / scale.reshape(-1, 1)).astype(np.int8)
+    scale = np.asarray(np.maximum(weight.scale, least_scale), np.float32)
+    rows = np.rint(weight.real_rows() / scale.reshape(-1, 1)).astype(weight.rows.dtype)
     return RoundedWeight(rows, scale, weight.bias)

@@ -3,14 +3,15 @@
 from collections import Counter
 
 from quantline.analysis.metrics import DEGRADED_DB, GOOD_DB, Verdict, verdict_for
-from quantline.config.schema import QuantizationParameters
+from quantline.config.schema import Config, QuantizationParameters
 from quantline.quantize.plan import INTEGER_PRECISIONS
 from quantline.report.schema import Judgement, Measurements
 
 _SLOWER = 0.95  # closer to 1 than this is timing noise
 
 
-def judge(measured: Measurements, limits: QuantizationParameters, warnings: list[str]) -> Judgement:
+def judge(measured: Measurements, config: Config, warnings: list[str]) -> Judgement:
+    limits = config.quantization_parameters
     judged = [output for output in measured.outputs if output.judged]
     worst = min((output.worst_slice for output in judged), key=lambda s: s.sqnr_db)
     verdict = verdict_for(worst.sqnr_db)
@@ -21,6 +22,8 @@ def judge(measured: Measurements, limits: QuantizationParameters, warnings: list
     )
     if not any(output.compared for output in judged):
         verdict, reason = "unverified", "no sample gave an output that could be compared"
+    if config.uses_random_data:
+        verdict, reason = "unverified", "it was calibrated and measured on random data"
     for output in judged:
         if not output.finite:
             verdict, reason = "broken", f"{output.name} holds values that are not finite"
@@ -39,7 +42,7 @@ def judge(measured: Measurements, limits: QuantizationParameters, warnings: list
         verdict=verdict,
         verdict_reason=reason,
         missed_limits=missed,
-        warnings=warnings + _cautions(measured) + _remedies(verdict, limits),
+        warnings=warnings + _cautions(measured, config) + _remedies(verdict, limits),
     )
 
 
@@ -53,25 +56,29 @@ def _remedies(verdict: Verdict, limits: QuantizationParameters) -> list[str]:
     return []
 
 
-def _cautions(measured: Measurements) -> list[str]:
+def _cautions(measured: Measurements, config: Config) -> list[str]:
     cautions = [
         f"{output.name} was empty, zero or not finite on every report sample, so its figures say "
         "nothing. Use samples on which the model finds something."
         for output in measured.outputs
         if not output.compared
     ]
-    if not measured.samples.held_out:
+    if config.uses_random_data:
+        cautions.append("Random data says nothing of accuracy. Calibrate on real samples to ship.")
+    elif not measured.samples.held_out:
         cautions.append(
             "There are too few samples to hold any back, so accuracy was measured on samples that "
             "also set the ranges, and may be optimistic. Use 30 or more."
         )
     if measured.integer_mac_share == 0:
         layers = Counter(
-            node.reason for node in measured.nodes if node.macs and node.precision != "int8"
+            node.reason
+            for node in measured.nodes
+            if node.macs and node.precision not in INTEGER_PRECISIONS
         )
         cause = layers.most_common(1)[0][0] if layers else "no layer has an integer kernel"
         cautions.append(f"Nothing is computed in integers. The commonest reason: {cause}.")
-    elif measured.latency.speedup < _SLOWER:
+    elif measured.latency.is_target and measured.latency.speedup < _SLOWER:
         cautions.append("On this machine the quantized model is slower than the float one.")
     unfused = [
         n.name

@@ -30,7 +30,7 @@ class NodeReport(BaseModel):
     reason: str
     absorbed: list[str]
     macs: int
-    integer_kernel: bool | None  # as onnxruntime runs it; None for nodes with no products
+    integer_kernel: bool | None  # None for nodes with no products
     cosine: float | None
     sqnr_db: float | None
 
@@ -47,6 +47,7 @@ class Latency(BaseModel):
     speedup: float
     threads: int
     cpu: str
+    is_target: bool  # if not, these timings say nothing about the target
 
 
 class SampleCounts(BaseModel):
@@ -85,6 +86,7 @@ class Judgement(BaseModel):
 
 class Report(Measurements, Judgement):
     target: str
+    target_note: str
     model: str
     stages: list[StageTime]
     versions: dict[str, str]

@@ -1,12 +1,14 @@
 """The summary that a conversion prints."""
 
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
 
 from rich.console import Console
 from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
+from quantline.quantize.plan import NodePlan
 from quantline.report.console import literal
 from quantline.report.schema import Report
 
@@ -22,13 +24,12 @@ def print_summary(console: Console, report: Report) -> None:
             console.print(Padding(table, (0, 0, 0, 2), expand=False))
     samples, latency = report.samples, report.latency
     role = "held-out" if samples.held_out else "calibration"
-    console.print(
-        literal(
-            f"\n  Accuracy on {samples.report} {role} sample(s) of {samples.total}; "
-            f"latency on {latency.threads} thread of {latency.cpu}.\n",
-            "dim",
-        )
+    elsewhere = "" if latency.is_target else f", which says nothing about {report.target}"
+    method = (
+        f"Accuracy on {samples.report} {role} sample(s) of {samples.total}; latency in onnxruntime "
+        f"on {latency.threads} thread of {latency.cpu}{elsewhere}. {report.target_note}"
     )
+    console.print(Padding(literal(method.strip(), "dim"), (1, 0, 1, 2), expand=False))
 
 
 def print_verdict(console: Console, report: Report) -> None:
@@ -36,6 +37,27 @@ def print_verdict(console: Console, report: Report) -> None:
         console.print(Text("Limit missed: ", "bold red") + literal(limit))
     verdict = Text(f"Verdict: {report.verdict}", f"bold {_COLOURS[report.verdict]}")
     console.print(Text.assemble(verdict, literal(f" ({report.verdict_reason})")))
+
+
+def print_placement(console: Console, nodes: Mapping[str, NodePlan]) -> None:
+    """One row for each operator type, precision and reason."""
+    groups: dict[tuple[str, str, str], list[str]] = {}
+    for name, node in nodes.items():
+        reason = "fused into the node before it" if node.fused_into else node.reason
+        reason = re.sub(r"^its input .+ is", "one of its inputs is", reason)
+        groups.setdefault((node.precision, node.op_type, reason), []).append(name)
+    rows = [
+        (op_type, precision, reason, _tail(names[0]), str(len(names)))
+        for (precision, op_type, reason), names in sorted(
+            groups.items(), key=lambda item: (item[0][0] == "float32", -len(item[1]))
+        )
+    ]
+    console.print(_table(("Type", "Precision", "Why", "First node", "Nodes"), rows, 4))
+    count = sum(node.precision != "float32" for node in nodes.values())
+    console.print(
+        f"\n{count} of {len(nodes)} nodes would be quantized, after clean-up. "
+        "A conversion may leave more in float, for accuracy or speed."
+    )
 
 
 def _table(headers: Sequence[str], rows: Iterable[Sequence[str]], text_columns: int) -> Table:

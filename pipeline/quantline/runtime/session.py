@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Protocol
 
 import onnxruntime
 
@@ -16,6 +17,10 @@ _LEVELS = onnxruntime.GraphOptimizationLevel
 
 class RuntimeRefusal(QuantlineError):
     """onnxruntime would not load or run a model."""
+
+
+class Runner(Protocol):
+    def run(self, feed: Feed) -> dict[str, Array]: ...
 
 
 class Session:
@@ -58,6 +63,7 @@ class Session:
                 "Export the model again, with standard operators and an opset that it supports."
             ) from error
         self._session._model_bytes = None  # a copy of the weights, kept only to switch providers
+        self.input_names: list[str] = [value.name for value in self._session.get_inputs()]
         self.output_names: list[str] = [output.name for output in self._session.get_outputs()]
 
     def run(self, feed: Feed, outputs: Sequence[str] | None = None) -> dict[str, Array]:

@@ -9,22 +9,22 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
-from quantline.runtime.session import Session
+from quantline.runtime.session import Runner, Session
 from quantline.signature import Feed
 
 _MIN_ROUNDS, _MAX_ROUNDS = 3, 200
 
 
-def median_latencies(sessions: Sequence[Session], feed: Feed, seconds: float = 1.5) -> list[float]:
-    """Milliseconds a run for each session, taking turns for about `seconds` after a warm-up."""
-    for session in sessions:
+def median_latencies(runs: Sequence[tuple[Runner, Feed]], seconds: float = 1.5) -> list[float]:
+    """Milliseconds for each run, taking turns for about `seconds` after a warm-up."""
+    for session, feed in runs:
         session.run(feed)
-    timings: list[list[float]] = [[] for _ in sessions]
+    timings: list[list[float]] = [[] for _ in runs]
     deadline = time.perf_counter() + seconds
     for done in range(_MAX_ROUNDS):
         if done >= _MIN_ROUNDS and time.perf_counter() > deadline:
             break
-        for session, times in zip(sessions, timings, strict=True):
+        for (session, feed), times in zip(runs, timings, strict=True):
             start = time.perf_counter()
             session.run(feed)
             times.append(time.perf_counter() - start)

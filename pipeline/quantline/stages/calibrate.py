@@ -2,10 +2,13 @@
 
 from collections.abc import Mapping
 
+from quantline.analysis.normalization import normalization_warnings
 from quantline.calibrate.collect import collect
 from quantline.calibrate.storage import save_statistics
+from quantline.data.dump import dump_samples
 from quantline.files import file_digest
 from quantline.graph.editing import name_of
+from quantline.graph.io import load_model
 from quantline.quantize.planner import tensors_to_observe
 from quantline.stages.cache import Outcome
 from quantline.stages.choices import effort_of, initial_choices
@@ -17,6 +20,8 @@ def calibrate(job: Job) -> Outcome:
     job.choices = initial_choices(job)
     if effort_of(job.config) == "fast":
         job.samples = thinned(job.samples, job.workload.total)
+    if job.config.model_parameters.debug_mode:
+        dump_samples(job.samples.fit, job.files.fed_samples)
     tensors = tensors_to_observe(job.model, job.target, job.choices)
     reads = (file_digest(job.files.optimized), tensors, [s.digest for s in job.samples.fit])
     writes = (job.files.statistics,)
@@ -32,5 +37,7 @@ def _calibrate(job: Job, tensors: Mapping[str, list[int]]) -> Outcome:
         for output in node.outputs
         if name_of(output) in statistics and statistics[name_of(output)].not_finite
     ]
+    if not job.config.uses_random_data:
+        warnings += normalization_warnings(load_model(job.files.original), job.samples.fit[:4])
     summary = f"{len(statistics)} tensors over {len(job.samples.fit)} samples"
     return Outcome(summary=summary, warnings=warnings)

@@ -1,75 +1,67 @@
 """check: the config against the model, the target and the folders. Writes nothing."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import astuple
 
-import onnx
-import onnx_ir as ir
-
 from quantline.config.inputs import resolve_inputs
-from quantline.errors import QuantlineError, did_you_mean
+from quantline.config.wishes import Wishes, resolve_wishes
+from quantline.errors import QuantlineError
 from quantline.files import shown
-from quantline.graph.editing import name_of
-from quantline.graph.interface import declared_inputs, require_float32
-from quantline.graph.io import load_model
-from quantline.graph.standardize import as_runnable, opset_of, standardize
-from quantline.quantize.selection import matches
+from quantline.graph.interface import declared_inputs
+from quantline.graph.standardize import opset_of
 from quantline.runtime.session import Session
 from quantline.signature import InputSpec, shape_text
 from quantline.stages.cache import Outcome
 from quantline.stages.choices import read_plan
 from quantline.stages.job import Job
 from quantline.stages.preprocess import list_folders
-from quantline.targets.schema import load_target
+from quantline.stages.source import load_source, unknown_names
+from quantline.stages.target import configured_target
 
 
 def check(job: Job) -> Outcome:
     config, path = job.config, job.config.model_parameters.onnx_model
     problems: list[str] = []
 
-    def attempt(key: str, action: Callable[[], object]) -> None:
+    @contextmanager
+    def collecting(key: str | None = None) -> Iterator[None]:
+        """So that all problems are told at once."""
         try:
-            action()
+            yield
         except QuantlineError as error:
-            problems.append(config.about(key, str(error)))
+            problems.append(config.about(key, str(error)) if key else str(error))
 
-    models: list[ir.Model] = []
-    attempt("onnx_model", lambda: models.append(_runnable_model(job)))
-    attempt("target", lambda: setattr(job, "target", load_target(config.model_parameters.target)))
-    attempt("src_dir" if config.is_set("src_dir") else "cal_data_dir", lambda: list_folders(config))
+    job.wishes, job.inputs, source = Wishes(), [], None
+    warnings: list[str] = []
+    with collecting():
+        job.config, job.wishes, warnings = resolve_wishes(config)
+    with collecting("onnx_model"):
+        loaded = load_source(job.config)
+        Session(loaded.runnable, shown(path), optimize=False)
+        source = loaded
+    with collecting():
+        job.target = configured_target(job.config, job.wishes)
+    if source:
+        problems += unknown_names(source, config, job.wishes)
+        with collecting():
+            job.inputs = resolve_inputs(job.config, declared_inputs(source.model, path))
+    if not job.config.uses_random_data:
+        with collecting("src_dir" if config.is_set("src_dir") else "cal_data_dir"):
+            list_folders(job)
     if plan := config.quantization_parameters.plan:
-        attempt("plan", lambda: read_plan(plan))
+        with collecting("plan"):
+            read_plan(plan)
     if any(path.resolve() == output.resolve() for output in astuple(job.files)):
         problems.append(f"An output would replace {shown(path)}. Write it under another name.")
-    for model in models:
-        problems += (config.about("exclude", text) for text in _unknown_names(job, model))
-        try:
-            job.inputs = resolve_inputs(config, declared_inputs(model, path))
-        except QuantlineError as error:
-            problems.append(str(error))
-    if problems:
+    if problems or not source:
         raise QuantlineError("\n".join(problems))
     inputs = "; ".join(map(_describe, job.inputs))
-    return Outcome(summary=f"{path.name}, opset {opset_of(models[0])}, takes {inputs}")
-
-
-def _runnable_model(job: Job) -> ir.Model:
-    path = job.config.model_parameters.onnx_model
-    model = load_model(path)
-    require_float32(model, path)
-    Session(as_runnable(model, path), shown(path), optimize=False)
-    return model
-
-
-def _unknown_names(job: Job, model: ir.Model) -> Iterator[str]:
-    standardize(model)
-    known = {name for node in model.graph.all_nodes() for name in (name_of(node), node.op_type)}
-    for pattern in job.config.quantization_parameters.exclude:
-        if not matches(pattern, known) and not onnx.defs.has(pattern):
-            hint = did_you_mean(pattern, known, count=3) or " Use a name from the model, or a glob."
-            yield f"{pattern!r} matches no node or operator type.{hint}"
+    summary = f"{path.name}, opset {opset_of(source.model)}, takes {inputs}"
+    return Outcome(summary=summary, warnings=warnings)
 
 
 def _describe(spec: InputSpec) -> str:
     shape = "of any shape" if spec.shape is None else shape_text(spec.shape)
-    return f"{spec.name} {shape} {spec.train_type if spec.is_image else spec.dtype}"
+    runs_as = f" from {spec.runtime_type}" * (spec.runtime_type != spec.train_type)
+    return f"{spec.name} {shape} {spec.train_type if spec.is_image else spec.dtype}{runs_as}"

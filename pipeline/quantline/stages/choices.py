@@ -15,14 +15,17 @@ from quantline.files import digest, shown
 from quantline.graph.layers import find_layers
 from quantline.quantize.channels import find_chains
 from quantline.quantize.placement import place
-from quantline.quantize.plan import FORMAT_VERSION, Choices, NodeChoice, Plan
-from quantline.quantize.selection import select_nodes
+from quantline.quantize.plan import FLOAT_PRECISIONS, FORMAT_VERSION, Choices, NodeChoice, Plan
 from quantline.runtime.host import saturates
+from quantline.stages.interface import with_interface
 from quantline.stages.job import Job
+from quantline.stages.overrides import with_overrides
 from quantline.tune.effort import DEFAULT_AIM_DB
 from quantline.tune.search import Brief
 
-_METHOD_NAMES = {"default": "mse", "mix": "mse", "max": "minmax", "entropy": "kl"}
+_METHOD_NAMES = {"max": "minmax", "entropy": "kl"} | dict.fromkeys(
+    ("default", "mix", "skip", "load"), "mse"
+)
 _MARGIN_DB = 1.0  # a limit is judged on other samples than those that the search sees
 
 
@@ -34,13 +37,16 @@ def initial_choices(job: Job) -> Choices:
     if calibration.calibration_type == "max" and calibration.max_percentile:
         method = "percentile"
     choices = Choices(
-        nodes=_excluded(job),
         range_method=method,
         percentile=calibration.max_percentile or DEFAULT_PERCENTILE,
         per_channel=(settings.weight_granularity or job.target.weights.granularity) == "channel",
         limit_pairs=_needs_pair_limit(job),
         dynamic=settings.quant_type == "dynamic",
+        correct_bias=job.wishes.correct_bias is not False and not job.config.uses_random_data,
+        loaded_tensors=job.loaded_tensors,
+        loaded_weights=job.loaded_weights,
     )
+    choices = with_interface(job, with_overrides(job, choices))
     return _without_static_layers(job, choices) if choices.dynamic else choices
 
 
@@ -50,11 +56,9 @@ def effort_of(config: Config) -> str:
     return read_plan(settings.plan).effort if settings.plan else settings.effort
 
 
-def brief_for(config: Config) -> Brief:
-    settings, method = (
-        config.quantization_parameters,
-        config.calibration_parameters.calibration_type,
-    )
+def brief_for(job: Job) -> Brief:
+    settings = job.config.quantization_parameters
+    method = job.config.calibration_parameters.calibration_type
     limits = [] if settings.min_sqnr_db is None else [settings.min_sqnr_db]
     if settings.min_cosine is not None and settings.min_cosine > 0.5:  # less is no aim
         # For noise unrelated to the signal, cosine² = signal / (signal + noise).
@@ -69,6 +73,8 @@ def brief_for(config: Config) -> Brief:
         mix_ranges=method == "mix" or (method == "default" and settings.effort == "max"),
         choose_dynamic=settings.quant_type is None,
         choose_rows=settings.quant_type != "static",
+        choose_bias_correction=job.wishes.correct_bias is None,
+        must_equalize=job.wishes.equalize,
     )
 
 
@@ -111,7 +117,8 @@ def _replayed_choices(job: Job, path: Path) -> Choices:
             "The plan comes from a CPU whose integer kernels do not saturate, and this one's do. "
             "The model is the same, but it is less accurate here, and so are the report's figures."
         )
-    return plan.choices
+    loaded = {"loaded_tensors": job.loaded_tensors, "loaded_weights": job.loaded_weights}
+    return with_interface(job, plan.choices.but(**loaded))
 
 
 def _fits(plan: Plan, model: ir.Model) -> bool:
@@ -121,7 +128,8 @@ def _fits(plan: Plan, model: ir.Model) -> bool:
     return (
         plan.graph == graph_digest(model)
         and all(
-            choice.precision in ("int8_weights", "float32") for choice in choices.nodes.values()
+            choice.precision in ("int8_weights", *FLOAT_PRECISIONS)
+            for choice in choices.nodes.values()
         )
         and all(
             widths.get(tensor) == len(f) and min(f) > 0 for tensor, f in choices.equalized.items()
@@ -133,24 +141,6 @@ def _fits(plan: Plan, model: ir.Model) -> bool:
 def _needs_pair_limit(job: Job) -> bool:
     rule = job.target.weights.limit_pairs
     return rule == "always" or (rule == "if_host_saturates" and saturates())
-
-
-def _excluded(job: Job) -> dict[str, NodeChoice]:
-    nodes: dict[str, NodeChoice] = {}
-    for pattern in job.config.quantization_parameters.exclude:
-        choice = NodeChoice(precision="float32", reason=f"excluded by {pattern!r} in the config")
-        selected = select_nodes(job.model, pattern, job.absorbed)
-        nodes |= dict.fromkeys(selected, choice)
-        if not selected:
-            message = f"no effect for {pattern!r}, as the prepared graph has no such node."
-            job.warnings.append(job.config.about("exclude", message))
-    for layer in find_layers(job.model).values():
-        if layer.bias_slot and layer.bias_slot[0].name in nodes and layer.name not in nodes:
-            message = (
-                f"no effect on {layer.bias_slot[0].name}, the bias of {layer.name}; exclude that."
-            )
-            job.warnings.append(job.config.about("exclude", message))
-    return nodes
 
 
 def _without_static_layers(job: Job, choices: Choices) -> Choices:

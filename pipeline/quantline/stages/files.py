@@ -11,6 +11,10 @@ class OutputFiles:
     statistics: Path
     plan: Path
     quantized: Path
+    input_steps: Path
+    output_steps: Path
+    unpeeled: Path
+    fed_samples: Path  # a folder
     report: Path
     log: Path
     records: Path  # a folder, for the stage cache
@@ -23,6 +27,10 @@ class OutputFiles:
             statistics=folder / f"{prefix}_statistics.npz",
             plan=folder / f"{prefix}_plan.json",
             quantized=folder / f"{prefix}_quantized_model.onnx",
+            input_steps=folder / f"{prefix}_input_steps.onnx",
+            output_steps=folder / f"{prefix}_output_steps.onnx",
+            unpeeled=folder / ".stages" / f"{prefix}_unpeeled.onnx",
+            fed_samples=folder / f"{prefix}_calibration_data",
             report=folder / f"{prefix}_report.json",
             log=folder / f"{prefix}.log",
             records=folder / ".stages" / f"{prefix}_records",

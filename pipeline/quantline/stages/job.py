@@ -7,10 +7,12 @@ import onnx_ir as ir
 
 from quantline.analysis.workload import Workload, measure_workload
 from quantline.config.schema import Config
+from quantline.config.wishes import Wishes
+from quantline.data.archive import Archives
 from quantline.data.samples import Split
 from quantline.graph.io import load_model
 from quantline.progress import Progress
-from quantline.quantize.plan import Choices
+from quantline.quantize.plan import Choices, TensorPlan
 from quantline.report.schema import Measurements, Report, StageTime
 from quantline.signature import InputSpec
 from quantline.stages.cache import StageCache
@@ -26,14 +28,18 @@ class Job:
     cache: StageCache
     warnings: list[str]
     times: list[StageTime] = field(default_factory=list)
+    archives: Archives = field(default_factory=Archives)
 
     # check
+    wishes: Wishes = field(init=False)
     target: Target = field(init=False)
     inputs: list[InputSpec] = field(init=False)
     # preprocess
     samples: Split = field(init=False)
     # prepare
     absorbed: dict[str, list[str]] = field(init=False)
+    loaded_tensors: dict[str, TensorPlan] = field(init=False)
+    loaded_weights: dict[str, list[float]] = field(init=False)
     # calibrate
     choices: Choices = field(init=False)
     # quantize

@@ -12,7 +12,7 @@ _LOGGERS = ("quantline", "onnx_ir", "onnxscript")
 
 
 @contextmanager
-def logging_to(path: Path | None) -> Iterator[None]:
+def logging_to(path: Path | None, level_name: str) -> Iterator[None]:
     """Append to the log, so that a failed run leaves the account of earlier ones."""
     handler: logging.Handler = logging.NullHandler()
     if path is not None:
@@ -24,7 +24,7 @@ def logging_to(path: Path | None) -> Iterator[None]:
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
     own = logging.getLogger(_LOGGERS[0])
     level = own.level
-    own.setLevel(logging.INFO)
+    own.setLevel(level_name.upper())
     for name in _LOGGERS:
         logging.getLogger(name).addHandler(handler)
     try:

@@ -2,26 +2,33 @@
 
 import logging
 from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import asdict
 
 import onnx_ir as ir
 
 from quantline.analysis.compare import is_numeric
 from quantline.analysis.metrics import LIMIT_DB
 from quantline.analysis.slices import OutputError
-from quantline.data.samples import Sample
+from quantline.data.samples import Sample, joined
 from quantline.errors import QuantlineError
 from quantline.files import shown
 from quantline.graph.adapter import add_input_adapters
+from quantline.graph.batch import set_batch
 from quantline.graph.editing import absorbed_names, name_of
 from quantline.graph.interface import fix_shapes
-from quantline.graph.io import load_model, model_digest, save_model, serialize
+from quantline.graph.io import model_digest, save_model, serialize
+from quantline.graph.outputs import declare_outputs
+from quantline.graph.passes.constants import fold_constants
 from quantline.graph.simplify import simplified
-from quantline.graph.standardize import as_runnable, infer_shapes, opset_of, standardize, with_opset
+from quantline.graph.standardize import infer_shapes, opset_of, with_opset
 from quantline.parallel import CORES
-from quantline.runtime.session import Session
+from quantline.quantize.plan import TensorPlan
+from quantline.runtime.session import RuntimeRefusal, Session
 from quantline.signature import Array
 from quantline.stages.cache import Outcome
 from quantline.stages.job import Job
+from quantline.stages.source import load_source
 
 _LOG = logging.getLogger(__name__)
 _SAME_DB = 60.0  # folding reorders float32 sums, which costs far less than this
@@ -30,33 +37,47 @@ _CHECK_SAMPLES = 2
 
 class Prepared(Outcome):
     absorbed: dict[str, list[str]]
+    loaded_tensors: dict[str, TensorPlan]
+    loaded_weights: dict[str, list[float]]
 
 
 def prepare(job: Job) -> Outcome:
-    files = job.files
+    files, config = job.files, job.config
     reads = (
-        model_digest(job.config.model_parameters.onnx_model),
+        model_digest(config.model_parameters.onnx_model),
         job.inputs,
-        job.target.min_opset,
-        job.target.max_opset,
+        (job.target.min_opset, job.target.max_opset),
+        (config.model_parameters.output_nodes, config.input_parameters.input_batch),
+        config.calibration_parameters.calibration_type == "load",
     )
     writes = (files.original, files.optimized)
     outcome = job.cache.run("prepare", reads, writes, Prepared, lambda: _prepare(job))
     job.absorbed = outcome.absorbed
+    job.loaded_tensors, job.loaded_weights = outcome.loaded_tensors, outcome.loaded_weights
     return outcome
 
 
 def _prepare(job: Job) -> Prepared:
-    path = job.config.model_parameters.onnx_model
-    original = load_model(path)
+    path, batch = job.config.model_parameters.onnx_model, job.config.input_parameters.input_batch
+    source = load_source(job.config)
     samples = job.samples.fit[:_CHECK_SAMPLES]
-    oracle = _Oracle(Session(as_runnable(original, path), shown(path), threads=CORES), samples)
-    node_count = len(original.graph)
-    standardize(original)
+    oracle = _Oracle(Session(source.runnable, shown(path), threads=CORES), samples)
+    original = source.model
     fix_shapes(original, job.inputs)
     original = with_opset(original, job.target.min_opset)
-    add_input_adapters(original, job.inputs)
+    if batch > 1:
+        fold_constants(original)
+        set_batch(original, batch)
+    trained_inputs = add_input_adapters(original, job.inputs)
     infer_shapes(original)
+    declare_outputs(original, oracle.expected[0])
+    if batch > 1:
+        _require_batch(job, original, oracle)
+    grids = source.trained.tensors if source.trained else {}
+    loaded = {
+        trained_inputs.get(name, name): TensorPlan.model_validate(asdict(grid))
+        for name, grid in grids.items()
+    }
 
     warnings = []
     if oracle.is_random:
@@ -65,7 +86,7 @@ def _prepare(job: Job) -> Prepared:
             "and the errors in the report include its own randomness."
         )
     try:
-        optimized = simplified(original, job.target.max_opset)
+        optimized = simplified(original, job.target.max_opset, keep=loaded)
         agreement = oracle.agreement(optimized)
     except Exception:  # no clean-up is worth a failed conversion
         _LOG.exception("Clean-up failed")
@@ -83,10 +104,23 @@ def _prepare(job: Job) -> Prepared:
     save_model(optimized, job.files.optimized)
     checked = "unchecked" if oracle.is_random else f"match to {agreement:.0f} dB"
     return Prepared(
-        summary=f"{node_count} nodes to {len(optimized.graph)}; outputs {checked}",
+        summary=f"{source.node_count} nodes to {len(optimized.graph)}; outputs {checked}",
         warnings=warnings,
         absorbed={name_of(n): names for n in optimized.graph if (names := absorbed_names(n))},
+        loaded_tensors=loaded,
+        loaded_weights=source.trained.weight_scales(optimized) if source.trained else {},
     )
+
+
+def _require_batch(job: Job, model: ir.Model, oracle: "_Oracle") -> None:
+    with suppress(RuntimeRefusal):
+        if oracle.agreement(model) >= _SAME_DB:
+            return
+    message = (
+        "the model does not give each sample's own outputs along the first axis of a batch. "
+        "Export it with this batch size, and put that in input_shape instead."
+    )
+    raise QuantlineError(job.config.about("input_batch", message))
 
 
 class _Oracle:
@@ -94,13 +128,17 @@ class _Oracle:
 
     def __init__(self, session: Session, samples: Sequence[Sample]) -> None:
         self.samples = samples
-        self.expected = [session.run(sample.original_feed()) for sample in samples]
+        self.expected = [self._run_parts(session, sample) for sample in samples]
         if not any(map(is_numeric, self.expected[0].values())):
             raise QuantlineError(
                 f"{session.label} has no numeric tensor among its outputs, so nothing could be "
                 "verified. Export it with its scores as a plain tensor."
             )
-        self.is_random = self._worst([session.run(samples[0].original_feed())]) < _SAME_DB
+        self.is_random = self._worst([self._run_parts(session, samples[0])]) < _SAME_DB
+
+    @staticmethod
+    def _run_parts(session: Session, sample: Sample) -> dict[str, Array]:
+        return joined([session.run(feed) for feed in sample.original_feeds()])
 
     def agreement(self, model: ir.Model) -> float:
         session = Session(serialize(model), "the prepared model", threads=CORES)

@@ -4,32 +4,57 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from quantline.config.consistency import item_for
+from quantline.config.plugins import source_digest
 from quantline.config.schema import Config
 from quantline.data.images import ImageReader
-from quantline.data.listing import Listing, list_images, list_tensors, pair_up
-from quantline.data.samples import split_samples
-from quantline.data.survey import Sources, survey_samples
+from quantline.data.listing import Listing, input_folders, list_images, list_tensors, pair_up
+from quantline.data.random import random_shape, random_sources
+from quantline.data.samples import Sample, Sources, in_batches, split_samples
+from quantline.data.survey import survey_samples
 from quantline.data.tensors import TensorReader
 from quantline.data.writer import SampleFolder
 from quantline.files import digest, file_digest, shown
-from quantline.signature import InputSpec
+from quantline.signature import InputSpec, shape_text
 from quantline.stages.cache import Outcome, code_digest
 from quantline.stages.job import Job
 
 
-def list_folders(config: Config) -> list[Listing]:
+def list_folders(job: Job) -> list[Listing]:
     """The files that the samples come from, for each input."""
-    images, calibration = config.preprocess_parameters, config.calibration_parameters
-    if images.src_dir or calibration.preprocess_on:
-        folders = [images.src_dir] if images.src_dir else calibration.cal_data_dir
+    images = job.config.preprocess_parameters
+    given = [images.src_dir] if images.src_dir else job.config.calibration_parameters.cal_data_dir
+    folders = list(map(job.archives.folder, given))
+    if len(folders) == 1 and not images.src_dir and job.inputs:
+        folders = input_folders(folders[0], [spec.name for spec in job.inputs])
+    if job.config.reads_images:
         return [list_images(folder, images.max_samples) for folder in folders]
-    return [list_tensors(folder) for folder in calibration.cal_data_dir]
+    return [list_tensors(folder) for folder in folders]
 
 
 def preprocess(job: Job) -> Outcome:
+    outcome = _draw_samples(job) if job.config.uses_random_data else _read_samples(job)
+    if (batch := job.config.input_parameters.input_batch) > 1:
+        job.samples = in_batches(job.samples, batch)
+    return outcome
+
+
+def _draw_samples(job: Job) -> Outcome:
+    drawn = random_sources(job.inputs)
+    samples = [Sample([sources], digest(job.inputs, n)) for n, sources in enumerate(drawn)]
+    job.samples = split_samples({sample.digest: sample for sample in samples})
+    warnings = [
+        f"{spec.name} has dynamic axes, so its random samples are "
+        f"{shape_text(random_shape(spec))}. Set input_shape for another size."
+        for spec in job.inputs
+        if spec.shape is None or None in spec.shape[1:]
+    ]
+    return Outcome(summary=f"{len(drawn)} random samples", warnings=warnings)
+
+
+def _read_samples(job: Job) -> Outcome:
     config, calibration = job.config, job.config.calibration_parameters
-    listings = list_folders(config)
-    warnings = [note for listing in listings for note in listing.notes]
+    listings = list_folders(job)
+    warnings = list(dict.fromkeys(note for listing in listings for note in listing.notes))
     files = [listing.files for listing in listings]
     raw_types: Sequence[str | None] = calibration.cal_data_type
     action, cached = "in", False
@@ -44,7 +69,7 @@ def preprocess(job: Job) -> Outcome:
         sources = _image_sources(job, files)
     else:
         readers = [
-            TensorReader(spec, files[index], item_for(raw_types, index))
+            TensorReader(spec, files[index], item_for(raw_types, index), len(job.inputs) == 1)
             for index, spec in enumerate(job.inputs)
         ]
         warnings += [note for reader in readers for note in reader.notes]
@@ -52,8 +77,7 @@ def preprocess(job: Job) -> Outcome:
             [(reader, (path,)) for reader, path in zip(readers, paths, strict=True)]
             for paths in pair_up(files)
         ]
-    reads_images = calibration.preprocess_on or config.preprocess_parameters.src_dir
-    if reads_images and not config.preprocess_parameters.transformers:
+    if config.reads_images and not config.preprocess_parameters.transformers:
         warnings.append(
             "Images were stretched to the input's size. "
             "Listing the transformers used in training is more faithful."
@@ -71,7 +95,9 @@ def _written_type(spec: InputSpec) -> str:
 
 def _image_reader(config: Config, spec: InputSpec) -> ImageReader:
     settings = config.preprocess_parameters
-    return ImageReader(spec, settings.read_mode, [step.build() for step in settings.transformers])
+    return ImageReader(
+        spec, settings.read_mode, [step.build(config.folder) for step in settings.transformers]
+    )
 
 
 def _image_sources(job: Job, files: Sequence[Sequence[Path]]) -> list[Sources]:
@@ -89,6 +115,7 @@ def _write_samples(job: Job, images: Sequence[Path], raw_type: str) -> tuple[lis
         code_digest(),
         [(path.name, file_digest(path)) for path in images],
         settings.model_dump(mode="json", include={"read_mode", "transformers"}),
+        [source_digest(s.name, job.config.folder) for s in settings.transformers if ":" in s.name],
         (spec.shape, spec.train_type, spec.train_layout, raw_type),
     )
     cached = not job.cache.force and folder.holds(recipe)

@@ -1,24 +1,40 @@
 """quantize: finds or replays the choices, then writes the plan and the model."""
 
+import logging
 from collections import Counter
 from contextlib import suppress
+from pathlib import Path
 
 import onnx
 
+from quantline.analysis.compare import node_results
 from quantline.calibrate.storage import load_statistics
 from quantline.errors import QuantlineError
 from quantline.files import digest, file_digest, shown, write_atomically
+from quantline.graph.editing import name_of
 from quantline.graph.io import serialize
-from quantline.quantize.plan import Choices, Step
+from quantline.graph.layers import find_layers
+from quantline.quantize.emit import Emitted
+from quantline.quantize.plan import Choices, Plan, Step
 from quantline.runtime.host import cpu_name
 from quantline.stages.cache import Outcome, code_digest
 from quantline.stages.choices import brief_for, effort_of, graph_digest, read_plan
+from quantline.stages.interface import (
+    changes_interface,
+    dump_layers,
+    idle_interface_keys,
+    peel_interface,
+)
 from quantline.stages.job import Job
 from quantline.tune.effort import EFFORTS
+from quantline.tune.recovery import equalize_all
 from quantline.tune.search import search
 from quantline.tune.structure import apply_structural_rules
 from quantline.tune.trials import Trials
 from quantline.tune.workshop import Workshop
+
+_LOG = logging.getLogger(__name__)
+_INTERFACE_KEYS = {"remove_node_type", "remove_node_name", "layer_out_dump"}
 
 
 class Quantized(Outcome):
@@ -27,26 +43,40 @@ class Quantized(Outcome):
 
 
 def quantize(job: Job) -> Outcome:
-    files, settings = job.files, job.config.quantization_parameters
+    files, config, settings = job.files, job.config, job.config.quantization_parameters
     searches = settings.effort != "fast" and not settings.plan
     reads = digest(
         code_digest(),
         [file_digest(path) for path in (files.optimized, files.statistics)],
         [sample.digest for sample in job.samples.fit],
         [sample.digest for sample in job.samples.choose] if searches else None,
-        (settings.effort, brief_for(job.config), cpu_name()) if searches else settings.plan,
+        (settings.effort, brief_for(job), cpu_name()) if searches else settings.plan,
+        job.wishes.equalize,
         job.target.model_dump(),
         job.choices.model_dump(),
     )
-    writes = (files.plan, files.quantized)
-    outcome = job.cache.run("quantize", reads, writes, Quantized, lambda: _quantize(job, reads))
+    interface = (
+        config.model_parameters.model_dump(include=_INTERFACE_KEYS),
+        (settings.input_dtype, settings.output_dtype),
+    )
+    writes = [files.plan, files.quantized]
+    writes += [files.input_steps, files.output_steps] * changes_interface(config)
+    writes += [files.unpeeled] * (plain_model(job) == files.unpeeled)
+    outcome = job.cache.run(
+        "quantize", (reads, interface), writes, Quantized, lambda: _quantize(job, reads)
+    )
     job.integer_tensors, job.integer_weights = outcome.integer_tensors, outcome.integer_weights
     return outcome
 
 
+def plain_model(job: Job) -> Path:
+    """The quantized model with the float model's inputs and outputs."""
+    differs = changes_interface(job.config) or job.config.model_parameters.layer_out_dump
+    return job.files.unpeeled if differs else job.files.quantized
+
+
 def _quantize(job: Job, reads: str) -> Quantized:
-    files = job.files
-    statistics = load_statistics(files.statistics)
+    statistics = load_statistics(job.files.statistics)
     workshop = Workshop(job.model, statistics, job.target, job.samples.fit, job.progress)
     choices, steps, how = _decide(job, workshop, reads)
     plan, emitted = workshop.build(choices)
@@ -58,19 +88,64 @@ def _quantize(job: Job, reads: str) -> Quantized:
             "effort": effort_of(job.config),
         }
     )
-    content = serialize(emitted.model)
-    onnx.checker.check_model(content)
-
-    files.report.unlink(missing_ok=True)  # it describes the model that is being replaced
-    write_atomically(files.quantized, content)
-    write_atomically(files.plan, plan.model_dump_json(indent=1))
+    for name, node in plan.nodes.items():
+        _LOG.debug("%s: %s, as %s", name, node.precision, node.reason)
+    warnings = _write(job, emitted, plan) + _unloaded(job, plan)
     counts = Counter(plan.nodes[name].precision for name in workshop.layers)
     layers = ", ".join(f"{count} {precision}" for precision, count in counts.most_common())
     return Quantized(
         summary=f"layers: {layers or 'none'}; {how}",
+        warnings=warnings,
         integer_tensors=emitted.integer_tensors,
         integer_weights=emitted.integer_weights,
     )
+
+
+def _write(job: Job, emitted: Emitted, plan: Plan) -> list[str]:
+    files, warnings = job.files, []
+    contents = {plain_model(job): serialize(emitted.model)}
+    if changes_interface(job.config):
+        peeled = peel_interface(job, emitted, plan)
+        warnings = list(idle_interface_keys(job, peeled))
+        contents[files.input_steps] = serialize(peeled.input_steps)
+        contents[files.output_steps] = serialize(peeled.output_steps)
+    if job.config.model_parameters.layer_out_dump:
+        results = node_results(job.model, plan)
+        names = [results.get(name, name_of(c.output)) for name, c in find_layers(job.model).items()]
+        dump_layers(emitted, {name: len(job.workload.shapes[name]) for name in names})
+    if files.quantized not in contents:
+        contents[files.quantized] = serialize(emitted.model)
+    onnx.checker.check_model(contents[files.quantized])
+
+    # These describe the model that is being replaced.
+    for path in (files.report, files.input_steps, files.output_steps):
+        path.unlink(missing_ok=True)
+    for path, content in contents.items():
+        write_atomically(path, content)
+    write_atomically(files.plan, plan.model_dump_json(indent=1))
+    return warnings
+
+
+def _unloaded(job: Job, plan: Plan) -> list[str]:
+    """What `calibration_type: load` could not keep."""
+    if job.config.calibration_parameters.calibration_type != "load":
+        return []
+    trained = {tensor.scale for tensor in job.loaded_tensors.values()}
+    layers = [name for name in find_layers(job.model) if plan.nodes[name].precision == "int8"]
+    findings = {
+        "tensor(s) have no trained scale, and were calibrated": [
+            name for name, tensor in plan.tensors.items() if tensor.source == "measured"
+        ],
+        f"trained scale(s) break the rules of {job.target.name}, and were widened": [
+            name
+            for name, t in plan.tensors.items()
+            if t.source == "loaded" and t.scale not in trained
+        ],
+        "layer(s) have no trained symmetric 8-bit weights, and were rounded anew": [
+            name for name in layers if name not in job.loaded_weights
+        ],
+    }
+    return [f"{len(names)} {text}, first {names[0]}." for text, names in findings.items() if names]
 
 
 def _decide(job: Job, workshop: Workshop, reads: str) -> tuple[Choices, list[Step], str]:
@@ -78,13 +153,16 @@ def _decide(job: Job, workshop: Workshop, reads: str) -> tuple[Choices, list[Ste
     if settings.plan:
         return job.choices, read_plan(settings.plan).steps, f"replayed {shown(settings.plan)}"
     if settings.effort == "fast":
-        return apply_structural_rules(workshop, job.choices, job.workload), [], "no search"
+        if job.config.calibration_parameters.calibration_type == "load":
+            return job.choices, [], "trained scales"
+        choices = equalize_all(workshop, job.choices) if job.wishes.equalize else job.choices
+        return apply_structural_rules(workshop, choices, job.workload), [], "no search"
     # Timings differ from run to run, so the same job replays its plan instead of searching again.
     with suppress(QuantlineError):
         if (earlier := read_plan(job.files.plan)).job == reads:
             return earlier.choices, earlier.steps, f"replayed {shown(job.files.plan)}"
     trials = Trials(workshop, job.samples, job.workload, EFFORTS[settings.effort])
-    choices = search(trials, job.choices, brief_for(job.config))
+    choices = search(trials, job.choices, brief_for(job))
     return (
         choices,
         trials.steps,

@@ -10,11 +10,12 @@ from quantline.stages.job import Job
 
 
 def report(job: Job) -> Outcome:
-    judgement = judge(job.measurements, job.config.quantization_parameters, job.warnings)
+    judgement = judge(job.measurements, job.config, job.warnings)
     job.report = Report(
         **dict(judgement),
         **dict(job.measurements),
         target=job.target.name,
+        target_note=job.target.note,
         model=job.files.quantized.name,
         stages=list(job.times),
         versions=versions() | {"python": platform.python_version()},

@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Callable
+from contextlib import closing
 
 from quantline.config.schema import Config
 from quantline.errors import QuantlineError, did_you_mean
@@ -43,7 +44,8 @@ def run_stages(
             f"Use one of: {', '.join(STAGES)}."
         )
     job = Job(config, files, progress, StageCache(files.records, force), list(warnings))
-    with logging_to(None if until in _NEED_NO_WORKING_DIR else files.log):
+    log = None if until in _NEED_NO_WORKING_DIR else files.log
+    with closing(job.archives), logging_to(log, config.model_parameters.log_level):
         _LOG.info("Config: %s", config.model_dump_json(exclude_defaults=True))
         for warning in warnings:
             _LOG.warning("%s", warning)
@@ -59,11 +61,15 @@ def run_stages(
 def _run_stage(job: Job, name: str, stage: Callable[[Job], Outcome]) -> None:
     job.progress.stage_started(name)
     start = time.perf_counter()
-    outcome = stage(job)
+    try:
+        outcome = stage(job)
+    except QuantlineError as error:
+        raise QuantlineError(job.archives.as_named(str(error))) from error
+    warnings = list(map(job.archives.as_named, outcome.warnings))
     seconds = time.perf_counter() - start
     job.times.append(StageTime(name=name, seconds=seconds, cached=outcome.cached))
-    job.warnings += outcome.warnings
+    job.warnings += warnings
     _LOG.info("%s, %.2f s%s: %s", name, seconds, ", cached" * outcome.cached, outcome.summary)
-    for warning in outcome.warnings:
+    for warning in warnings:
         _LOG.warning("%s", warning)
     job.progress.stage_finished(name, seconds, outcome.summary, outcome.cached)

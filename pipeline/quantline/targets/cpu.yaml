@@ -1,12 +1,13 @@
 name: cpu
 description: onnxruntime on a CPU like this machine's
+backend: onnxruntime
 runs_here: true
 min_opset: 13
 max_opset: 20
 
 # On x86, onnxruntime has fast kernels for uint8 activations only.
-activations: {dtype: uint8, symmetric: false}
-weights: {granularity: channel, limit_pairs: if_host_saturates}
+activations: {dtype: uint8, symmetric: false, others: [int8, int16, uint16]}
+weights: {granularity: channel, others: [int4, int16], limit_pairs: if_host_saturates}
 
 layers:
   Conv: {}

@@ -9,8 +9,16 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from quantline.errors import QuantlineError, did_you_mean
 from quantline.files import shown
 
-ActivationType = Literal["uint8", "int8"]
+ActivationType = Literal["uint8", "int8", "uint16", "int16"]
+WeightType = Literal["int8", "int4", "int16"]
+BackendName = Literal["onnxruntime", "tensorrt", "tvm", "openvino"]
 LayerOperator = Annotated[str, Field(pattern="^(Conv|ConvTranspose|Gemm|MatMul|Gather)$")]
+
+WIDE_TYPES_OPSET = 21  # the first whose QuantizeLinear has 16-bit and 4-bit types
+
+
+def bits_of(dtype: str) -> int:
+    return int(dtype.rpartition("int")[2])
 
 
 class _Table(BaseModel):
@@ -20,21 +28,47 @@ class _Table(BaseModel):
 class Activations(_Table):
     dtype: ActivationType
     symmetric: bool
+    others: tuple[ActivationType, ...] = ()  # accepted on request
+    may_be_asymmetric: bool = False  # on request
+    power_of_two: bool = False
+    min_range: float = Field(default=0, ge=0)
+
+    @property
+    def types(self) -> tuple[ActivationType, ...]:
+        return self.dtype, *self.others
+
+    def with_bits(self, bits: int) -> "Activations | None":
+        """The same rules for the first accepted type of that width."""
+        dtype = next((dtype for dtype in self.types if bits_of(dtype) == bits), None)
+        return self.preferring(dtype) if dtype else None
+
+    def preferring(self, dtype: ActivationType) -> "Activations":
+        others = tuple(other for other in self.types if other != dtype)
+        return self.model_copy(update={"dtype": dtype, "others": others})
 
 
 class Weights(_Table):
-    """Weights are symmetric int8. `limit_pairs` keeps 16-bit partial sums from saturating."""
+    """Weights are symmetric. `limit_pairs` keeps 16-bit partial sums from saturating."""
 
     granularity: Literal["channel", "tensor"]
+    may_be_per_channel: bool = True
+    others: tuple[WeightType, ...] = ()  # accepted on request, beside int8
     limit_pairs: Literal["never", "always", "if_host_saturates"] = "never"
+    power_of_two: bool = False
+    bias: Literal["int32", "float32", "int8"] = "int32"
 
 
 class LayerRule(_Table):
     """For an operator with a constant weight. With no integer kernel, only the weight shrinks."""
 
     integer_kernel: bool = True
-    float_output: bool = False
+    float_output: bool | Literal["unless_needed"] = False
     dynamic: bool = False  # may find its input's range at run time
+
+
+class FixedScale(_Table):
+    scale: float = Field(gt=0)
+    zero_point: int
 
 
 class OperatorRule(_Table):
@@ -42,12 +76,17 @@ class OperatorRule(_Table):
 
     inputs: Literal["first", "all"] = "first"
     keeps_scale: bool = False
+    shares_scale: bool = False  # all its inputs and its result have one scale
+    fixed: dict[ActivationType, FixedScale] = {}  # of its result
+    on_request: bool = False
     only_if: dict[str, str | int] = {}  # attribute values; an absent attribute passes
 
 
 class Target(_Table):
     name: str
     description: str = ""
+    note: str = ""  # for the report
+    backend: BackendName | None = None
     runs_here: bool = False  # whether timings on this machine say anything about the target
     min_opset: int = Field(default=13, ge=13)
     max_opset: int = 20  # for fusions; a model that comes with a later opset keeps it
@@ -56,6 +95,17 @@ class Target(_Table):
     layers: dict[LayerOperator, LayerRule]
     fused_activations: list[Literal["Relu", "Clip"]] = []
     operators: dict[str, OperatorRule] = {}
+    io_types: tuple[ActivationType, ...] = ()  # accepted at inputs and outputs only
+    float_is_costly: bool = False  # a float node leaves the accelerator
+    recovers_in_16_bits: bool = False
+    quantizes_skips: bool = False  # a residual Add reads its skip branch as integers
+
+    @property
+    def runs_in_onnxruntime(self) -> bool:
+        return self.backend == "onnxruntime"
+
+    def but(self, **changes: object) -> "Target":
+        return self.model_copy(update=changes)
 
 
 def built_in_targets() -> dict[str, Path]:
@@ -64,7 +114,7 @@ def built_in_targets() -> dict[str, Path]:
 
 def load_target(name_or_path: str) -> Target:
     built_in = built_in_targets()
-    path = built_in.get(name_or_path, Path(name_or_path))
+    path = built_in.get(name_or_path.strip().lower(), Path(name_or_path))
     if path.suffix.lower() not in (".yaml", ".yml"):
         raise QuantlineError(
             f"there is no target {name_or_path!r}.{did_you_mean(name_or_path, built_in)} "

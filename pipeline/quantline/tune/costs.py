@@ -15,7 +15,7 @@ from quantline.quantize.emit import emit
 from quantline.quantize.placement import place
 from quantline.quantize.plan import INTEGER_PRECISIONS, Choices
 from quantline.quantize.planner import make_plan
-from quantline.quantize.weights import round_nearest, row_scales
+from quantline.quantize.weights import WeightFormat, round_nearest
 from quantline.runtime.timing import kernel_times
 from quantline.targets.schema import Target
 
@@ -99,6 +99,6 @@ def _time_alone(
     unit = summarize(np.array([0, 1]))
     plan = make_plan(alone, {"x": unit, "y": unit}, target, Choices(range_method="minmax"))
     twin = find_layers(alone)["n"]
-    rounded = round_nearest(twin, row_scales(twin.rows(), per_channel=True, limit_pairs=False))
-    quantized = emit(alone, plan, {"n": rounded}).model
+    rounded = round_nearest(twin, WeightFormat().scales(twin.rows()), WeightFormat())
+    quantized = emit(alone, plan, {"n": rounded}, target).model
     return kernel_times(serialize(quantized), feed), kernel_times(serialize(alone), feed)

@@ -7,6 +7,7 @@ from quantline.data.samples import Split
 # What the search gives up speed for, unless the config sets a limit of its own. The search stops
 # at the first plan that passes, so new samples tend to score a little below it.
 DEFAULT_AIM_DB = 25.5
+INT4_AIM_DB = 21.5  # 4-bit weights were asked for, so it is enough to stay `good`
 MAX_SIZE_RATIO = 0.38  # of the float weights; the default aim does not go past it
 
 

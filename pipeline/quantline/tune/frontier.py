@@ -66,6 +66,9 @@ class Frontier:
         last = self.point(frozenset(self._units).difference(pinned))
         return [point for point in found.values() if point != last] + [last]
 
+    def units_of(self, names: Collection[str]) -> set[str]:
+        return set(filter(None, map(self._unit, names)))
+
     def _unit(self, name: str) -> str | None:
         """The node whose label this one shares; None if it is float in any case."""
         node = self._plan.nodes.get(name)
@@ -98,12 +101,10 @@ class Frontier:
                 )
             elif self._unit(name) == name:  # an element-wise operator moves a quarter of the bytes
                 yield Term((name,), if_any_float=costs.per_conversion * _size(node, workload) / 2)
-        for (
-            name
-        ) in self._plan.choices.per_row:  # three more passes over the input, one over the output
-            passes = 3 * workload.size(name_of(layers[name].input)) + _size(
-                layers[name].node, workload
-            )
+        for name in self._plan.choices.per_row:
+            # Three more passes over the input, and one over the output.
+            layer = layers[name]
+            passes = 3 * workload.size(name_of(layer.input)) + _size(layer.node, workload)
             yield Term(tuple(filter(self._unit, [name])), costs.per_conversion * passes)
         for tensor, users in self._users(model):
             yield Term.unless_alike(users, costs.per_conversion * workload.size(tensor))

@@ -33,7 +33,8 @@ class PrecisionSearch:
         draft = self.workshop.draft(choices)
         workload = trials.workload.extended_to(draft.model)
         self.frontier = Frontier(draft.model, draft.plan, workload, costs, losses)
-        self.points = self.frontier.points()
+        self.forced = self.frontier.units_of(choices.forced)
+        self.points = self.frontier.points(self.forced)
         self.body = costs.in_float.keys() - find_heads(draft.model, workload)
 
     def float_where_faster(self, choices: Choices) -> Choices:
@@ -63,8 +64,10 @@ class PrecisionSearch:
 
     def float_where_free(self, choices: Choices) -> Choices:
         """Only heads and the nodes between layers: a tie in time is no reason to give up int8."""
+        if self.workshop.target.float_is_costly:
+            return choices
         trials, point = self.trials, self._point(choices)
-        points = self.frontier.points(pinned=self.body - point.floats)
+        points = self.frontier.points(self.forced | (self.body - point.floats))
         free = [other for other in points if other.time <= _FREE * point.time]
         floats = min(free, key=lambda other: other.loss, default=point).floats - point.floats
         if not floats:
@@ -112,7 +115,8 @@ class PrecisionSearch:
     ) -> Choices:
         """8-bit weights alone miss the aim: keep in float32 those with the most loss a byte."""
         layers, losses = self.workshop.layers, weight_losses(self.trials, ceiling)
-        ranked = sorted(losses, key=lambda name: -losses[name] / layers[name].weight.size)
+        free = [name for name in losses if name not in self.forced]
+        ranked = sorted(free, key=lambda name: -losses[name] / layers[name].weight.size)
         room = sum(layers[name].weight.size for name in ranked) * (MAX_SIZE_RATIO - 0.25) / 0.75
         room = math.inf if required else room
         allowed = []

@@ -13,7 +13,7 @@ from quantline.graph.editing import name_of
 from quantline.graph.layers import Layer, find_layers
 from quantline.quantize.grid import MIN_SCALE, dequantize, quantize, tensor_plan
 from quantline.quantize.plan import INTEGER_PRECISIONS, Choices, TensorPlan
-from quantline.quantize.planner import measured_tensor
+from quantline.quantize.planner import measured_range
 from quantline.quantize.weights import RoundedWeight
 from quantline.signature import Array
 from quantline.targets.schema import Activations
@@ -37,7 +37,7 @@ def tensor_losses(trials: Trials, choices: Choices, only_free: bool) -> dict[str
     rounders = {
         name: partial(_on_grid, tensor)
         for name, tensor in plan.tensors.items()
-        if tensor.source == "measured"
+        if tensor.source not in ("derived", "constant")
     }
     for name, layer in layers.items():
         if plan.nodes[name].precision == "dynamic":
@@ -61,12 +61,15 @@ def try_mixed_ranges(trials: Trials, choices: Choices, tensors: Iterable[str]) -
     draft, target = trials.workshop.draft(choices), trials.workshop.target
     values = ir.convenience.create_value_mapping(draft.model.graph)
     methods = sorted(METHODS, key=lambda method: method != choices.range_method)
-    names = [name for name in tensors if name in draft.plan.tensors]
+    measured = {name for name, tensor in draft.plan.tensors.items() if tensor.source == "measured"}
+    names = [name for name in tensors if name in measured]
     changes = []
     for value in (values[name] for name in names):
         for method in methods:
-            grid = measured_tensor(
-                value, draft.statistics, target, choices.but(range_method=method)
+            activations = target.activations.preferring(draft.plan.tensors[name_of(value)].dtype)
+            trial = choices.but(range_method=method)
+            grid = tensor_plan(
+                *measured_range(value, draft.statistics, activations, trial), activations
             )
             changes.append(_rounding(draft, value, partial(_on_grid, grid)))
     losses = _measure(trials, draft, changes, trials.effort.sensitivity / 2, least=2)

@@ -47,7 +47,10 @@ def find_balances(workshop: Workshop, choices: Choices) -> dict[str, Balance]:
         quantized = all(
             nodes[layer.name].precision in INTEGER_PRECISIONS for layer in chain.readers
         )
-        excluded = any(layer.name in choices.nodes for layer in chain.layers)
+        touched = (chain.start, *(node.outputs[0] for node in chain.path))
+        excluded = any(layer.name in choices.nodes for layer in chain.layers) or any(
+            value.name in choices.rounded for value in touched
+        )
         if (
             quantized
             and not (too_late or excluded)
@@ -60,6 +63,12 @@ def find_balances(workshop: Workshop, choices: Choices) -> dict[str, Balance]:
 def with_factors(choices: Choices, balances: dict[str, Balance], tensors: Iterable[str]) -> Choices:
     added = {tensor: balances[tensor].factors for tensor in tensors}
     return choices.but(equalized=choices.equalized | added)
+
+
+def equalize_all(workshop: Workshop, choices: Choices) -> Choices:
+    """Wherever it promises a gain and needs no further node, without a trial."""
+    balances = find_balances(workshop, choices)
+    return with_factors(choices, balances, (t for t in balances if workshop.chains[t].is_free))
 
 
 def try_equalizing(
@@ -98,7 +107,7 @@ def try_dynamic_ranges(trials: Trials, choices: Choices) -> Choices:
     return keep_if_better(trials, "dynamic ranges", choices, candidate, _MIN_DYNAMIC_GAIN_DB)
 
 
-def try_rounding(trials: Trials, choices: Choices) -> Choices:
+def try_rounding(trials: Trials, choices: Choices, choose_correction: bool) -> Choices:
     """Compensated rounding corrects the bias too, so that is tried alone only if it fails."""
     name, candidate = "compensated rounding", choices.but(compensate=True)
     gain, error = trials.gain(candidate, choices)
@@ -111,7 +120,7 @@ def try_rounding(trials: Trials, choices: Choices) -> Choices:
         choices = candidate if better.compensate else choices
     else:
         choices = keep_if_better(trials, name, choices, candidate)
-    if not choices.compensate:
+    if choose_correction and not choices.compensate:
         plain = choices.but(correct_bias=False)
         choices = keep_if_better(trials, "bias correction", plain, choices)
     trials.workshop.forget_other_roundings(choices)

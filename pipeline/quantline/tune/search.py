@@ -3,13 +3,15 @@
 from dataclasses import dataclass
 
 from quantline.quantize.balance import Balance
-from quantline.quantize.plan import Choices
+from quantline.quantize.plan import Choices, NodeChoice
 from quantline.tune import recovery
 from quantline.tune.costs import Costs, layer_costs
+from quantline.tune.effort import INT4_AIM_DB
 from quantline.tune.extras import drop_spare_equalizers, try_row_ranges
 from quantline.tune.precision import PrecisionSearch
 from quantline.tune.ranking import tensor_losses, try_mixed_ranges
 from quantline.tune.trials import Trials
+from quantline.tune.widths import narrow_weights, widen_tensors
 
 _CLEAR_DB = 6.0  # above the aim on the held-out samples, which spares running the others
 _THIN = 20_000  # values seen of the largest tensor
@@ -27,10 +29,21 @@ class Brief:
     mix_ranges: bool
     choose_dynamic: bool
     choose_rows: bool
+    choose_bias_correction: bool = True
+    must_equalize: bool = False
 
 
 def search(trials: Trials, choices: Choices, brief: Brief) -> Choices:
+    narrow = [name for name, bits in choices.weight_bits.items() if bits == 4]
+    wider = NodeChoice(precision="int8_weights", reason="4-bit weights cost too much accuracy here")
+    choices = choices.but(
+        nodes=choices.nodes | dict.fromkeys(narrow, wider),
+        weight_bits={name: bits for name, bits in choices.weight_bits.items() if bits != 4},
+    )
     choices = _Search(trials, brief).run(choices)
+    if narrow:
+        aim_db = brief.aim_db if brief.aim_is_required else INT4_AIM_DB
+        choices = narrow_weights(trials, choices.but(compensate=True), narrow, aim_db)
     plan = trials.workshop.draft(choices).plan
     precisions = {plan.nodes[name].precision for name in trials.workshop.layers}
     in_use = {
@@ -38,7 +51,7 @@ def search(trials: Trials, choices: Choices, brief: Brief) -> Choices:
         "per_row": choices.per_row,
         "dynamic": "dynamic" in precisions,
         **dict.fromkeys(("range_method", "tensor_methods"), plan.tensors),
-        **dict.fromkeys(("compensate", "correct_bias"), precisions - {"float32"}),
+        **dict.fromkeys(("compensate", "correct_bias"), precisions - {"float32", "float16"}),
     }
     idle = [choice for choice, used in in_use.items() if not used]
     trials.withdraw(slice(None), "nothing in the final model uses it", idle)
@@ -57,6 +70,8 @@ class _Search:
             "start", True, f"all that can be is integer; {choices.range_method} ranges", start
         )
         self.balances = recovery.find_balances(workshop, choices)
+        if brief.must_equalize:
+            choices = recovery.equalize_all(workshop, choices)
         choices = self._recover(choices)
 
         has_extras = any(not workshop.chains[tensor].is_free for tensor in choices.equalized)
@@ -67,6 +82,9 @@ class _Search:
             choices = try_mixed_ranges(trials, choices, ranked[: trials.effort.mixed_tensors])
         if has_extras and not self._falls_short(choices):
             choices = drop_spare_equalizers(trials, choices, self.balances, losses, brief.aim_db)
+        if workshop.target.recovers_in_16_bits and self._falls_short(choices):
+            choices = widen_tensors(trials, choices, losses, brief.aim_db)
+            losses |= dict.fromkeys(choices.widened, 0.0)
 
         costs = layer_costs(workshop.model, workshop.target, choices, trials.workload)
         precision = PrecisionSearch(trials, choices, losses, costs, self.balances)
@@ -81,7 +99,7 @@ class _Search:
             # With accuracy to spare, a mild gain is not worth the risk of clipping new data.
             balances = {t: b for t, b in balances.items() if b.gain >= recovery.STRONG_GAIN}
             if self._has_thin_statistics(choices):
-                return recovery.try_rounding(trials, choices)
+                return recovery.try_rounding(trials, choices, self.brief.choose_bias_correction)
         self.workshop.observe_equalized(recovery.with_factors(choices, balances, balances))
         choices = recovery.try_equalizing(trials, choices, balances, free=True)
         if self.brief.choose_method:
@@ -92,7 +110,7 @@ class _Search:
             # Dynamic ranges cannot clip outliers, so they may only pay once those are gone.
             choices = self._try_dynamic(even) if even != choices else choices
         # Last, since a gain in the weights hides behind larger errors elsewhere.
-        return recovery.try_rounding(trials, choices)
+        return recovery.try_rounding(trials, choices, self.brief.choose_bias_correction)
 
     def _try_dynamic(self, choices: Choices) -> Choices:
         wanted = self.brief.choose_dynamic and self._falls_short(choices, _MARGIN_DB)

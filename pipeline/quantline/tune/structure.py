@@ -1,7 +1,6 @@
 """Rules that need statistics but no trial. They are all that `effort: fast` does."""
 
 import math
-from collections.abc import Collection
 
 import numpy as np
 import onnx_ir as ir
@@ -12,6 +11,7 @@ from quantline.graph.editing import name_of
 from quantline.graph.layers import Layer
 from quantline.quantize.balance import NoiseModel
 from quantline.quantize.plan import Choices, NodeChoice
+from quantline.quantize.selection import leading_to
 from quantline.tune.workshop import Draft, Workshop
 
 _MIN_LAYER_DB = 20.0
@@ -22,14 +22,15 @@ def apply_structural_rules(workshop: Workshop, choices: Choices, workload: Workl
     draft = workshop.draft(choices)
     heads = find_heads(draft.model, workload)
     feeders = {name_of(layer.input.producer()) for layer in workshop.layers.values()}
-    inner = _leading_to(draft.model, feeders)
+    inner = leading_to(draft.model, feeders)
     raised = {}
     for name, layer in workshop.layers.items():
-        if draft.plan.nodes[name].precision != "int8":
+        if draft.plan.nodes[name].precision != "int8" or name in choices.forced:
             continue
         reason = _uneven_input(layer, draft)
         if name not in inner and draft.plan.nodes[name].integer_output:
-            reason = reason or _needless_rounding(layer, draft, name in heads)
+            is_free = name in heads and not (workshop.target.float_is_costly or choices.rounded)
+            reason = reason or _needless_rounding(layer, draft, is_free)
         if reason:
             raised[name] = NodeChoice(precision="int8_weights", reason=reason)
     return choices.but(nodes=raised | choices.nodes)
@@ -38,17 +39,8 @@ def apply_structural_rules(workshop: Workshop, choices: Choices, workload: Workl
 def find_heads(model: ir.Model, workload: Workload) -> set[str]:
     """The nodes at the end of the graph that do next to no multiplying, and lead to none."""
     small = _MAX_HEAD_SHARE * sum(workload.macs.values())
-    body = _leading_to(model, {name for name, macs in workload.macs.items() if macs > small})
+    body = leading_to(model, {name for name, macs in workload.macs.items() if macs > small})
     return {name_of(node) for node in model.graph} - body
-
-
-def _leading_to(model: ir.Model, names: Collection[str]) -> set[str]:
-    """The named nodes, and all that they depend on."""
-    found = set(names)
-    for node in reversed(model.graph):
-        if node.name in found:
-            found.update(name_of(value.producer()) for value in node.inputs if value is not None)
-    return found
 
 
 def _uneven_input(layer: Layer, draft: Draft) -> str | None:

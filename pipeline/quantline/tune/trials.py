@@ -76,7 +76,8 @@ class Trials:
         """Its latency over the baseline's, or over the float model's."""
         other = self._open(baseline, 1) if baseline else None
         other = other or Session(serialize(self.workshop.model), "the float model", threads=1)
-        own, others = median_latencies([self._open(choices, 1), other], self.workload.feed)
+        feed = self.workload.feed
+        own, others = median_latencies([(self._open(choices, 1), feed), (other, feed)])
         return own / others
 
     def record(

@@ -18,9 +18,14 @@ from quantline.quantize.channels import find_chains
 from quantline.quantize.compensate import round_compensated
 from quantline.quantize.emit import Emitted, emit
 from quantline.quantize.equalize import Equalized, equalize
-from quantline.quantize.plan import Choices, Plan
+from quantline.quantize.plan import FLOAT_PRECISIONS, INTEGER_PRECISIONS, Choices, Plan
 from quantline.quantize.planner import make_plan, tensors_to_observe
-from quantline.quantize.weights import RoundedWeight, round_nearest, row_scales, with_corrected_bias
+from quantline.quantize.weights import (
+    RoundedWeight,
+    WeightFormat,
+    round_nearest,
+    with_corrected_bias,
+)
 from quantline.targets.schema import Target
 
 _PATCH_SAMPLES = 48
@@ -60,7 +65,7 @@ class Workshop:
 
     def build(self, choices: Choices) -> tuple[Plan, Emitted]:
         draft = self.draft(choices)
-        return draft.plan, emit(draft.model, draft.plan, self.round_weights(draft))
+        return draft.plan, emit(draft.model, draft.plan, self.round_weights(draft), self.target)
 
     def draft(self, choices: Choices) -> Draft:
         self.observe_equalized(choices)
@@ -91,7 +96,9 @@ class Workshop:
             samples = self.samples[:_PATCH_SAMPLES]
             self._moments = collect_moments(self.model, layers, samples, self.progress)
         layers = find_layers(draft.model)
-        names = [name for name in layers if draft.plan.nodes[name].precision != "float32"]
+        names = [
+            name for name in layers if draft.plan.nodes[name].precision not in FLOAT_PRECISIONS
+        ]
         tracked = self.progress.track(names, len(names), "rounding weights")
         return {name: self._round(layers[name], draft) for name in tracked}
 
@@ -113,22 +120,24 @@ class Workshop:
 
     def _round(self, layer: Layer, draft: Draft) -> RoundedWeight:
         choices = draft.plan.choices
-        # Depthwise kernels widen to 16 bits before they multiply.
-        in_integers = draft.plan.nodes[layer.name].precision != "int8_weights"
-        limit_pairs = choices.limit_pairs and in_integers and not layer.is_depthwise
+        form = self._format(layer, draft)
         chains = tuple(t for t in self._chains_at[layer.name] if t in choices.equalized)
-        key = (layer.name, _method(choices), limit_pairs, chains)
+        key = (layer.name, _method(choices), form, chains)
         if key in self._rounded:
             return self._rounded[key]
+        if loaded := choices.loaded_weights.get(layer.name):
+            scale = np.array(loaded[0] if len(loaded) == 1 else loaded, np.float32)
+            rows = np.rint(layer.rows() / scale.reshape(-1, 1)).astype(np.int8)  # may hold −128
+            return RoundedWeight(rows, scale, layer.bias)
 
-        scale = row_scales(layer.rows(), choices.per_channel, limit_pairs)
+        scale = form.scales(layer.rows())
         moments = (self._moments or {}).get(layer.name) if choices.compensate else None
         if moments and moments.count:
             source = name_of(self.layers[layer.name].input)
             factors = np.asarray(choices.equalized.get(source, np.ones(layer.input_channels)))
-            weight = round_compensated(layer, scale, moments, factors, limit_pairs)
+            weight = round_compensated(layer, scale, moments, factors, form)
         else:
-            weight = round_nearest(layer, scale)
+            weight = round_nearest(layer, scale, form)
             observed = draft.statistics.get(name_of(layer.input))
             if choices.correct_bias and observed and layer.channel_axis in observed.channels:
                 weight = with_corrected_bias(
@@ -136,6 +145,19 @@ class Workshop:
                 )
         self._rounded[key] = weight
         return weight
+
+    def _format(self, layer: Layer, draft: Draft) -> WeightFormat:
+        choices, precision = draft.plan.choices, draft.plan.nodes[layer.name].precision
+        in_integers = precision in INTEGER_PRECISIONS
+        bits = 8 if precision == "int8_weights" else choices.weight_bits.get(layer.name, 8)
+        # Depthwise kernels widen to 16 bits before they multiply.
+        can_saturate = precision in ("int8", "dynamic") and bits == 8 and not layer.is_depthwise
+        return WeightFormat(
+            bits,
+            per_channel=choices.per_channel,
+            limit_pairs=choices.limit_pairs and can_saturate,
+            power_of_two=self.target.weights.power_of_two and in_integers,
+        )
 
 
 def _method(choices: Choices) -> tuple[bool, ...]:

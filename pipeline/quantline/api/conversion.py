@@ -1,4 +1,4 @@
-"""The jobs, as functions. The command line is a thin layer over these."""
+"""Conversions, from a YAML file or from options."""
 
 import os
 import tempfile
@@ -75,7 +75,9 @@ def write_samples(
     return run_stages(config, warnings, _files(config), progress, "preprocess", force).warnings
 
 
-def convert_options(options: Mapping[str, object], output: Path, progress: Progress) -> Result:
+def convert_options(
+    options: Mapping[str, object], output: Path, progress: Progress, notes: Iterable[str] = ()
+) -> Result:
     """Convert from flat config keys, keeping only the model, its plan and its report."""
     config, warnings = config_from_options(options)
     beside = OutputFiles.under(output.absolute().parent, output.stem)
@@ -86,7 +88,7 @@ def convert_options(options: Mapping[str, object], output: Path, progress: Progr
             plan=beside.plan,
             report=beside.report,
         )
-        return _result(run_stages(config, warnings, files, progress))
+        return _result(run_stages(config, [*notes, *warnings], files, progress))
 
 
 def _files(config: Config) -> OutputFiles:

@@ -1,0 +1,1 @@
+"""The jobs, as functions. The command line is a thin layer over these."""

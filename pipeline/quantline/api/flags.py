@@ -1,0 +1,72 @@
+"""onnx2quant's flags, as config keys."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from quantline.config.values import parse_shape
+from quantline.errors import QuantlineError, did_you_mean
+from quantline.graph.interface import declared_inputs, symbolic_axes
+from quantline.graph.io import load_model
+
+
+def data_options(mappings: Sequence[str], use_random: bool) -> dict[str, object]:
+    """From `-c` and `-u`."""
+    if bool(mappings) == use_random:
+        raise QuantlineError(
+            'Give either -c "input;DIR" for each input, or -u for random data, and not both.'
+        )
+    if use_random:
+        return {"calibration_type": "skip"}
+    if len(mappings) == 1 and Path(mappings[0]).exists():
+        return {"cal_data_dir": [Path(mappings[0])]}
+    pairs = [mapping.partition(";") for mapping in mappings]
+    for mapping, (name, _, folder) in zip(mappings, pairs, strict=True):
+        if not name.strip() or not folder.strip():
+            raise QuantlineError(
+                f'-c {mapping}: this is no folder. Write it as "input;DIR", with the quotes, which '
+                "keep the shell from ending the command at the semicolon."
+            )
+    return {
+        "input_name": [name.strip() for name, _, _ in pairs],
+        "cal_data_dir": [Path(folder.strip()) for _, _, folder in pairs],
+    }
+
+
+def shape_options(
+    model_path: Path, order: object, dimensions: Sequence[str], shapes: Sequence[str]
+) -> dict[str, object]:
+    """From `-s batch:1` and `-m name:(1,3,224,224)`. `order` is `input_name`, if that is set."""
+    if not (dimensions or shapes):
+        return {}
+    model = load_model(model_path)
+    names, axes = [spec.name for spec in declared_inputs(model, model_path)], symbolic_axes(model)
+    symbols = [symbol for name in names for symbol in axes[name] if symbol]
+    sizes = dict(_named(flag, "-s", "batch:1", symbols, "dynamic axis") for flag in dimensions)
+    given = dict(_named(flag, "-m", '"name:(1,3,224,224)"', names, "input") for flag in shapes)
+    for symbol, size in sizes.items():
+        if len(size) != 1:
+            raise QuantlineError(f"-s {symbol}: give one size, as in batch:1.")
+    resolved = [
+        given.get(name) or [sizes[s][0] if s in sizes else None for s in axes.get(name, ())]
+        for name in (order if isinstance(order, list) else names)
+    ]
+    return {"input_shape": ["x".join(str(size or "?") for size in shape) for shape in resolved]}
+
+
+def _named(
+    text: str, flag: str, example: str, known: Sequence[str], kind: str
+) -> tuple[str, tuple[int | None, ...]]:
+    name, _, value = (part.strip() for part in text.rpartition(":"))  # names may hold colons
+    if not name or not re.search(r"\d", value):
+        raise QuantlineError(f"{flag} {text}: write it as {example}.")
+    if name not in known:
+        listed = ", ".join(dict.fromkeys(known)) or "none"
+        raise QuantlineError(
+            f"{flag} {text}: the model has no {kind} {name!r}.{did_you_mean(name, known)} "
+            f"It has: {listed}."
+        )
+    try:
+        return name, parse_shape(value)
+    except ValueError as error:
+        raise QuantlineError(f"{flag} {text}: {error}") from error

@@ -1,0 +1,124 @@
+"""The commands that take or write a config."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from quantline.cli.shell import app, finish, terminal
+from quantline.errors import QuantlineError
+from quantline.files import shown
+from quantline.report.console import print_labelled
+
+ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="The YAML file.")]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="SECTION.KEY=VALUE", help="Override a key. Repeatable."),
+]
+Force = Annotated[bool, typer.Option("--force", help="Redo the stages that are cached.")]
+
+
+@app.command()
+def convert(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    until: Annotated[
+        str,
+        typer.Option(
+            metavar="STAGE",
+            help="Stop after check, preprocess, prepare, calibrate, quantize, verify or report.",
+        ),
+    ] = "report",
+    force: Force = False,
+) -> None:
+    """Quantize and verify the model that CONFIG describes."""
+    with terminal() as progress:
+        from quantline.api.conversion import convert_config
+
+        result = convert_config(config, overrides or (), until, force, progress)
+    finish(progress.console, result)
+
+
+@app.command()
+def check(
+    config: Annotated[Path, typer.Argument(metavar="CONFIG|MODEL", help="A YAML or an ONNX file.")],
+    overrides: Overrides = None,
+    config_only: Annotated[
+        bool, typer.Option("--config-only", help="Open no file but the YAML.")
+    ] = False,
+    target: Annotated[
+        str | None, typer.Option(help="A built-in target, or a target's file.")
+    ] = None,
+) -> None:
+    """Validate CONFIG, its model and its samples; or say what a target would quantize in MODEL."""
+    if config.suffix.lower() == ".onnx":
+        _check_model(config, target or "cpu", has_config_options=bool(overrides or config_only))
+        return
+    if target:
+        overrides = [
+            *(overrides or ()),
+            f"target={Path(target).absolute() if '.' in target else target}",
+        ]
+    with terminal() as progress:
+        if config_only:
+            from quantline.config.load import load_config
+
+            _, warnings = load_config(config, overrides or ())
+        else:
+            from quantline.api.conversion import check_config
+
+            warnings = check_config(config, overrides or (), progress)
+    print_labelled(progress.console, "Warning", "yellow", warnings)
+    print_labelled(progress.console, "Valid", "green", [shown(config)])
+
+
+def _check_model(model: Path, target: str, has_config_options: bool) -> None:
+    with terminal() as progress:
+        from quantline.api.models import preview_placement
+        from quantline.report.terminal import print_placement
+
+        if has_config_options:
+            raise QuantlineError("--set and --config-only are for a config. Remove them.")
+        print_placement(progress.console, preview_placement(model, target))
+
+
+@app.command()
+def preprocess(config: ConfigFile, overrides: Overrides = None, force: Force = False) -> None:
+    """Write the binary calibration samples from the images in src_dir."""
+    with terminal() as progress:
+        from quantline.api.conversion import write_samples
+
+        warnings = write_samples(config, overrides or (), force, progress)
+    print_labelled(progress.console, "Warning", "yellow", warnings)
+
+
+@app.command()
+def init(
+    model: Annotated[Path, typer.Argument(metavar="MODEL", help="The float ONNX model.")],
+    data: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="A folder or zip of samples or images.")
+    ] = None,
+    output: Annotated[
+        Path | None,
+        typer.Option(
+            "-o", "--output", metavar="CONFIG", help="[default: <model>.yaml, in this folder]"
+        ),
+    ] = None,
+) -> None:
+    """Write a commented config from the inputs of MODEL."""
+    with terminal() as progress:
+        from quantline.api.models import write_starter_config
+
+        output = output or Path(f"{model.stem}.yaml")
+        steps = write_starter_config(model, data, output)
+    print_labelled(progress.console, "Config", "default", [shown(output)])
+    print_labelled(progress.console, "Next", "default", steps)
+
+
+@app.command()
+def schema() -> None:
+    """Print the config's JSON Schema, for completion in editors."""
+    from quantline.config.json_schema import config_schema
+
+    print(json.dumps(config_schema(), indent=1))

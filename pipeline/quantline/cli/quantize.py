@@ -1,0 +1,100 @@
+"""`quantize`: a conversion from flags, which are those of onnx2quant."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from quantline.cli.shell import app, finish, terminal
+
+_NO_EFFECT = {
+    "--allow-opset-10-and-lower": "old opsets are always raised",
+    "--replace-div-with-mul": "a Div by a constant is folded into the layer beside it",
+    "--replace-constant-with-static-tensor": "Constant nodes always become initializers",
+    "--generate-artifacts-after-failed-shape-inference": "unknown shapes stop nothing",
+}
+
+
+def _accepted(flag: str, *short: str) -> typer.models.OptionInfo:
+    option: typer.models.OptionInfo = typer.Option(
+        f"{flag}/--no-{flag[2:]}",
+        *short,
+        help=f"No effect: {_NO_EFFECT[flag]}.",
+        show_default=False,
+    )
+    return option
+
+
+@app.command()
+def quantize(
+    model: Annotated[Path, typer.Argument(metavar="MODEL", help="The float ONNX model.")],
+    data: Annotated[
+        list[str] | None,
+        typer.Option(
+            "-c",
+            "--calibration-dataset-mapping",
+            metavar='"INPUT;DIR"',
+            help="An input's name and its folder or zip of samples, once for each input; "
+            "or one folder or zip that holds all inputs.",
+        ),
+    ] = None,
+    use_random: Annotated[
+        bool,
+        typer.Option(
+            "-u",
+            "--use-random-calibration-dataset",
+            help="Calibrate on random data, in place of -c.",
+        ),
+    ] = False,
+    output: Annotated[
+        Path | None,
+        typer.Option("-o", "--output", help="[default: <model>_quant.onnx, in this folder]"),
+    ] = None,
+    target: Annotated[str, typer.Option(help="A built-in target, or a target's file.")] = "cpu",
+    effort: Annotated[str | None, typer.Option(help="fast, default or max.")] = None,
+    per_channel: Annotated[
+        bool | None,
+        typer.Option(
+            "--per-channel/--no-per-channel", help="Weight scales. [default: the target's]"
+        ),
+    ] = None,
+    dimensions: Annotated[
+        list[str] | None,
+        typer.Option(
+            "-s",
+            "--symbolic-dimension-into-static",
+            metavar="AXIS:SIZE",
+            help="Fix a named axis. Repeatable.",
+        ),
+    ] = None,
+    shapes: Annotated[
+        list[str] | None,
+        typer.Option(
+            "-m",
+            "--set-input-shape",
+            metavar='"INPUT:(1,3,…)"',
+            help="Fix an input's shape. Repeatable.",
+        ),
+    ] = None,
+    old_opsets: Annotated[bool | None, _accepted("--allow-opset-10-and-lower", "-l")] = None,
+    divisions: Annotated[bool | None, _accepted("--replace-div-with-mul")] = None,
+    constants: Annotated[bool | None, _accepted("--replace-constant-with-static-tensor")] = None,
+    artifacts: Annotated[
+        bool | None, _accepted("--generate-artifacts-after-failed-shape-inference")
+    ] = None,
+) -> None:
+    """Quantize MODEL without a config. The plan and the report go beside the output."""
+    given = zip(_NO_EFFECT.items(), (old_opsets, divisions, constants, artifacts), strict=True)
+    notes = [f"{flag}: no effect, as {why}." for (flag, why), value in given if value is not None]
+    with terminal() as progress:
+        from quantline.api.conversion import convert_options
+        from quantline.api.flags import data_options, shape_options
+
+        options: dict[str, object] = {"onnx_model": model, "target": target, "effort": effort}
+        options |= data_options(data or (), use_random)
+        options |= shape_options(model, options.get("input_name"), dimensions or (), shapes or ())
+        if per_channel is not None:
+            options["weight_granularity"] = "channel" if per_channel else "tensor"
+        output = output or Path(f"{model.stem}_quant.onnx")
+        result = convert_options(options, output, progress, notes)
+    finish(progress.console, result)

@@ -1,0 +1,91 @@
+"""Keys that are set and change nothing."""
+
+from collections.abc import Iterator
+
+from quantline.config.consistency import input_indices, item_for
+from quantline.config.schema import Config
+
+_DECIDED_BY_A_PLAN = (
+    "effort",
+    "quant_type",
+    "weight_granularity",
+    "exclude",
+    "calibration_type",
+    "max_percentile",
+    "per_channel",
+    "run_on_cpu",
+    "run_on_bpu",
+    "node_info",
+)
+
+
+def find_idle_keys(config: Config) -> Iterator[str]:
+    """A warning for each."""
+    for key, reason in (_inputs(config) | _samples(config) | _quantization(config)).items():
+        if config.is_set(key):
+            yield config.about(key, f"no effect, because {reason}.")
+    if "lstm_batch_last" in config.calibration_parameters.optimization:
+        yield config.about("optimization", "no effect for lstm_batch_last, a vendor's layout.")
+
+
+def _inputs(config: Config) -> dict[str, str]:
+    inputs, idle = config.input_parameters, {}
+    for key, word in (("mean_value", "mean"), ("scale_value", "scale"), ("std_value", "scale")):
+        values = getattr(inputs, key)
+        norms = [
+            item_for(inputs.norm_type, index)
+            for index in input_indices(inputs)
+            if item_for(values, index)
+        ]
+        if norms and all(norm and word not in norm for norm in norms):
+            idle[key] = f"norm_type is {norms[0]}"
+    runtime_types = {
+        item_for(inputs.input_type_rt, index) or item_for(inputs.input_type_train, index)
+        for index in input_indices(inputs)
+    }
+    if runtime_types == {"nv12"}:
+        idle["input_layout_rt"] = "nv12 has one layout, [N, H·3/2, W]"
+    if "bt601_video" in inputs.input_space_and_range and not runtime_types & {"nv12", "yuv444"}:
+        idle["input_space_and_range"] = "no input runs as yuv444 or nv12"
+    normalizes = inputs.mean_value or inputs.scale_value or inputs.std_value
+    if config.calibration_parameters.cal_data_normalized and not normalizes:
+        idle["cal_data_normalized"] = "neither mean_value nor scale_value is set"
+    return idle
+
+
+def _samples(config: Config) -> dict[str, str]:
+    calibration = config.calibration_parameters
+    idle: dict[str, str] = {}
+    if not config.reads_images:
+        reason = "no images are read without src_dir or preprocess_on: true"
+        idle |= dict.fromkeys(("transformers", "read_mode", "max_samples"), reason)
+    elif not config.preprocess_parameters.transformers:
+        idle |= dict.fromkeys(("read_mode", "cal_data_normalized"), "there are no transformers")
+    if calibration.preprocess_on:
+        idle["cal_data_type"] = "preprocess_on is true, so cal_data_dir holds images"
+    if calibration.calibration_type == "skip":
+        reason = "calibration_type is skip, so the samples are random"
+        idle |= dict.fromkeys(("cal_data_dir", "src_dir", "cal_data_type"), reason)
+    return idle
+
+
+def _quantization(config: Config) -> dict[str, str]:
+    model, calibration = config.model_parameters, config.calibration_parameters
+    settings, method, idle = config.quantization_parameters, calibration.calibration_type, {}
+    if model.march and config.target_name != "bpu":
+        idle["march"] = f"target is {model.target}"
+    if method not in ("max", "percentile") and not calibration.quant_config:
+        idle["max_percentile"] = "calibration_type is neither max nor percentile"
+    if settings.effort != "fast" and method in ("skip", "load"):
+        idle["effort"] = f"calibration_type {method} leaves nothing to search"
+    elif settings.effort != "fast" and "run_fast" in calibration.optimization:
+        idle["effort"] = "optimization has run_fast"
+    if calibration.per_channel and method == "load":
+        idle["per_channel"] = "calibration_type load keeps the trained scales"
+    if settings.effort == "fast" and method == "mix":
+        idle["calibration_type"] = "mix needs a search, and effort is fast"
+    if settings.quant_type == "dynamic" and method not in ("skip", "load"):
+        idle["calibration_type"] = "quant_type is dynamic, so ranges are found at run time"
+    if settings.plan:
+        idle |= dict.fromkeys(_DECIDED_BY_A_PLAN, "plan replays saved choices")
+    return idle

@@ -1,0 +1,104 @@
+"""The text of a first config for a model."""
+
+import json
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from quantline.config.inputs import layout_of
+from quantline.signature import InputSpec, shape_text
+
+
+def starter_config(
+    model: Path, inputs: Sequence[InputSpec], data: Path | None, has_images: bool, folder: Path
+) -> str:
+    """Paths are written from `folder`, where the config will be."""
+    is_picture = len(inputs) == 1 and _channels(inputs[0]) in (1, 3)
+    lines = [
+        "# Convert with: quantline convert <this file>. Relative paths start at its folder.",
+        "# For completion in editors, run `quantline schema > schema.json` here, and make the",
+        "# first line a comment that reads `yaml-language-server: $schema=schema.json`.",
+        "",
+        "model_parameters:",
+        f"  onnx_model: {_path(model, folder)}",
+        "  target: cpu",
+        "  working_dir: model_output",
+        f"  output_model_file_prefix: {_quoted(model.stem)}",
+        "",
+        "input_parameters:",
+        f"  input_name: [{', '.join(_quoted(spec.name) for spec in inputs)}]",
+        *(f"  # {_quoted(spec.name)} is {spec.dtype}, {_shape(spec)}" for spec in inputs),
+    ]
+    if all(spec.shape for spec in inputs):
+        lines += [
+            "  # Put sizes in place of ? to fix dynamic axes. Raw samples need all but the first.",
+            f"  input_shape: {_quoted('; '.join(map(_shape, inputs)))}",
+        ]
+    if is_picture:
+        lines += _image_lines(inputs[0], has_images)
+    lines += ["", "calibration_parameters:", *_data_lines(inputs, data, has_images, folder)]
+    lines += [
+        "",
+        "quantization_parameters:",
+        "  effort: default  # fast, default or max",
+        "  # min_sqnr_db: 20  # exit 3 below it",
+        "  # exclude: [Softmax]  # names, globs or operator types to leave in float",
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _image_lines(spec: InputSpec, active: bool) -> list[str]:
+    is_gray, layout = _channels(spec) == 1, layout_of(spec.shape)
+    mean, std = ("0", "255") if is_gray else ("123.675 116.28 103.53", "58.395 57.12 57.375")
+    keys = [
+        f"input_type_train: {'gray' if is_gray else 'rgb  # or bgr'}",
+        f"input_layout_train: {layout}",
+        *([] if is_gray else ["input_type_rt: rgb  # or bgr, yuv444, nv12"]),
+        f"mean_value: {mean}",
+        f"std_value: {std}",
+    ]
+    usual = "0-1 pixels" if is_gray else "the ImageNet convention"
+    return [
+        "  # With these keys the model takes uint8 pixels and normalizes them itself.",
+        f"  # CHECK THEM: a model does not say how it was trained, and they assume {usual}.",
+        *(f"  {key}" if active else f"  # {key}" for key in keys),
+    ]
+
+
+def _data_lines(
+    inputs: Sequence[InputSpec], data: Path | None, has_images: bool, folder: Path
+) -> list[str]:
+    holds = "images" if has_images else "samples, one .npy, .npz or raw file each"
+    lines = [f"  # 20 to 100 {holds}."]
+    if len(inputs) > 1:
+        lines.append(
+            "  # Use a subfolder named after each input, or .npz files keyed by input name."
+        )
+    lines.append(f"  cal_data_dir: {_path(data, folder) if data else 'calibration_data'}")
+    if has_images:
+        lines.append(
+            "  preprocess_on: true  # stretches them; a `transformers` list is more faithful"
+        )
+    return lines
+
+
+def _channels(spec: InputSpec) -> int | None:
+    if spec.shape is None or len(spec.shape) != 4:
+        return None
+    return spec.shape[1 if layout_of(spec.shape) == "NCHW" else 3]
+
+
+def _shape(spec: InputSpec) -> str:
+    return "of any shape" if spec.shape is None else shape_text(spec.shape)
+
+
+def _path(path: Path, folder: Path) -> str:
+    try:
+        return _quoted(Path(os.path.relpath(path.absolute(), folder.absolute())).as_posix())
+    except ValueError:  # another drive
+        return _quoted(path.absolute().as_posix())
+
+
+def _quoted(text: str) -> str:
+    """JSON strings are YAML strings."""
+    return json.dumps(text, ensure_ascii=not text.isprintable())

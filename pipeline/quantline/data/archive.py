@@ -1,0 +1,73 @@
+"""Data sets that come as a zip file."""
+
+import shutil
+import tempfile
+import zipfile
+import zlib
+from pathlib import Path, PureWindowsPath
+
+from quantline.errors import QuantlineError
+from quantline.files import shown
+
+
+class Archives:
+    """Unpacks each zip once, into a temporary folder that lasts until `close`."""
+
+    def __init__(self) -> None:
+        self._unpacked: dict[Path, tempfile.TemporaryDirectory[str]] = {}
+
+    def folder(self, path: Path) -> Path:
+        """The path itself, unless it is a zip file or leads into one, as in `data.zip/input`."""
+        for archive in (path, *path.parents):
+            if archive.suffix.lower() == ".zip" and archive.is_file():
+                if archive not in self._unpacked:
+                    self._unpacked[archive] = tempfile.TemporaryDirectory(prefix="quantline-")
+                    try:
+                        _unpack(archive, Path(self._unpacked[archive].name))
+                    except QuantlineError:
+                        self._unpacked.pop(archive).cleanup()
+                        raise
+                return Path(self._unpacked[archive].name) / path.relative_to(archive)
+        return path
+
+    def as_named(self, text: str) -> str:
+        """The message, with each zip's own path in place of its temporary folder."""
+        for archive, folder in self._unpacked.items():
+            for spelling in (folder.name, shown(Path(folder.name))):
+                text = text.replace(spelling, shown(archive))
+        return text
+
+    def close(self) -> None:
+        for folder in self._unpacked.values():
+            folder.cleanup()
+
+
+def _unpack(archive: Path, folder: Path) -> None:
+    try:
+        with zipfile.ZipFile(archive) as opened:
+            members = [member for member in opened.infolist() if not member.is_dir()]
+            targets = [folder / _inner_path(member.filename, archive) for member in members]
+            size, free = sum(m.file_size for m in members), shutil.disk_usage(folder).free
+            if size > free // 2:
+                raise QuantlineError(
+                    f"{shown(archive)} unpacks to {size / 1e9:.1f} GB, over half of the free "
+                    "temporary space. Unpack 20 to 100 of its samples, and give their folder."
+                )
+            for member, target in zip(members, targets, strict=True):
+                target.parent.mkdir(parents=True, exist_ok=True)
+                with opened.open(member) as source, target.open("wb") as copy:
+                    shutil.copyfileobj(source, copy)
+    except (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError) as error:
+        raise QuantlineError(
+            f"Cannot unpack {shown(archive)}: {error}. Unpack it yourself, and give the folder."
+        ) from error
+
+
+def _inner_path(name: str, archive: Path) -> Path:
+    path = PureWindowsPath(name)  # reads both kinds of slash, and drives
+    if path.anchor or ".." in path.parts:
+        raise QuantlineError(
+            f"{shown(archive)} has an entry, {name!r}, that leads out of its folder, so it is "
+            "refused. Zip the samples again, from inside their folder."
+        )
+    return Path(*path.parts)

@@ -1,0 +1,24 @@
+"""Saves what a model is fed, for looking at it or replaying it elsewhere."""
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+
+from quantline.data.samples import Sample
+from quantline.files import replacing
+
+
+def dump_samples(samples: Iterable[Sample], folder: Path) -> None:
+    """A subfolder for each input. A file's name has the sample's hash, so reruns add no copies."""
+    for sample in samples:
+        for name, array in sample.feed().items():
+            path = folder / file_name(name) / f"{sample.path.stem[:60]}_{sample.digest[:8]}.npy"
+            with replacing(path) as temporary, temporary.open("wb") as stream:
+                np.save(stream, array)
+
+
+def file_name(tensor: str) -> str:
+    """A tensor's name may hold slashes, colons and dots."""
+    return re.sub(r"[^\w-]", "_", tensor)[:100]

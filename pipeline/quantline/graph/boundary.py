@@ -1,0 +1,107 @@
+"""Peeling nodes off a model's inputs and outputs, for the application to do their work."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import onnx_ir as ir
+from onnx_ir.passes import common as passes
+
+from quantline.graph.editing import constant, is_op, name_of, sole_consumer
+from quantline.graph.standardize import infer_shapes
+
+PEELABLE = ("QuantizeLinear", "DequantizeLinear", "Transpose", "Cast", "Reshape", "Softmax")
+Wanted = Callable[[ir.Node], bool]
+
+
+@dataclass(frozen=True)
+class Peeled:
+    """What was removed, as models whose inputs and outputs follow the peeled model's order."""
+
+    input_steps: ir.Model
+    output_steps: ir.Model
+    nodes: list[ir.Node]
+
+
+def leading_nodes(value: ir.Value, wanted: Wanted) -> Iterator[ir.Node]:
+    """The wanted nodes in a row from a graph input."""
+    while (node := sole_consumer(value)) and _can_peel(node, wanted):
+        value = node.outputs[0]
+        if value.is_graph_output() or not _is_described(value):
+            return
+        yield node
+
+
+def trailing_nodes(value: ir.Value, wanted: Wanted) -> Iterator[ir.Node]:
+    """The wanted nodes in a row from a graph output, backwards."""
+    while (node := value.producer()) and _can_peel(node, wanted):
+        source = node.inputs[0]
+        if source is None or source.producer() is None or source.is_graph_output():
+            return
+        if not _is_described(source):
+            return
+        yield node
+        if sole_consumer(source) is not node:
+            return
+        value = source
+
+
+def peel(model: ir.Model, leading: Wanted, trailing: Wanted) -> Peeled:
+    """Inputs and outputs keep their names."""
+    infer_shapes(model)
+    graph = model.graph
+    fronts = [list(leading_nodes(value, leading)) for value in graph.inputs]
+    input_steps = _as_model(model, list(zip(graph.inputs, fronts, strict=True)))
+    for position, chain in enumerate(fronts):
+        if chain:
+            old, inner = graph.inputs[position], chain[-1].outputs[0]
+            new = ir.Value(name=old.name, type=inner.type, shape=inner.shape)
+            inner.replace_all_uses_with(new)
+            graph.remove(chain, safe=True)
+            graph.inputs[position] = new
+
+    backs = [list(trailing_nodes(value, trailing))[::-1] for value in graph.outputs]
+    starts = [
+        (c[0].inputs[0] if c else None) or v for v, c in zip(graph.outputs, backs, strict=True)
+    ]
+    output_steps = _as_model(model, list(zip(starts, backs, strict=True)))
+    for position, (start, chain) in enumerate(zip(starts, backs, strict=True)):
+        if chain:
+            old, graph.outputs[position] = graph.outputs[position], start
+            start.name, old.name = old.name, start.name  # inner readers may still need the old one
+    passes.RemoveUnusedNodesPass()(model)
+    return Peeled(input_steps, output_steps, [node for chain in fronts + backs for node in chain])
+
+
+def _can_peel(node: ir.Node, wanted: Wanted) -> bool:
+    settled = all(value is None or constant(value) is not None for value in node.inputs[1:])
+    return is_op(node, *PEELABLE) and settled and wanted(node)
+
+
+def _is_described(value: ir.Value) -> bool:
+    return value.dtype is not None and value.shape is not None
+
+
+def _as_model(model: ir.Model, chains: Sequence[tuple[ir.Value, Sequence[ir.Node]]]) -> ir.Model:
+    graph = ir.Graph([], [], nodes=[], opset_imports={"": model.opset_imports[""]}, name="steps")
+    for position, (start, chain) in enumerate(chains):
+        value = ir.Value(name=f"in_{position}", type=start.type, shape=start.shape)
+        graph.inputs.append(value)
+        for step, node in enumerate(chain):
+            operands = [_copied(operand, graph) for operand in node.inputs[1:]]
+            result = ir.Value(name=f"step_{position}_{step}")
+            attributes = node.attributes.values()
+            graph.append(
+                ir.Node("", node.op_type, [value, *operands], attributes, outputs=[result])
+            )
+            value = result
+        end = chain[-1].outputs[0] if chain else start
+        output = ir.Value(name=f"out_{position}", type=end.type, shape=end.shape)
+        graph.append(ir.Node("", "Identity", [value], outputs=[output]))
+        graph.outputs.append(output)
+    return ir.Model(graph, ir_version=model.ir_version)
+
+
+def _copied(value: ir.Value | None, graph: ir.Graph) -> ir.Value | None:
+    if value is not None and value.name not in graph.initializers:
+        graph.register_initializer(ir.Value(name=value.name, const_value=value.const_value))
+    return value and graph.initializers[name_of(value)]

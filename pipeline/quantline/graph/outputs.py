@@ -1,0 +1,34 @@
+"""Changing which tensors a model gives."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
+import onnx_ir as ir
+from onnx_ir.passes import common as passes
+
+from quantline.graph.editing import name_of
+
+
+def cut_at(model: ir.Model, names: Sequence[str]) -> None:
+    """The results of the named nodes, or the named tensors, become the only outputs."""
+    results = {name_of(value): [value] for node in model.graph for value in node.outputs}
+    results |= {name_of(node): [v for v in node.outputs if v.name] for node in model.graph}
+    model.graph.outputs[:] = list(dict.fromkeys(v for name in names for v in results[name]))
+    passes.RemoveUnusedNodesPass()(model)
+
+
+def declare_outputs(model: ir.Model, examples: Mapping[str, object]) -> None:
+    """Where inference left an output's type or rank open, take it from a result."""
+    for value in model.graph.outputs:
+        if isinstance(example := examples.get(name_of(value)), np.ndarray):
+            value.type = value.type or ir.TensorType(ir.DataType.from_numpy(example.dtype))
+            if value.shape is None:
+                value.shape = ir.Shape([None] * example.ndim)
+
+
+def expose(model: ir.Model, names: Iterable[str]) -> None:
+    """Adds the inner tensors to the outputs."""
+    values = ir.convenience.create_value_mapping(model.graph)
+    for value in (values[name] for name in dict.fromkeys(names) if name in values):
+        if value.producer() is not None and not value.is_graph_output():
+            model.graph.outputs.append(value)

@@ -1,0 +1,369 @@
+"""The Horizon keys that steer single nodes, checked on the written file."""
+
+import json
+
+import numpy as np
+import onnx
+import pytest
+
+from graphs import build, normal, operators, read_types, residual_net, run, sqnr, stored, weight
+from quantline import QuantlineError
+
+CONVS = ("stem", "inner", "last")
+
+
+@pytest.fixture
+def bpu(project):
+    def make(model=None, **keys):
+        return project(model or residual_net(), **{"march": "bayes-e"} | keys)
+
+    return make
+
+
+def input_types(job):
+    return {name: types[0] for name, types in read_types(job.quantized).items() if name in CONVS}
+
+
+def test_march_gives_symmetric_int8_and_says_what_a_board_needs(bpu):
+    job = bpu()
+    report = job.convert().report
+    assert (report.verdict, report.target, report.integer_mac_share) == ("good", "bpu", 1)
+    assert "vendor's compiler" in report.target_note
+    model = onnx.load(job.quantized)
+    zero_points = [
+        stored(model)[n.input[2]] for n in model.graph.node if n.op_type == "QuantizeLinear"
+    ]
+    assert {(point.dtype.name, int(point)) for point in zero_points} == {("int8", 0)}
+    assert job.sqnr() > 25
+
+
+def test_a_target_wins_over_march(bpu):
+    result = bpu(target="cpu").convert()
+    assert result.report.target == "cpu"
+    assert any("march: no effect, because target is cpu" in w for w in result.warnings)
+
+
+SUBGRAPH = {
+    "subgraph_config": {"tail": {"inputs": ["inner"], "outputs": ["last"], "qtype": "int16"}}
+}
+
+
+@pytest.mark.parametrize(
+    ("keys", "wide"),
+    [
+        ({"node_info": "act2:int16"}, {"last"}),
+        ({"node_info": "sum:int16; norm:INT16;"}, {"inner", "last"}),
+        ({"node_info": {"last": {True: "bpu", "InputType": "int16"}}}, {"last"}),
+        ({"node_info": "{'norm': {'InputType0': 'int16'}}"}, {"stem"}),
+        ({"optimization": "set_all_nodes_int16"}, set(CONVS)),
+        ({"optimization": "set_Conv_input_int16, lstm_batch_last"}, set(CONVS)),
+        ({"optimization": "set_Add_output_int16"}, {"last"}),
+        ({"activation_dtype": "int16"}, set(CONVS)),
+        ({"quant_config": SUBGRAPH}, {"inner", "last"}),
+        ({"quant_config": SUBGRAPH | {"node_config": {"last": {"qtype": "int8"}}}}, {"inner"}),
+        (
+            {
+                "quant_config": {
+                    "model_config": {"all_node_type": "int16"},
+                    "op_config": {"Conv": {"qtype": "int8"}},
+                    "node_config": {"stem": {"input0": "int16"}},
+                }
+            },
+            {"stem", "inner"},  # inner shares its input with the Add, which is int16
+        ),
+    ],
+)
+def test_sixteen_bits_go_where_they_are_asked_for(bpu, keys, wide):
+    job = bpu(**keys)
+    job.convert()
+    assert input_types(job) == {name: "int16" if name in wide else "int8" for name in CONVS}
+    assert {name for name in CONVS if job.precisions()[name] == "int16"} == wide
+    assert job.sqnr() > 25
+
+
+def test_sixteen_bits_gain_accuracy(bpu):
+    job, figures = bpu(), []
+    weights = {"op_config": {op: {"input1": "int16"} for op in ("Conv", "Gemm")}}
+    for keys in ({}, {"optimization": "set_all_nodes_int16"}, {"quant_config": weights}):
+        job.configure(**keys)
+        job.convert()
+        figures.append(job.sqnr())
+    assert read_types(job.quantized)["inner"][:2] == ["int16", "int16"]
+    assert figures[0] + 1 < figures[1] < figures[2] - 20
+
+
+def test_bernoulli2_has_no_int16(bpu):
+    with pytest.raises(QuantlineError, match=r"node_info: .*no 16-bit"):
+        bpu(march="bernoulli2", node_info="last:int16").convert()
+
+
+@pytest.mark.parametrize("march", ["bayes-e", None])
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"run_on_cpu": "inner"},
+        {"node_info": {"inner": {"ON": "CPU"}}},
+        {"quant_config": {"node_config": {"inner": {"qtype": "float32"}}}},
+    ],
+)
+def test_a_float_node_keeps_its_own_weights_also_in_the_runtime(bpu, keys, march):
+    job = bpu(march=march, **keys)
+    job.convert()
+    model = onnx.load(job.quantized)
+    (inner,) = (node for node in model.graph.node if node.name == "inner")
+    np.testing.assert_array_equal(stored(model)[inner.input[1]], stored(job.model)["w2"])
+    assert [job.precisions()[name] for name in CONVS] == ["int8", "float32", "int8"]
+    feed = job.feed(0)
+    assert sqnr(run(job.quantized, feed, optimize=False)[0], run(job.quantized, feed)[0]) > 55
+
+
+def test_float16_nodes_store_and_compute_in_float16(bpu):
+    job = bpu(
+        quant_config={"model_config": {"all_node_type": "float16"}, "node_config": {"stem": "int8"}}
+    )
+    job.convert()
+    assert [job.precisions()[name] for name in CONVS] == ["int8", "float16", "float16"]
+    large = {
+        array.dtype.name for array in stored(onnx.load(job.quantized)).values() if array.size > 100
+    }
+    assert large == {"int8", "float16"}
+    assert job.sqnr() > 30
+
+
+def classifier():
+    return build(
+        """(float[1, 8, 8, 3] x) => (float[1, 4, 6] y) {
+            planes = Transpose<perm = [0, 3, 1, 2]>(x)
+            first = Conv<strides = [2, 2]>(planes, w1)
+            act = Relu(first)
+            logits = Conv<strides = [2, 2]>(act, w2)
+            rows = Reshape(logits, shape)
+            turned = Transpose<perm = [0, 2, 1]>(rows)
+            y = Softmax(turned)
+        }""",
+        w1=weight(16, 3, 2, 2),
+        w2=weight(6, 16, 2, 2),
+        shape=[1, 6, 4],
+    )
+
+
+def test_run_on_bpu_quantizes_a_node_and_says_when_it_cannot(bpu):
+    job = bpu(classifier())
+    job.convert()
+    assert job.precisions()["y"] == "float32"
+    job.configure(run_on_bpu="y", effort="default", min_sqnr_db=60)
+    job.convert()
+    assert job.precisions()["y"] in ("int8", "int16")
+    job.configure(march=None, effort="fast", min_sqnr_db=None)
+    assert any("run_on_bpu: no effect for 'y', as cpu has no" in w for w in job.convert().warnings)
+
+
+def test_the_search_widens_tensors_before_it_gives_up_integers(bpu):
+    model = build(
+        """(float[1, 4, 8, 8] x) => (float[1, 8, 8, 8] y) {
+            first = Conv(x, w1)
+            y = Conv(first, w2)
+        }""",
+        w1=weight(8, 4, 1, 1),
+        w2=weight(8, 8, 1, 1),
+    )
+    job = bpu(model, effort="default", min_sqnr_db=38)
+    report = job.convert().report
+    assert (report.missed_limits, report.integer_mac_share) == ([], 1)
+    assert "int16" in job.precisions().values()
+    assert job.sqnr() > 37
+
+
+def test_asymmetric_and_output_types(bpu):
+    job = bpu(optimization="asymmetric;set_model_output_int16")
+    job.convert()
+    model = onnx.load(job.quantized)
+    zero_points = [
+        stored(model)[n.input[2]] for n in model.graph.node if n.op_type == "QuantizeLinear"
+    ]
+    assert -128 in zero_points
+    (last,) = (node for node in model.graph.node if node.output[0] == "y")
+    assert (last.op_type, stored(model)[last.input[2]].dtype) == ("DequantizeLinear", np.int16)
+
+
+def test_quant_config_from_a_file_sets_the_calibration(bpu):
+    job = bpu(quant_config="quant.json", calibration_type="kl")
+    activation = {"calibration_type": "max", "max_percentile": 0.999, "per_channel": [True, False]}
+    content = {"model_config": {"activation": activation, "weight": {"bias_correction": False}}}
+    (job.folder / "quant.json").write_text(json.dumps(content, indent="\t"))
+    warnings = "\n".join(job.convert().warnings)
+    choices = job.read("plan")["choices"]
+    assert (choices["range_method"], choices["percentile"]) == ("percentile", 0.999)
+    assert choices["correct_bias"] is False
+    assert "calibration_type: no effect" in warnings
+    assert "per_channel lists several values" in warnings
+
+
+def test_per_channel_equalizes_without_a_search(bpu):
+    model = build(
+        """(float[1, 4, 8, 8] x) => (float[1, 8, 8, 8] y) {
+            first = Conv(x, w1)
+            act = Relu(first)
+            y = Conv(act, w2)
+        }""",
+        w1=weight(8, 4, 1, 1) * np.geomspace(1, 20, 8, dtype=np.float32).reshape(8, 1, 1, 1),
+        w2=weight(8, 8, 1, 1) / np.geomspace(1, 20, 8, dtype=np.float32).reshape(8, 1, 1),
+    )
+    job = bpu(model, optimization="run_fast", effort="max")
+    assert job.convert().report.search == []
+    job.configure(run_on_bpu="y")
+    job.convert()
+    plain = job.sqnr()
+    job.configure(per_channel=True)
+    job.convert()
+    assert job.sqnr() > plain + 3
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"run_on_cpu": "iner"}, "run_on_cpu: 'iner' matches no node.*Did you mean inner"),
+        ({"node_info": "lst:int16"}, "node_info: 'lst' matches no node.*Did you mean last"),
+        ({"optimization": "set_Convo_input_int16"}, "'Convo' matches no operator type.*Conv"),
+        ({"output_nodes": "poool"}, "output_nodes: 'poool' matches no node.*pool"),
+        ({"remove_node_name": "x_HzQuantize"}, "matches no node.*remove_node_type"),
+        ({"node_info": {"last": {"InputType5": "int16"}}}, "last has no input 5"),
+        ({"node_info": {"last": {"ON": "GPU"}}}, "last: 'GPU' is not supported"),
+        ({"optimization": "asymetric"}, "Did you mean asymmetric"),
+        ({"quant_config": {"op_conf": {}}}, "Did you mean op_config"),
+        (
+            {"quant_config": {"subgraph_config": {"a": {"qtype": "int16"}}}},
+            "needs inputs and outputs",
+        ),
+        ({"quant_config": "absent.json"}, "quant_config: Cannot read"),
+        ({"march": "bayes2"}, "Use bernoulli2, bayes"),
+        ({"run_on_cpu": "last", "run_on_bpu": "last"}, "in run_on_cpu too"),
+        ({"activation_dtype": "uint8"}, "bpu does not take uint8. Use int8 or int16"),
+    ],
+)
+def test_mistakes_name_their_key(bpu, keys, message):
+    with pytest.raises(QuantlineError, match=message):
+        bpu(count=2, **keys).convert()
+
+
+def test_output_nodes_cut_the_model_also_at_a_fused_node(project):
+    job = project(residual_net(), output_nodes="norm;act2")
+    job.convert()
+    assert [value.name for value in onnx.load(job.quantized).graph.output] == ["norm", "act2"]
+    assert not {"Gemm", "GlobalAveragePool"} & set(operators(job.quantized))
+    job.model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in ("norm", "act2"))
+    for expected, actual in zip(
+        run(job.model, job.feed(99))[1:], run(job.quantized, job.feed(99)), strict=True
+    ):
+        assert sqnr(expected, actual) > 25
+
+
+def test_layer_out_dump_adds_outputs_and_changes_no_result(project):
+    job = project(residual_net())
+    job.convert()
+    (before,) = run(job.quantized, job.feed(0))
+    job.configure(layer_out_dump=True)
+    assert [output.name for output in job.convert().report.outputs] == ["y"]
+    names = [value.name for value in onnx.load(job.quantized).graph.output]
+    assert names == ["y", "act", "inner", "last"]
+    job.model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names[1:])
+    dumped = run(job.quantized, job.feed(0))
+    assert min(map(sqnr, run(job.model, job.feed(0)), dumped)) > 25
+    assert sqnr(before, dumped[0]) > 45
+
+
+def steps(job, side):
+    model = onnx.load(job.output / f"model_{side}_steps.onnx")
+    return [node for node in model.graph.node if node.op_type != "Identity"], stored(model)
+
+
+def test_removed_nodes_leave_an_integer_core_that_computes_the_same(bpu):
+    job = bpu(classifier(), remove_node_type="Quantize;Dequantize;Transpose;Reshape;Softmax;Cast")
+    result = job.convert()
+    assert result.verdict == "good"
+    assert ["for Cast" in w for w in result.warnings if "no effect" in w] == [True]
+    assert not {"Transpose", "Reshape", "Softmax"} & set(operators(job.quantized))
+
+    (_, quantize), constants = steps(job, "input")
+    (x,) = job.feed(77).values()
+    integers = np.clip(np.rint(x.transpose(0, 3, 1, 2) / constants[quantize.input[1]]), -128, 127)
+    (core,) = run(job.quantized, {"x": integers.astype(np.int8)})
+    assert (core.dtype, core.shape) == (np.int16, (1, 6, 2, 2))
+    (dequantize, *_), constants = steps(job, "output")
+    odds = np.exp(core.reshape(1, 6, 4).transpose(0, 2, 1) * constants[dequantize.input[1]])
+    assert sqnr(run(job.model, {"x": x})[0], odds / odds.sum(axis=2, keepdims=True)) > 25
+
+
+def test_a_node_is_removed_by_name_only_at_the_boundary(project):
+    job = project(classifier(), remove_node_name="y;rows")
+    warnings = job.convert().warnings
+    assert any("no effect for rows" in warning for warning in warnings)
+    assert {"Reshape", "Softmax"} & set(operators(job.quantized)) == {"Reshape"}
+    job.configure(remove_node_name=None)
+    job.convert()
+    assert not list(job.output.glob("*_steps.onnx"))
+
+
+def trained_net(opset=17):
+    scales = (np.abs(weight(8, 4, 3, 3)).max(axis=(1, 2, 3)) / 100).astype(np.float32)
+    return build(
+        """(float[1, 4, 8, 8] x) => (float[1, 5, 8, 8] y) {
+            xq = QuantizeLinear(x, sx, zero)
+            xr = DequantizeLinear(xq, sx, zero)
+            wq = QuantizeLinear<axis = 0>(w, sw, zeros)
+            wr = DequantizeLinear<axis = 0>(wq, sw, zeros)
+            first = Conv<pads = [1, 1, 1, 1]>(xr, wr, b)
+            act = Relu(first)
+            aq = QuantizeLinear(act, sa, zero)
+            ar = DequantizeLinear(aq, sa, zero)
+            vr = DequantizeLinear(v, sv, zero)
+            y = Conv(ar, vr)
+        }""",
+        sx=0.0125,  # clips, as calibration would not
+        sa=0.021,
+        sv=0.011,
+        sw=scales,
+        zero=np.int8(0),
+        zeros=np.zeros(8, np.int8),
+        w=weight(8, 4, 3, 3),
+        b=normal(8, scale=0.1),
+        v=np.random.default_rng(0).integers(-128, 60, (5, 8, 1, 1), np.int8),
+    )
+
+
+def test_load_keeps_the_trained_scales_and_integers(bpu):
+    job = bpu(trained_net(), calibration_type="load")
+    job.convert()
+    tensors = job.read("plan")["tensors"]
+    assert {
+        name: round(t["scale"], 6) for name, t in tensors.items() if t["source"] == "loaded"
+    } == {"x": 0.0125, "act": 0.021}
+    written = [a for a in stored(onnx.load(job.quantized)).values() if a.shape == (5, 8, 1, 1)]
+    np.testing.assert_array_equal(written, [stored(job.model)["v"]])
+    feed = job.feed(50)
+    assert (
+        sqnr(run(job.model, feed, optimize=False)[0], run(job.quantized, feed, optimize=False)[0])
+        > 50
+    )
+
+
+def test_load_needs_no_samples_but_then_verifies_nothing(project):
+    job = project(trained_net(), calibration_type="load", cal_data_dir=None)
+    assert job.convert().verdict == "unverified"
+    assert job.read("plan")["tensors"]["x"]["zero_point"] == 128
+
+
+def test_a_quantized_model_needs_load_and_load_needs_one(project):
+    with pytest.raises(QuantlineError, match=r"already quantized.*calibration_type: load"):
+        project(trained_net()).convert()
+    with pytest.raises(QuantlineError, match="has no Q/DQ pairs"):
+        project(residual_net(), calibration_type="load").convert()
+
+
+def test_log_level_decides_what_the_log_holds(project):
+    job = project(residual_net(), log_level="error")
+    job.convert()
+    assert (job.output / "model.log").read_text() == ""
+    job.configure(log_level=1)
+    job.convert(force=True)
+    assert "inner: int8" in (job.output / "model.log").read_text()
