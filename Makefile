@@ -3,11 +3,12 @@ CONFIG ?= resnet.yaml
 BIN := .venv/bin
 PIP_INSTALL := -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: help install convert test lint bench
+.PHONY: help install compilers convert test lint bench
 
 help:
 	@echo "make convert CONFIG=resnet.yaml  Convert; CONFIG is a path, or a name in configs/"
 	@echo "make test                        Run the tests"
+	@echo "make compilers                   Add TensorRT-RTX, TVM and OpenVINO to .venv (Linux)"
 	@echo "make lint                        Run ruff, mypy and the import rules"
 	@echo "make bench PHOTOS=DIR            Compare with other quantizers on real models"
 	@echo "ARGS='...' passes further options to convert, test and bench."
@@ -25,11 +26,17 @@ help:
 	$(BIN)/python $(PIP_INSTALL) --editable '.[samples,dev]'
 	@touch $@
 
+.venv/.compilers: .venv/.installed
+	$(BIN)/python $(PIP_INSTALL) --editable '.[samples,tensorrt,tvm,openvino]'
+	@touch $@
+
 .venv-bench/.installed: pyproject.toml constraints.txt benchmarks/requirements.txt | .venv-bench/pyvenv.cfg
 	.venv-bench/bin/python $(PIP_INSTALL) --editable '.[samples]' --requirement benchmarks/requirements.txt
 	@touch $@
 
 install: .venv/.installed
+
+compilers: .venv/.compilers
 
 # configs/NAME.yaml and NAME_*.yaml belong to samples/NAME, whose 00_init.sh makes what is missing.
 convert: install

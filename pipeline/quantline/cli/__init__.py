@@ -2,10 +2,10 @@
 
 import sys
 
-from quantline.cli import configs, quantize
+from quantline.cli import compile, configs, quantize
 from quantline.cli.shell import app
 
-__all__ = ["app", "configs", "main", "quantize"]
+__all__ = ["app", "compile", "configs", "main", "quantize"]
 
 
 def main() -> None:

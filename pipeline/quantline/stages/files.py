@@ -15,6 +15,7 @@ class OutputFiles:
     output_steps: Path
     unpeeled: Path
     fed_samples: Path  # a folder
+    compiled: Path | None  # a folder; None skips compiling
     report: Path
     log: Path
     records: Path  # a folder, for the stage cache
@@ -31,6 +32,7 @@ class OutputFiles:
             output_steps=folder / f"{prefix}_output_steps.onnx",
             unpeeled=folder / ".stages" / f"{prefix}_unpeeled.onnx",
             fed_samples=folder / f"{prefix}_calibration_data",
+            compiled=folder / "compiled",
             report=folder / f"{prefix}_report.json",
             log=folder / f"{prefix}.log",
             records=folder / ".stages" / f"{prefix}_records",

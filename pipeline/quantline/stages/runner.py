@@ -12,6 +12,7 @@ from quantline.report.schema import StageTime
 from quantline.stages.cache import Outcome, StageCache
 from quantline.stages.calibrate import calibrate
 from quantline.stages.check import check
+from quantline.stages.compile import compile
 from quantline.stages.files import OutputFiles
 from quantline.stages.job import Job
 from quantline.stages.log import logging_to
@@ -25,7 +26,7 @@ _LOG = logging.getLogger(__name__)
 
 STAGES: dict[str, Callable[[Job], Outcome]] = {
     stage.__name__: stage
-    for stage in (check, preprocess, prepare, calibrate, quantize, verify, report)
+    for stage in (check, preprocess, prepare, calibrate, quantize, verify, compile, report)
 }
 _NEED_NO_WORKING_DIR = ("check", "preprocess")
 

@@ -1,0 +1,74 @@
+"""Compiling a model into a deployable folder, and loading that folder."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx_ir as ir
+
+from quantline.api.flags import shape_options
+from quantline.backends.build import build_folder, comparison_text
+from quantline.backends.folder import replaceable_files
+from quantline.backends.loading import CompiledModel, load_folder
+from quantline.backends.partition import Part
+from quantline.backends.recipes import make_recipe, target_and_backend
+from quantline.backends.shapes import Shapes, input_specs
+from quantline.backends.tensorrt import partition
+from quantline.config.values import parse_shape
+from quantline.graph.io import load_model
+from quantline.signature import Feed
+
+__all__ = ["Compiled", "CompiledModel", "Part", "compile_model", "load", "partition"]
+
+
+@dataclass(frozen=True)
+class Compiled:
+    path: Path
+    backend: str
+    notes: tuple[str, ...]  # what the user should know before deploying
+    check: str  # what was run, and how near it came to onnxruntime
+    ok: bool  # false if it ran, and its results were wrong
+
+
+def compile_model(
+    model: ir.Model | Path,
+    target: str,
+    output: Path,
+    *,
+    backend: str | None = None,
+    arch: str | None = None,
+    force: bool = False,
+    opt_level: int | None = None,
+    shapes: Shapes | None = None,
+    ort_format: bool = False,
+    sample: Feed | None = None,
+) -> Compiled:
+    """`shapes` fixes inputs' dynamic axes. `sample` replaces the check's random input."""
+    recipe = make_recipe(*target_and_backend(target, backend), arch, opt_level, ort_format)
+    source = model if isinstance(model, Path) else None
+    replaceable_files(output, force, source)  # before any slow work
+    manifest = build_folder(
+        load_model(model) if isinstance(model, Path) else model,
+        recipe,
+        output,
+        force=force,
+        source=source,
+        shapes=shapes,
+        sample=sample,
+    )
+    ok = manifest.comparison is None or manifest.comparison.matches
+    return Compiled(output, recipe.backend, tuple(manifest.notes), comparison_text(manifest), ok)
+
+
+def load(folder: str | os.PathLike[str]) -> CompiledModel:
+    """Open a folder that `compile` wrote. It may hold machine code, so load only one you trust."""
+    return load_folder(Path(folder))
+
+
+def shapes_from_flags(model: Path, dimensions: list[str], shapes: list[str]) -> Shapes:
+    """From `-s batch:1` and `-m name:(1,3,224,224)`."""
+    texts = shape_options(model, None, dimensions, shapes).get("input_shape")
+    if not isinstance(texts, list):
+        return {}
+    specs = input_specs(load_model(model))
+    return {spec.name: parse_shape(text) for spec, text in zip(specs, texts, strict=True) if text}

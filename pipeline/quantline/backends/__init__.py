@@ -1,0 +1,1 @@
+"""Compiling a model into a deployable folder, and loading one. One file for each compiler."""

@@ -1,0 +1,103 @@
+"""`manifest.json`: what a compiled folder holds, and how it was checked."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, Field, ValidationError
+
+from quantline.errors import QuantlineError
+from quantline.files import file_digest, shown
+from quantline.targets.schema import BackendName
+
+MANIFEST, FORMAT_VERSION = "manifest.json", 1
+Device = Literal["cpu", "cuda"]
+# No separators and no leading dot: these names are joined to the folder, and deleted from it.
+FileName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.-]*$")]
+
+
+class Tensor(BaseModel):
+    name: str
+    dtype: str
+    shape: tuple[int | None, ...] | None  # None if even the rank is unknown
+
+
+class Step(BaseModel):
+    """One file to run. The steps run in order, and pass tensors on by name."""
+
+    runtime: BackendName
+    device: Device
+    file: FileName
+    inputs: list[str]
+    outputs: list[str]
+    nodes: list[str] = []  # of a partitioned model
+
+
+class Comparison(BaseModel):
+    """Beside onnxruntime's result for the whole model, on one input."""
+
+    ran: Literal["compiled", "parts"]  # parts: TensorRT's subgraphs, each run in onnxruntime
+    input: Literal["sample", "random"]
+    sqnr_db: dict[str, float]  # by output
+    matches: bool
+
+
+class Manifest(BaseModel):
+    format_version: int = FORMAT_VERSION
+    generator: Literal["quantline"]
+    source: str | None  # the model file's name
+    target: str
+    backend: BackendName
+    device: Device
+    arch: str | None
+    library: str
+    library_version: str
+    quantized: bool
+    inputs: list[Tensor]
+    outputs: list[Tensor]
+    steps: list[Step]
+    files: dict[FileName, str]  # to SHA-256
+    comparison: Comparison | None = None
+    notes: list[str] = []
+
+
+def read_manifest(folder: Path) -> Manifest:
+    path = folder / MANIFEST
+    try:
+        fields = json.loads(path.read_bytes())
+    except OSError as error:
+        raise QuantlineError(
+            f"Cannot read {shown(path)}: {error.strerror}. "
+            "Give a folder that `quantline compile` wrote."
+        ) from error
+    except ValueError:
+        fields = None
+    is_ours = isinstance(fields, dict) and fields.get("generator") == "quantline"
+    if is_ours and fields.get("format_version") != FORMAT_VERSION:
+        raise QuantlineError(
+            f"{shown(path)} has format version {fields.get('format_version')}, and this Quantline "
+            f"reads version {FORMAT_VERSION}. Compile the model again, into a new folder."
+        )
+    try:
+        return Manifest.model_validate(fields)
+    except ValidationError as error:
+        raise QuantlineError(
+            f"{shown(path)} is damaged, or is not Quantline's. "
+            "Compile the model again, into a new folder."
+        ) from error
+
+
+def own_manifest(folder: Path) -> Manifest | None:
+    """None unless we wrote the folder."""
+    try:
+        return read_manifest(folder)
+    except QuantlineError:
+        return None
+
+
+def damaged_files(folder: Path, manifest: Manifest) -> list[str]:
+    return [
+        name
+        for name, recorded in manifest.files.items()
+        if not (folder / name).is_file() or file_digest(folder / name) != recorded
+    ]

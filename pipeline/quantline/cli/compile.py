@@ -1,0 +1,64 @@
+"""`compile`: a model to a deployable folder."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from quantline.cli.shell import NOT_GOOD_ENOUGH, app, terminal
+from quantline.files import shown
+from quantline.report.console import print_labelled
+
+
+@app.command("compile")
+def compile_command(
+    model: Annotated[Path, typer.Argument(metavar="MODEL", help="A float or quantized model.")],
+    target: Annotated[str, typer.Option(help="A built-in target, llvm, or a target's file.")],
+    output: Annotated[Path, typer.Option("-o", "--output", metavar="DIR", help="The folder.")],
+    backend: Annotated[
+        str | None,
+        typer.Option(help="onnxruntime, tensorrt, tvm or openvino. [default: the target's]"),
+    ] = None,
+    arch: Annotated[
+        str | None, typer.Option(help="x86_64, aarch64, or a GPU's, such as sm_86.")
+    ] = None,
+    force: Annotated[
+        bool, typer.Option("--force", help="Replace an earlier build in the folder.")
+    ] = False,
+    opt_level: Annotated[
+        int | None, typer.Option(help="0 to 3, or to 5 for tensorrt. [default: the back end's]")
+    ] = None,
+    ort_format: Annotated[
+        bool, typer.Option("--ort", help="Write onnxruntime's .ort format, in place of .onnx.")
+    ] = False,
+    dimensions: Annotated[
+        list[str] | None,
+        typer.Option("-s", metavar="AXIS:SIZE", help="Fix a named axis. Repeatable."),
+    ] = None,
+    shapes: Annotated[
+        list[str] | None,
+        typer.Option("-m", metavar='"INPUT:(1,3,…)"', help="Fix an input's shape. Repeatable."),
+    ] = None,
+) -> None:
+    """Compile MODEL into a folder that quantline.load runs."""
+    with terminal() as progress:
+        from quantline.api.compiling import compile_model, shapes_from_flags
+
+        progress.stage_started("compile")
+        compiled = compile_model(
+            model,
+            target,
+            output,
+            backend=backend,
+            arch=arch,
+            force=force,
+            opt_level=opt_level,
+            shapes=shapes_from_flags(model, dimensions or [], shapes or []),
+            ort_format=ort_format,
+        )
+    console = progress.console
+    print_labelled(console, "Note", "yellow", compiled.notes)
+    print_labelled(console, "Check", "default" if compiled.ok else "red", [compiled.check])
+    print_labelled(console, "Compiled", "default", [f"{shown(output)}, with {compiled.backend}"])
+    if not compiled.ok:
+        raise typer.Exit(NOT_GOOD_ENOUGH)

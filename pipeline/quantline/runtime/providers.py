@@ -1,0 +1,51 @@
+"""Saving onnxruntime's optimized graphs, and running on its CUDA provider."""
+
+from pathlib import Path
+from types import ModuleType
+
+import onnxruntime
+
+from quantline.signature import Array, Feed
+
+LIBRARY: ModuleType = onnxruntime
+_CUDA, _CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
+_LEVELS = onnxruntime.GraphOptimizationLevel
+# ORT_ENABLE_ALL is left out, as it writes layouts that fit only this CPU.
+_SAVED_LEVELS = (_LEVELS.ORT_DISABLE_ALL, _LEVELS.ORT_ENABLE_BASIC, _LEVELS.ORT_ENABLE_EXTENDED)
+
+
+def _quiet_options() -> onnxruntime.SessionOptions:
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4  # failures reach us as exceptions
+    return options
+
+
+def save_optimized(model: bytes, path: Path, level: int, for_arm: bool = False) -> None:
+    """Level 0 changes nothing, 1 is the same for every provider, and 2 fuses for the CPU.
+
+    The suffix picks the format: `.onnx` or `.ort`.
+    """
+    options = _quiet_options()
+    options.graph_optimization_level = _SAVED_LEVELS[level]
+    options.optimized_model_filepath = str(path)
+    if for_arm:  # x86 builds would turn int8 activations into uint8, or leave their layers float
+        options.add_session_config_entry("session.qdqisint8allowed", "1")
+    onnxruntime.InferenceSession(model, options, [_CPU], enable_fallback=False)
+
+
+class CudaSession:
+    """Raises RuntimeError where onnxruntime would move the whole model to the CPU."""
+
+    def __init__(self, path: Path) -> None:
+        if _CUDA not in onnxruntime.get_available_providers():
+            raise RuntimeError("the installed onnxruntime has no CUDA provider")
+        onnxruntime.preload_dlls()  # finds CUDA and cuDNN where pip put them
+        self._session = onnxruntime.InferenceSession(
+            path, _quiet_options(), [_CUDA, _CPU], enable_fallback=False
+        )
+        if _CUDA not in self._session.get_providers():
+            raise RuntimeError("the CUDA provider did not start")
+
+    def run(self, feed: Feed) -> dict[str, Array]:
+        names = [output.name for output in self._session.get_outputs()]
+        return dict(zip(names, self._session.run(names, feed), strict=True))
