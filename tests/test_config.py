@@ -138,6 +138,7 @@ def test_overrides_replace_and_unset(load):
     [
         ("norm_type: no_preprocess\nscale_value: 2", "c.yaml:4: scale_value: no effect"),
         ("max_percentile: 0.99", "max_percentile: no effect"),
+        ("transformers: [RGB2BGR]\npreprocess_on: true\ninput_type_train: rgb", "make bgr samples"),
         ("transformers: [HWC2CHW]", "transformers: no effect"),
         ("compiler_parameters: {compile_mode: latency, jobs: 8}", "compiler: compile_mode, jobs"),
     ],

@@ -6,7 +6,18 @@ import numpy as np
 import onnx
 import pytest
 
-from graphs import build, normal, operators, read_types, residual_net, run, sqnr, stored, weight
+from graphs import (
+    batch_norm,
+    build,
+    normal,
+    operators,
+    read_types,
+    residual_net,
+    run,
+    sqnr,
+    stored,
+    weight,
+)
 from quantline import QuantlineError
 
 CONVS = ("stem", "inner", "last")
@@ -367,3 +378,68 @@ def test_log_level_decides_what_the_log_holds(project):
     job.configure(log_level=1)
     job.convert(force=True)
     assert "inner: int8" in (job.output / "model.log").read_text()
+
+
+def mlp():
+    return build(
+        """(float[1, 8, 32] x) => (float[1, 256] y) {
+            product = MatMul(x, w1)
+            first = Add(product, b)
+            act = Relu(first)
+            turned = Transpose<perm = [0, 2, 1]>(act)
+            side = Erf(turned)
+            product2 = MatMul(act, w2)
+            second = Add(product2, b)
+            flat = Flatten(second)
+            flat_side = Flatten(side)
+            y = Add(flat, flat_side)
+        }""",
+        w1=weight(32, 32),
+        w2=weight(32, 32, seed=1),
+        b=normal(32),
+    )
+
+
+@pytest.mark.parametrize("asymmetric", [None, "asymmetric"])
+@pytest.mark.parametrize(
+    ("node_info", "opset"), [(None, 17), ({"product": {"InputType": "int16"}}, 21)]
+)
+def test_int8_beside_int16_loads_and_only_int16_raises_the_opset(bpu, node_info, opset, asymmetric):
+    job = bpu(mlp(), node_info=node_info, optimization=asymmetric)
+    job.convert()
+    assert onnx.load(job.quantized).opset_import[0].version == opset
+    assert job.sqnr() > 25
+
+
+def test_a_plan_replays_the_types_that_other_keys_chose(bpu):
+    job = bpu(optimization="set_all_nodes_int16;asymmetric;set_model_output_int8")
+    job.convert()
+    expected = job.quantized.read_bytes()
+    (job.output / "model_plan.json").rename(job.folder / "saved.json")
+    job.configure(optimization=None, effort=None, plan="saved.json")
+    job.convert()
+    assert job.quantized.read_bytes() == expected
+
+
+def test_rules_that_fusion_makes_impossible_are_told(bpu):
+    warnings = bpu(node_info={"norm": {"ON": "CPU"}, "stem": {"ON": "BPU"}}).convert().warnings
+    assert any("no effect for 'norm', which is fused with 'stem'" in w for w in warnings)
+
+
+def test_load_restores_a_clamp_that_a_grid_implies_and_compares_with_the_trained_model(bpu):
+    model = build(
+        """(float[1, 4, 8, 8] x) => (float[1, 5, 8, 8] y) {
+            norm = BatchNormalization(x, gamma, beta, mean, variance)
+            q = QuantizeLinear(norm, scale, zero)
+            r = DequantizeLinear(q, scale, zero)
+            y = Conv(r, w)
+        }""",
+        scale=0.02,
+        zero=np.uint8(0),
+        w=weight(5, 4, 1, 1),
+        **batch_norm(4),
+    )
+    job = bpu(model, calibration_type="load")
+    report = job.convert().report
+    assert job.sqnr() > 25
+    assert report.outputs[0].sqnr_db == pytest.approx(job.sqnr(), abs=1.5)

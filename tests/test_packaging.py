@@ -37,5 +37,12 @@ def test_start_up_loads_no_heavy_library():
 
 
 def test_the_public_names():
-    assert quantline.__all__ == ["QuantlineError", "Result", "convert"]
+    assert quantline.__all__ == [
+        "Model",
+        "QuantlineError",
+        "Result",
+        "convert",
+        "from_onnx",
+        "load",
+    ]
     assert all(callable(getattr(quantline, name)) for name in quantline.__all__)

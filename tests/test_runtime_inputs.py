@@ -203,3 +203,16 @@ def test_input_batch_is_refused_where_it_would_mix_samples(project):
     job = project(residual_net("2, 3, 16, 16"), input_batch=4)
     with pytest.raises(QuantlineError, match="first axis is 1"):
         job.convert()
+
+
+@pytest.mark.parametrize("mean", ["128 128 128", "128;"])
+def test_a_lone_mean_leaves_the_featuremap_beside_an_image_alone(project, mean):
+    model = build(
+        "(float[1, 3, 4, 4] x, float[1, 3, 4, 4] f) => (float[1, 3, 4, 4] y) { y = Add(x, f) }"
+    )
+    feed = lambda seed: {"x": batch(photo(seed, 4, 4), "NCHW"), "f": normal(1, 3, 4, 4, seed=seed)}  # noqa: E731
+    job = project(model, feed, input_type_train="bgr;featuremap", mean_value=mean)
+    job.convert(until="prepare")
+    np.testing.assert_allclose(
+        run(job.optimized, feed(0))[0], feed(0)["x"] - 128.0 + feed(0)["f"], atol=1e-4
+    )

@@ -6,15 +6,24 @@ from typing import TYPE_CHECKING
 from quantline.errors import QuantlineError
 
 if TYPE_CHECKING:
+    from quantline.api.compiling import load
     from quantline.api.conversion import Result, convert
+    from quantline.api.model import Model, from_onnx
 
-__all__ = ["QuantlineError", "Result", "convert"]
+__all__ = ["Model", "QuantlineError", "Result", "convert", "from_onnx", "load"]
+_MODULES = {
+    "Model": "api.model",
+    "Result": "api.conversion",
+    "convert": "api.conversion",
+    "from_onnx": "api.model",
+    "load": "api.compiling",
+}
 
 
 def __getattr__(name: str) -> object:
     """Import on first use, so that `import quantline` does not load ONNX."""
     if name == "__version__":
         return import_module("importlib.metadata").version("quantline")
-    if name in __all__:
-        return getattr(import_module("quantline.api.conversion"), name)
+    if name in _MODULES:
+        return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

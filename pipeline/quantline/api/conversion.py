@@ -76,16 +76,22 @@ def write_samples(
 
 
 def convert_options(
-    options: Mapping[str, object], output: Path, progress: Progress, notes: Iterable[str] = ()
+    options: Mapping[str, object],
+    output: Path,
+    progress: Progress,
+    notes: Iterable[str] = (),
+    overrides: Iterable[str] = (),
 ) -> Result:
     """Convert from flat config keys, keeping only the model, its plan and its report."""
-    config, warnings = config_from_options(options)
+    config, warnings = config_from_options(options, overrides)
     beside = OutputFiles.under(output.absolute().parent, output.stem)
     with tempfile.TemporaryDirectory() as scratch:
         files = replace(
             OutputFiles.under(Path(scratch), "model"),
             quantized=output.absolute(),
             plan=beside.plan,
+            input_steps=beside.input_steps,
+            output_steps=beside.output_steps,
             report=beside.report,
         )
         return _result(run_stages(config, [*notes, *warnings], files, progress))

@@ -8,13 +8,14 @@ from quantline.data.archive import Archives
 from quantline.data.listing import holds_images
 from quantline.errors import QuantlineError
 from quantline.files import shown, write_atomically
-from quantline.graph.interface import declared_inputs, fix_shapes, require_float32
+from quantline.graph.interface import declared_inputs, fix_shapes, quantized_node, require_float32
 from quantline.graph.io import load_model
 from quantline.graph.simplify import simplified
 from quantline.graph.standardize import as_runnable, standardize, with_opset
 from quantline.quantize.placement import place
 from quantline.quantize.plan import Choices, NodePlan
 from quantline.runtime.session import Session
+from quantline.targets.conformance import violations
 from quantline.targets.schema import load_target
 
 
@@ -38,6 +39,12 @@ def write_starter_config(model_path: Path, data: Path | None, output: Path) -> l
     if has_images:
         steps.append("Check input_type_train, mean_value and std_value: they are guesses.")
     return [*steps, f"quantline convert {shown(output)}"]
+
+
+def broken_rules(model_path: Path, target_name: str) -> list[str] | None:
+    """None for a float model."""
+    target, model = load_target(target_name), load_model(model_path)
+    return violations(model, target) if quantized_node(model) else None
 
 
 def preview_placement(model_path: Path, target_name: str) -> dict[str, NodePlan]:

@@ -24,11 +24,12 @@ def observe_samples(
     tensors: Iterable[str],
     samples: Sequence[Sample],
     reduce: Callable[[Sample, Mapping[str, Array]], _Reduced],
+    cuda: bool = False,
 ) -> Iterator[_Reduced]:
     """Each sample's tensors, reduced on the thread that computed them."""
     inputs = {value.name for value in model.graph.inputs}
     inner = [name for name in dict.fromkeys(tensors) if name not in inputs]
-    session = Session(serialize(model, inner), "the float model")
+    session = Session(serialize(model, inner), "the float model", cuda=cuda)
 
     def observe(sample: Sample) -> _Reduced:
         feed = sample.feed()
@@ -45,6 +46,7 @@ def collect(
     channel_axes: Mapping[str, Sequence[int]],
     samples: Sequence[Sample],
     progress: Progress,
+    cuda: bool = False,
 ) -> Statistics:
     """Statistics of the named tensors as their readers see them, also along the given axes."""
     values = ir.convenience.create_value_mapping(model.graph)
@@ -57,7 +59,7 @@ def collect(
         }
 
     merged: Statistics = {}
-    observations = observe_samples(model, channel_axes, samples, reduce)
+    observations = observe_samples(model, channel_axes, samples, reduce, cuda)
     for observed in progress.track(observations, len(samples), "measuring ranges"):
         for name, statistics in observed.items():
             merged[name] = merged[name] + statistics if name in merged else statistics

@@ -27,7 +27,7 @@ def convert(
         str,
         typer.Option(
             metavar="STAGE",
-            help="Stop after check, preprocess, prepare, calibrate, quantize, verify or report.",
+            help="Stop after check, preprocess, prepare, calibrate, quantize, verify or compile.",
         ),
     ] = "report",
     force: Force = False,
@@ -51,7 +51,10 @@ def check(
         str | None, typer.Option(help="A built-in target, or a target's file.")
     ] = None,
 ) -> None:
-    """Validate CONFIG, its model and its samples; or say what a target would quantize in MODEL."""
+    """Validate CONFIG, its model and its samples, or check MODEL against a target.
+
+    For a float MODEL, say what would be quantized. For a quantized one, list the rules it breaks.
+    """
     if config.suffix.lower() == ".onnx":
         _check_model(config, target or "cpu", has_config_options=bool(overrides or config_only))
         return
@@ -75,12 +78,24 @@ def check(
 
 def _check_model(model: Path, target: str, has_config_options: bool) -> None:
     with terminal() as progress:
-        from quantline.api.models import preview_placement
+        from quantline.api.models import broken_rules, preview_placement
         from quantline.report.terminal import print_placement
 
         if has_config_options:
             raise QuantlineError("--set and --config-only are for a config. Remove them.")
-        print_placement(progress.console, preview_placement(model, target))
+        broken = broken_rules(model, target)
+        if broken:
+            remedy = f"Quantize the float model with --target {target} to mend these."
+            raise QuantlineError("\n".join([*broken, remedy]))
+        if broken is None:
+            print_placement(progress.console, preview_placement(model, target))
+        else:
+            print_labelled(
+                progress.console,
+                "Valid",
+                "green",
+                [f"{shown(model)} follows the rules of {target}"],
+            )
 
 
 @app.command()
@@ -122,3 +137,13 @@ def schema() -> None:
     from quantline.config.json_schema import config_schema
 
     print(json.dumps(config_schema(), indent=1))
+
+
+@app.command()
+def targets() -> None:
+    """List the built-in targets."""
+    with terminal() as progress:
+        from quantline.report.terminal import print_targets
+        from quantline.targets.schema import built_in_targets, load_target
+
+        print_targets(progress.console, list(map(load_target, built_in_targets())))

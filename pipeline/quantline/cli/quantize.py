@@ -25,8 +25,12 @@ def _accepted(flag: str, *short: str) -> typer.models.OptionInfo:
     return option
 
 
+@app.command(
+    "onnx2quant", help="As quantize, with that tool's defaults: tflite, per-tensor weights."
+)
 @app.command()
 def quantize(
+    context: typer.Context,
     model: Annotated[Path, typer.Argument(metavar="MODEL", help="The float ONNX model.")],
     data: Annotated[
         list[str] | None,
@@ -50,12 +54,18 @@ def quantize(
         Path | None,
         typer.Option("-o", "--output", help="[default: <model>_quant.onnx, in this folder]"),
     ] = None,
-    target: Annotated[str, typer.Option(help="A built-in target, or a target's file.")] = "cpu",
+    target: Annotated[
+        str | None,
+        typer.Option(
+            help="A built-in target, or a target's file. [default: cpu; onnx2quant: tflite]"
+        ),
+    ] = None,
     effort: Annotated[str | None, typer.Option(help="fast, default or max.")] = None,
     per_channel: Annotated[
         bool | None,
         typer.Option(
-            "--per-channel/--no-per-channel", help="Weight scales. [default: the target's]"
+            "--per-channel/--no-per-channel",
+            help="Weight scales. [default: the target's; onnx2quant: off]",
         ),
     ] = None,
     dimensions: Annotated[
@@ -76,6 +86,10 @@ def quantize(
             help="Fix an input's shape. Repeatable.",
         ),
     ] = None,
+    keys: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="KEY=VALUE", help="Any key of the config. Repeatable."),
+    ] = None,
     old_opsets: Annotated[bool | None, _accepted("--allow-opset-10-and-lower", "-l")] = None,
     divisions: Annotated[bool | None, _accepted("--replace-div-with-mul")] = None,
     constants: Annotated[bool | None, _accepted("--replace-constant-with-static-tensor")] = None,
@@ -84,6 +98,8 @@ def quantize(
     ] = None,
 ) -> None:
     """Quantize MODEL without a config. The plan and the report go beside the output."""
+    if context.info_name == "onnx2quant":
+        target, per_channel = target or "tflite", bool(per_channel)
     given = zip(_NO_EFFECT.items(), (old_opsets, divisions, constants, artifacts), strict=True)
     notes = [f"{flag}: no effect, as {why}." for (flag, why), value in given if value is not None]
     with terminal() as progress:
@@ -96,5 +112,5 @@ def quantize(
         if per_channel is not None:
             options["weight_granularity"] = "channel" if per_channel else "tensor"
         output = output or Path(f"{model.stem}_quant.onnx")
-        result = convert_options(options, output, progress, notes)
+        result = convert_options(options, output, progress, notes, keys or ())
     finish(progress.console, result)

@@ -1,4 +1,4 @@
-"""Keys that are set and change nothing."""
+"""Keys that are set and change nothing, or that seem to contradict each other."""
 
 from collections.abc import Iterator
 
@@ -16,6 +16,10 @@ _DECIDED_BY_A_PLAN = (
     "run_on_cpu",
     "run_on_bpu",
     "node_info",
+    "optimization",
+    "quant_config",
+    "activation_dtype",
+    "weight_dtype",
 )
 
 
@@ -24,8 +28,26 @@ def find_idle_keys(config: Config) -> Iterator[str]:
     for key, reason in (_inputs(config) | _samples(config) | _quantization(config)).items():
         if config.is_set(key):
             yield config.about(key, f"no effect, because {reason}.")
+    if (made := _colours_made(config)) and config.input_parameters.input_type_train == (
+        {"rgb": "bgr", "bgr": "rgb"}[made],
+    ):
+        message = f"these make {made} samples, unlike input_type_train. Correct one of the two."
+        yield config.about("transformers", message)
     if "lstm_batch_last" in config.calibration_parameters.optimization:
         yield config.about("optimization", "no effect for lstm_batch_last, a vendor's layout.")
+
+
+def _colours_made(config: Config) -> str | None:
+    """The order in which the chain leaves the colours, if it only ever swaps them."""
+    settings = config.preprocess_parameters
+    names = [step.name for step in settings.transformers]
+    swaps = sum(name in ("RGB2BGR", "BGR2RGB") for name in names)
+    converts = any(
+        word in name for name in names for word in (":", "YUV", "NV12", "GRAY", "Channel")
+    )
+    if not (config.reads_images and names) or converts:
+        return None
+    return ("rgb", "bgr")[(swaps + (settings.read_mode == "opencv")) % 2]
 
 
 def _inputs(config: Config) -> dict[str, str]:

@@ -36,7 +36,11 @@ def _in_config_order(config: Config, declared: Sequence[InputSpec]) -> list[Inpu
         f"the model has no input {name!r}.{did_you_mean(name, by_name)} {listed}"
         for name in names
         if name not in by_name
-    ] or [f"the input {name!r} is left out. Add it." for name in by_name if name not in names]
+    ] or [
+        f"the input {name!r} is left out. Add it, with its samples."
+        for name in by_name
+        if name not in names
+    ]
     if problems:
         raise QuantlineError("\n".join(config.about("input_name", text) for text in problems))
     return [by_name[name] for name in names]
@@ -82,6 +86,14 @@ def _resolve(config: Config, index: int, spec: InputSpec) -> InputSpec:
     runtime_type = item_for(keys.input_type_rt, index) or train_type
     layout = item_for(keys.input_layout_train, index) or layout_of(shape)
     norm = item_for(keys.norm_type, index) or "data_mean_and_scale"
+    has_images = not set(keys.input_type_train) <= {"featuremap", None}
+    if has_images and train_type == "featuremap":  # a lone value is meant for the images
+        lone = {
+            key: ()
+            for key in ("mean_value", "scale_value", "std_value")
+            if len(getattr(keys, key)) == 1
+        }
+        keys = keys.model_copy(update=lone)
     std = item_for(keys.std_value, index) or ()
     scale = item_for(keys.scale_value, index) or tuple(1 / value for value in std)
     spec = replace(

@@ -15,6 +15,8 @@ from quantline.config.schema import SECTION_OF, SECTIONS, Config
 from quantline.errors import QuantlineError
 from quantline.files import shown
 
+_FLAGS = {"input_name": "-c", "input_shape": "-m or -s"}
+
 
 def load_config(path: Path, overrides: Iterable[str] = ()) -> tuple[Config, list[str]]:
     """The config and its warnings. Opens no file but `path`."""
@@ -24,10 +26,15 @@ def load_config(path: Path, overrides: Iterable[str] = ()) -> tuple[Config, list
     return _validate(keys, shown(path), path.absolute().parent)
 
 
-def config_from_options(options: Mapping[str, object]) -> tuple[Config, list[str]]:
+def config_from_options(
+    options: Mapping[str, object], overrides: Iterable[str] = ()
+) -> tuple[Config, list[str]]:
     """As `load_config`, for flat keys given as flags or arguments."""
     keys = Keys()
-    keys.add_document(Entries(Entry(key, value, "options") for key, value in options.items()))
+    keys.add_document(
+        Entries(Entry(key, value, _FLAGS.get(key, "options")) for key, value in options.items())
+    )
+    keys.add_overrides(overrides)
     return _validate(keys, "options", Path.cwd())
 
 

@@ -28,7 +28,7 @@ from quantline.config.values import (
     split_words,
 )
 from quantline.signature import Layout, RuntimeType, TrainType
-from quantline.targets.schema import ActivationType, WeightType
+from quantline.targets.schema import ActivationType, BackendName, WeightType
 
 NormType = Literal["no_preprocess", "data_mean", "data_scale", "data_mean_and_scale"]
 ColourRange = Literal["regular", "bt601_video"]
@@ -52,6 +52,7 @@ QuantType = Literal["static", "dynamic"]
 Granularity = Literal["channel", "tensor"]
 BoundaryType = Literal["float32", "int8", "uint8"]
 Removable = Literal["Quantize", "Dequantize", "Transpose", "Cast", "Reshape", "Softmax"]
+Device = Literal["cpu", "cuda"]
 DebugMode = Literal["dump_calibration_data"]
 LogLevel = Literal["debug", "info", "warning", "error"]
 
@@ -200,6 +201,8 @@ class CalibrationParameters(Section):
     """How ranges are found. skip uses random data; load keeps a trained model's scales."""
     max_percentile: float | None = Field(default=None, ge=0.5, le=1)
     """The share of values that a range holds, with max or percentile."""
+    calibration_device: Annotated[Device, choice(Device)] = "cpu"
+    """cuda collects the ranges with onnxruntime's CUDA provider."""
     per_channel: bool = False
     """Equalize the channels of activations, whatever the search would choose."""
     run_on_cpu: Names = ()
@@ -246,12 +249,20 @@ class QuantizationParameters(Section):
     """The least SQNR of any slice of an output. Exit 3 below it."""
 
 
+class CompilerParameters(Section):
+    backend: Annotated[BackendName, choice(BackendName)] | None = None
+    """What compiles the quantized model. Unset: the target's."""
+    arch: str | None = None
+    """The architecture to compile for, such as sm_86 or aarch64."""
+
+
 class Config(Section):
     model_parameters: ModelParameters
     input_parameters: InputParameters = InputParameters()
     preprocess_parameters: PreprocessParameters = PreprocessParameters()
     calibration_parameters: CalibrationParameters = CalibrationParameters()
     quantization_parameters: QuantizationParameters = QuantizationParameters()
+    compiler_parameters: CompilerParameters = CompilerParameters()
 
     _name: str = PrivateAttr("options")
     _origins: dict[str, str] = PrivateAttr(default_factory=dict)

@@ -8,6 +8,7 @@ from quantline.config.quant_config import QuantConfig, read_quant_config
 from quantline.config.rules import Rule, node_info_rules, optimization_rules
 from quantline.config.schema import CalibrationParameters, Config
 from quantline.errors import QuantlineError
+from quantline.targets.schema import bits_of
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,15 @@ def resolve_wishes(config: Config) -> tuple[Config, Wishes, list[str]]:
     if output == "float16":
         given.notes.append("no effect for model_output_type float16: the outputs stay float32.")
     warnings = [config.about("quant_config", note) for note in given.notes]
+    ours = config.quantization_parameters
+    if (
+        wishes.all_bits
+        and ours.activation_dtype
+        and bits_of(ours.activation_dtype) != wishes.all_bits
+    ):
+        warnings.append(config.about("activation_dtype", f"this wins over {every} for all nodes."))
+    if wishes.output_bits == 16 and ours.output_dtype != "float32":
+        warnings.append(config.about("output_dtype", "this wins over int16 for the outputs."))
     return _with_implied_keys(config, given, warnings), wishes, warnings
 
 
@@ -91,7 +101,16 @@ def _with_implied_keys(config: Config, given: QuantConfig, warnings: list[str]) 
         if config.is_set(key) and getattr(config.calibration_parameters, key) != value:
             warnings.append(config.about(key, "no effect, because quant_config sets it too."))
     config = config.but(**implied)
+    if config.model_parameters.target == "llvm":
+        config = config.but(target="cpu", backend=config.compiler_parameters.backend or "tvm")
     calibration = config.calibration_parameters
+    if (
+        calibration.quant_config
+        and calibration.max_percentile
+        and calibration.calibration_type not in ("max", "percentile")
+    ):
+        message = "no effect, because calibration_type is neither max nor percentile."
+        warnings.append(config.about("max_percentile", message))
     if "run_fast" in calibration.optimization or calibration.calibration_type in ("skip", "load"):
         config = config.but(effort="fast")
     return config

@@ -9,7 +9,24 @@ from quantline.errors import QuantlineError
 from quantline.files import shown
 
 IMAGE_SUFFIXES = frozenset({".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp"})
-_STRAY_SUFFIXES = frozenset({".txt", ".md", ".json", ".csv", ".xml", ".yaml", ".yml", ".ini"})
+_STRAY_SUFFIXES = frozenset(
+    {
+        ".txt",
+        ".md",
+        ".json",
+        ".csv",
+        ".xml",
+        ".yaml",
+        ".yml",
+        ".ini",
+        ".list",
+        ".lst",
+        ".log",
+        ".onnx",
+        ".py",
+        ".sh",
+    }
+)
 _STRAY_NAMES = frozenset({"thumbs.db", "__macosx", "readme", "license", "labels"})
 
 

@@ -31,13 +31,17 @@ class _Inspection:
     sample: Sample
     peaks: list[float]  # for each input
     is_plain: bool
+    is_dark: bool
+    items: int
 
 
 def survey_samples(all_sources: Sequence[Sources], progress: Progress) -> Survey:
     samples: dict[str, Sample] = {}
-    peaks, plain = np.zeros(len(all_sources[0])), []
+    peaks, plain, dark, items = np.zeros(len(all_sources[0])), [], [], 0
     inspections = ordered_map(_inspect, all_sources)
     for seen in progress.track(inspections, len(all_sources), "checking samples"):
+        items += seen.items * (seen.sample.digest not in samples)
+        dark += [seen.sample.path] * (seen.is_dark and not seen.is_plain)
         samples.setdefault(seen.sample.digest, seen.sample)
         peaks = np.maximum(peaks, seen.peaks)
         plain += [seen.sample.path] * seen.is_plain
@@ -52,9 +56,14 @@ def survey_samples(all_sources: Sequence[Sources], progress: Progress) -> Survey
             f"{len(plain)} sample(s) are single-coloured, first {shown(plain[0])}. They tell "
             "nothing of real ranges; remove them, or check the step that made them."
         )
-    if len(samples) < ADVISED_SAMPLES:
+    if dark:
         notes.append(
-            f"Only {len(samples)} distinct sample(s): ranges may miss real data. "
+            f"{len(dark)} sample(s) have no pixel above 1, first {shown(dark[0])}. "
+            "If they are 0–1 data, multiply them by 255."
+        )
+    if items < ADVISED_SAMPLES:
+        notes.append(
+            f"Only {items} distinct sample(s): ranges may miss real data. "
             "Use 20 to 100 from the training or validation set."
         )
     return Survey(samples, notes)
@@ -69,7 +78,9 @@ def _inspect(sources: Sources) -> _Inspection:
         content.update(f"{array.shape}".encode() + spec.stored(array).tobytes())
     peaks = [float(array.max(initial=0)) for _, array in arrays]
     is_plain = any(_is_single_coloured(spec, array) for spec, array in arrays)
-    return _Inspection(Sample([sources], content.hexdigest()), peaks, is_plain)
+    is_dark = any(spec.is_image and spec.stored(array).max() <= 1 for spec, array in arrays)
+    items = len(arrays[0][1]) if arrays[0][1].ndim == 4 else 1  # a batch of images
+    return _Inspection(Sample([sources], content.hexdigest()), peaks, is_plain, is_dark, items)
 
 
 def _is_single_coloured(spec: InputSpec, array: Array) -> bool:
@@ -130,6 +141,5 @@ def _not_pixels(spec: InputSpec, finding: str) -> QuantlineError:
         f"{finding}, but input_type_train {spec.train_type} means 0–255 pixels. Keep the samples "
         "as pixels (after read_mode skimage, add `Scale: {scale_value: 255}`) and normalize with "
         "mean_value and scale_value, or set input_type_train: featuremap to feed them as they are."
-        + if_normalized
-        * bool(spec.mean or spec.scale)
+        " For raw files, check cal_data_type too." + if_normalized * bool(spec.mean or spec.scale)
     )

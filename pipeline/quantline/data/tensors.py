@@ -34,6 +34,10 @@ class TensorReader:
         self.notes: list[str] = []
         self._raw_type = np.dtype(raw_type or spec.dtype)
         raw = [path for path in files if _form(path) == "raw"]
+        if raw_type and not raw:
+            self.notes.append(
+                f"cal_data_type has no effect: {shown(files[0].parent)} holds no raw files."
+            )
         if raw and not raw_type:
             ((size, _),) = Counter(path.stat().st_size for path in raw).most_common(1)
             self._raw_type = self._type_that_fits(size, raw[0]) or self._raw_type

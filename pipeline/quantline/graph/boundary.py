@@ -20,6 +20,7 @@ class Peeled:
     input_steps: ir.Model
     output_steps: ir.Model
     nodes: list[ir.Node]
+    names: set[str]  # of those nodes and of their results
 
 
 def leading_nodes(value: ir.Value, wanted: Wanted) -> Iterator[ir.Node]:
@@ -49,6 +50,7 @@ def peel(model: ir.Model, leading: Wanted, trailing: Wanted) -> Peeled:
     """Inputs and outputs keep their names."""
     infer_shapes(model)
     graph = model.graph
+    results = {node: name_of(node.outputs[0]) for node in graph}
     fronts = [list(leading_nodes(value, leading)) for value in graph.inputs]
     input_steps = _as_model(model, list(zip(graph.inputs, fronts, strict=True)))
     for position, chain in enumerate(fronts):
@@ -69,7 +71,10 @@ def peel(model: ir.Model, leading: Wanted, trailing: Wanted) -> Peeled:
             old, graph.outputs[position] = graph.outputs[position], start
             start.name, old.name = old.name, start.name  # inner readers may still need the old one
     passes.RemoveUnusedNodesPass()(model)
-    return Peeled(input_steps, output_steps, [node for chain in fronts + backs for node in chain])
+    nodes = [node for chain in fronts + backs for node in chain]
+    return Peeled(
+        input_steps, output_steps, nodes, {*map(name_of, nodes), *(results[n] for n in nodes)}
+    )
 
 
 def _can_peel(node: ir.Node, wanted: Wanted) -> bool:

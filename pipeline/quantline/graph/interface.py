@@ -8,9 +8,10 @@ import onnx_ir as ir
 from quantline.errors import QuantlineError
 from quantline.files import shown
 from quantline.graph.editing import attribute, is_op, name_of
+from quantline.graph.qdq import is_dequantizer, is_quantizer
 from quantline.signature import InputSpec
 
-_QUANTIZED_OPS = ("QLinear", "QuantizeLinear", "DequantizeLinear", "DynamicQuantize", "QGemm")
+_INTEGER_OPS = ("QLinear", "DynamicQuantize", "QGemm", "QAttention")
 
 
 def declared_inputs(model: ir.Model, path: Path) -> list[InputSpec]:
@@ -55,9 +56,16 @@ def _table_rows(value: ir.Value) -> int | None:
     return min((count for count in counts if isinstance(count, int) and count), default=None)
 
 
+def is_integer_operator(node: ir.Node) -> bool:
+    """Such as QLinearConv, as opposed to a float operator between Q/DQ pairs."""
+    return node.op_type.startswith(_INTEGER_OPS) or node.op_type.endswith(
+        ("Integer", "IntegerToFloat", "NBits")
+    )
+
+
 def quantized_node(model: ir.Model) -> ir.Node | None:
     for node in model.graph.all_nodes():
-        if node.op_type.startswith(_QUANTIZED_OPS) or node.op_type.endswith(("Integer", "NBits")):
+        if is_quantizer(node) or is_dequantizer(node) or is_integer_operator(node):
             return node
     return None
 

@@ -139,21 +139,24 @@ def as_layer(node: ir.Node) -> Layer | None:
     if second is None:
         on_left = node.op_type == "MatMul" and first is not None and first.ndim == 2
         return Layer(node, 0, (0, 1), regular=False) if on_left else None
+    order = weight_order(node, node.op_type, second.ndim)
     if node.op_type == "MatMul":
-        order = (second.ndim - 1, *range(second.ndim - 1))
         return Layer(node, 1, order, second.ndim == 2, _bias_add(node, second.shape[-1]))
-    if node.op_type == "Gemm":
-        order = (0, 1) if attribute(node, "transB", 0) else (1, 0)
-    else:
-        order = (0, *range(2, second.ndim), 1)
-        if node.op_type == "ConvTranspose":
-            order = (1, *range(2, second.ndim), 0)
     layer = Layer(node, 1, order, bias_slot=(node, 2))
     plain = attribute(node, "alpha", 1) == attribute(node, "beta", 1) == 1
     plain = plain and not attribute(node, "transA", 0)
     if plain and (operand(node, 2) is None or _is_bias(constant(operand(node, 2)), layer.channels)):
         return layer
     return Layer(node, 1, order, regular=False)
+
+
+def weight_order(node: ir.Node, op_type: str, rank: int) -> tuple[int, ...]:
+    """`Layer.order` for a weight in second place."""
+    if op_type == "MatMul":
+        return rank - 1, *range(rank - 1)
+    if op_type == "Gemm":
+        return (0, 1) if attribute(node, "transB", 0) else (1, 0)
+    return (1, *range(2, rank), 0) if op_type == "ConvTranspose" else (0, *range(2, rank), 1)
 
 
 def _float_weight(node: ir.Node, index: int) -> Array | None:

@@ -7,14 +7,21 @@ import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
 from quantline.errors import QuantlineError
-from quantline.graph.editing import Builder, attribute, constant, is_op, name_of, operand, take_over
+from quantline.graph.editing import Builder, is_op, name_of, take_over
 from quantline.graph.layers import find_layers
 from quantline.graph.passes.constants import fold_constants
+from quantline.graph.qdq import along, grid_of, is_dequantizer, is_quantizer
 from quantline.signature import Array
+
+# These are never negative, or pass on values that were rounded already.
+_NEVER_CLAMPED = (
+    *("Relu", "Clip", "Sigmoid", "HardSigmoid", "Softmax", "MaxPool"),
+    *("Flatten", "Reshape", "Squeeze", "Transpose", "Unsqueeze"),
+)
 
 
 @dataclass(frozen=True)
-class Grid:
+class Scale:
     dtype: str
     scale: float
     zero_point: int
@@ -22,7 +29,7 @@ class Grid:
 
 @dataclass(frozen=True)
 class Trained:
-    tensors: dict[str, Grid]
+    tensors: dict[str, Scale]
     # The largest integer in each row of a layer's weight. Folding a factor into a row keeps it.
     row_peaks: dict[str, Array]
 
@@ -55,77 +62,53 @@ def strip_pairs(model: ir.Model) -> Trained:
     return Trained({name_of(value): grid for value, grid in tensors.items()}, peaks)
 
 
-def _strip(model: ir.Model, unit_scale: bool) -> dict[ir.Value, Grid]:
+def _strip(model: ir.Model, unit_scale: bool) -> dict[ir.Value, Scale]:
     builder = Builder(model)
-    tensors: dict[ir.Value, Grid] = {}
-    for node in [node for node in model.graph if node.op_type == "DequantizeLinear"]:
-        stored, scale, zero_point = (
-            node.inputs[0],
-            _known(operand(node, 1)),
-            _known(operand(node, 2)),
-        )
-        while (cast := stored and stored.producer()) and is_op(cast, "Cast", "Identity"):
-            stored = cast.inputs[0]
-        quantizer = stored.producer() if stored else None
-        source = (
-            quantizer.inputs[0] if quantizer and quantizer.op_type == "QuantizeLinear" else None
-        )
-        values = _known(source or stored)
-        is_plain = scale is not None and not attribute(node, "block_size", 0)
-        if scale is None or not is_plain or (values is None and (source is None or scale.size > 1)):
+    tensors: dict[ir.Value, Scale] = {}
+    for node in list(filter(is_dequantizer, model.graph)):
+        while (cast := node.inputs[0] and node.inputs[0].producer()) and is_op(
+            cast, "Cast", "Identity"
+        ):
+            node.replace_input_with(0, cast.inputs[0])
+        grid, quantizer = grid_of(node), node.inputs[0] and node.inputs[0].producer()
+        source = quantizer.inputs[0] if quantizer and is_quantizer(quantizer) else None
+        if grid.scale is not None and grid.values is not None and grid.scale.ndim < 2:
+            scale, zero = (
+                along(a, grid.axis, grid.values.ndim) for a in (grid.scale, grid.zero_point)
+            )
+            real = (grid.values.astype(np.float64) - zero) * (1 if unit_scale else scale)
+            result = builder.constant(f"{node.outputs[0].name}_real", np.asarray(real, np.float32))
+        elif (
+            grid.scale is not None
+            and source
+            and not grid.is_per_axis
+            and grid.dtype.endswith(("int8", "int16"))
+        ):
+            found = Scale(grid.dtype, grid.scale.item(), int(grid.zero_point.item()))
+            result = _with_implied_clamp(source, found, builder)
+            if node.outputs[0].is_graph_output():
+                result = builder.op("Identity", [result], f"{result.name}_output")
+            tensors.setdefault(result, found)
+        else:
             raise QuantlineError(
                 f"{node.name} is not part of a plain Q/DQ pair with a constant scale, so it cannot "
                 "be loaded. Export the trained model with such pairs, or give the float model."
             )
-        if zero_point is None:
-            zero_point = np.zeros(
-                scale.shape, np.uint8 if source or values is None else values.dtype
-            )
-        if values is not None:
-            shape = [
-                -1 if axis == attribute(node, "axis", 1) % max(values.ndim, 1) else 1
-                for axis in range(values.ndim)
-            ]
-            scale, zero = (a.reshape(shape if a.size > 1 else ()) for a in (scale, zero_point))
-            if source:
-                limits = np.iinfo(zero.dtype)
-                values = np.clip(np.rint(values / scale) + zero, limits.min, limits.max)
-            real = (values.astype(np.float64) - zero) * (1 if unit_scale else scale)
-            result = builder.constant(
-                f"{name_of(source or stored)}_real", np.asarray(real, np.float32)
-            )
-            node.outputs[0].replace_all_uses_with(result, replace_graph_outputs=True)
-        elif source:
-            grid = Grid(zero_point.dtype.name, scale.item(), int(zero_point.item()))
-            result = _with_implied_clamp(source, grid, builder)
-            if node.outputs[0].is_graph_output():
-                result = builder.op("Identity", [result], f"{result.name}_output")
-                take_over(node.outputs[0], result)
-            else:
-                node.outputs[0].replace_all_uses_with(result)
-            tensors.setdefault(result, grid)
+        if node.outputs[0].is_graph_output():
+            take_over(node.outputs[0], result)
+        else:
+            node.outputs[0].replace_all_uses_with(result)
     model.graph.sort()
     passes.RemoveUnusedNodesPass()(model)
     return tensors
 
 
-def _with_implied_clamp(source: ir.Value, grid: Grid, builder: Builder) -> ir.Value:
+def _with_implied_clamp(source: ir.Value, grid: Scale, builder: Builder) -> ir.Value:
     """Quantizers drop a Relu or Clip where a grid that starts at 0 does the same."""
     limits = np.iinfo(grid.dtype)
-    if grid.zero_point != limits.min or not is_op(
-        source.producer(), "Conv", "ConvTranspose", "Gemm", "MatMul", "Add"
-    ):
+    maker = source.producer()
+    if grid.zero_point != limits.min or maker is None or is_op(maker, *_NEVER_CLAMPED):
         return source
     ends = (0, (limits.max - limits.min) * grid.scale)
     bounds = [builder.constant(f"{source.name}_bound", np.array(end, np.float32)) for end in ends]
     return builder.op("Clip", [source, *bounds], f"{source.name}_clamped")
-
-
-def _known(value: ir.Value | None) -> Array | None:
-    node = value.producer() if value else None
-    if node is None or not is_op(node, "Cast", "Identity"):
-        return constant(value)
-    array = _known(node.inputs[0])
-    if array is None or node.op_type == "Identity":
-        return array
-    return array.astype(ir.DataType(attribute(node, "to")).numpy())

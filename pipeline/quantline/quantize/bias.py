@@ -1,12 +1,15 @@
 """A layer's bias in the form that its integer kernel takes."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
 
-from quantline.quantize.weights import RoundedWeight, coarsened
+from quantline.quantize.grid import MIN_SCALE
+from quantline.quantize.weights import LIMIT, RoundedWeight, coarsened
 from quantline.signature import Array
 from quantline.targets.schema import Target
+from quantline.targets.shifts import bias_bound, position
 
 _BIAS_LIMIT = 2**30  # leaves half of int32 for the sum of products
 
@@ -18,17 +21,41 @@ class IntegerBias:
 
 
 def for_kernel(
-    weight: RoundedWeight, input_scale: float, target: Target
+    weight: RoundedWeight, input_scale: float, result_scale: float | None, target: Target
 ) -> tuple[RoundedWeight, IntegerBias | None]:
     """The weight, coarsened if the kernel's sums need it, and the bias unless it stays float."""
+    shifts = target.shifts
+    if shifts and result_scale:
+        weight = coarsened(weight, result_scale / input_scale / 2.0 ** shifts.layer[1])
     if weight.bias is None or target.weights.bias == "float32":
         return weight, None
     bias = weight.bias.astype(np.float64)
+    if target.weights.bias == "int8":
+        return _with_byte_bias(weight, bias, input_scale, result_scale, target)
     weight = _with_room_for_bias(weight, bias, input_scale)
     scale = np.float32(input_scale) * weight.scale
     if scale.ndim:  # the groups of a ConvTranspose share their weight scales
         scale = np.tile(scale, bias.size // scale.size)
     return weight, IntegerBias(np.rint(bias / scale).astype(np.int32), np.asarray(scale))
+
+
+def _with_byte_bias(
+    weight: RoundedWeight,
+    bias: Array,
+    input_scale: float,
+    result_scale: float | None,
+    target: Target,
+) -> tuple[RoundedWeight, IntegerBias]:
+    """The bias has a scale of its own, which the kernel shifts to that of the products."""
+    scale = max(float(np.abs(bias).max()) / LIMIT, MIN_SCALE)
+    if target.weights.power_of_two:
+        scale = 2.0 ** math.ceil(math.log2(scale))
+    if shifts := target.shifts:
+        weight = coarsened(weight, scale / input_scale / 2.0**shifts.bias)
+        product = position(input_scale * float(weight.scale.min()))
+        result = position(result_scale) if result_scale else product - shifts.layer[1]
+        scale = max(scale, 2.0 ** (bias_bound(product, result, 0, shifts).low - product))
+    return weight, IntegerBias(np.rint(bias / scale).astype(np.int8), np.array(scale, np.float32))
 
 
 def _with_room_for_bias(weight: RoundedWeight, bias: Array, input_scale: float) -> RoundedWeight:

@@ -14,27 +14,37 @@ from quantline.signature import Array
 
 
 class WeightWriter:
-    def __init__(self, builder: Builder) -> None:
-        self.builder = builder
+    def __init__(self, builder: Builder, unsigned: bool) -> None:
+        self.builder, self.unsigned = builder, unsigned
         self._stored: dict[object, ir.Value] = {}
         self._dynamic: dict[tuple[ir.Value, bool], list[ir.Value]] = {}
 
     def for_integer_kernel(
-        self, layer: Layer, weight: RoundedWeight, bias: IntegerBias | None
+        self,
+        layer: Layer,
+        weight: RoundedWeight,
+        bias: IntegerBias | None,
+        two_axis_bias: bool = False,
     ) -> str:
         """Puts the weight, and the bias if it is given, behind DequantizeLinear.
 
         Returns the name of the stored weight.
         """
-        stored = self._store(layer.name, layer.from_rows(weight.rows))
+        rows, zero_point = self._as_stored(weight)
+        stored = self._store(layer.name, layer.from_rows(rows))
         layer.node.replace_input_with(
-            layer.weight_index, self._dequantize(stored, weight.scale, layer.axis)
+            layer.weight_index, self._dequantize(stored, weight.scale, zero_point, layer.axis)
         )
+        is_batched = layer.node.op_type == "MatMul" and len(layer.input.shape or ()) > 2
+        shape = (1, -1) if two_axis_bias and is_batched else (-1,)
         if bias is not None:
-            value = self.builder.constant(f"{layer.name}_bias_quantized", bias.values)
-            layer.set_bias(self._dequantize(value, bias.scale, 0))
+            value = self.builder.constant(
+                f"{layer.name}_bias_quantized", bias.values.reshape(shape)
+            )
+            zeros = np.zeros_like(bias.scale, bias.values.dtype)
+            layer.set_bias(self._dequantize(value, bias.scale, zeros, len(shape) - 1))
         else:
-            self._set_float_bias(layer, weight)
+            self._set_float_bias(layer, weight, shape)
         return name_of(stored)
 
     def for_block_kernel(self, layer: Layer, weight: RoundedWeight) -> None:
@@ -72,8 +82,11 @@ class WeightWriter:
         if (layer.input, per_row) not in self._dynamic:
             self._dynamic[layer.input, per_row] = self._quantize_at_run_time(layer.input, per_row)
         integers, input_scale, zero_point, *row_peaks = self._dynamic[layer.input, per_row]
-        stored = self._store(name, weight.rows.T)
-        zeros = builder.constant(f"{name}_weight_zero_point", np.zeros_like(weight.scale, np.int8))
+        rows, middle = self._as_stored(weight)
+        stored, zeros = (
+            self._store(name, rows.T),
+            builder.constant(f"{name}_weight_zero_point", middle),
+        )
         sums = builder.op("MatMulInteger", [integers, stored, zero_point, zeros], f"{name}_sums")
         scales = [input_scale, builder.constant(f"{name}_weight_scale", weight.scale)]
         result = self._times(sums, builder.op("Mul", scales, f"{name}_scale"), name)
@@ -119,9 +132,18 @@ class WeightWriter:
         rows.type = table.type
         cast.replace_input_with(0, rows)
 
-    def _set_float_bias(self, layer: Layer, weight: RoundedWeight) -> None:
+    def _as_stored(self, weight: RoundedWeight) -> tuple[Array, Array]:
+        """The rows and their zero points."""
+        if self.unsigned and weight.rows.dtype == np.int8:
+            rows = (weight.rows.astype(np.int16) + 128).astype(np.uint8)
+            return rows, np.full(weight.scale.shape, 128, np.uint8)
+        return weight.rows, np.zeros(weight.scale.shape, weight.rows.dtype)
+
+    def _set_float_bias(
+        self, layer: Layer, weight: RoundedWeight, shape: tuple[int, ...] = (-1,)
+    ) -> None:
         if weight.bias is not None:
-            bias = weight.bias.astype(np.float32)
+            bias = weight.bias.astype(np.float32).reshape(shape)
             layer.set_bias(self.builder.constant(f"{layer.name}_bias", bias))
 
     def _times(self, stored: ir.Value, factor: ir.Value, name: str) -> ir.Value:
@@ -140,15 +162,12 @@ class WeightWriter:
             self._stored[key] = self.builder.constant(f"{name}_weight_quantized", array)
         return self._stored[key]
 
-    def _dequantize(self, stored: ir.Value, scale: Array, axis: int) -> ir.Value:
-        assert stored.dtype is not None
+    def _dequantize(self, stored: ir.Value, scale: Array, zero_point: Array, axis: int) -> ir.Value:
         name = name_of(stored).removesuffix("_quantized")
         inputs = [
             stored,
             self.builder.constant(f"{name}_scale", scale),
-            self.builder.constant(
-                f"{name}_zero_point", np.zeros(scale.shape, stored.dtype.numpy())
-            ),
+            self.builder.constant(f"{name}_zero_point", zero_point),
         ]
         attributes = {"axis": axis} if scale.ndim else {}
         return self.builder.op("DequantizeLinear", inputs, f"{name}_dequantized", **attributes)

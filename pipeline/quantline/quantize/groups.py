@@ -28,7 +28,10 @@ def group_bits(
 ) -> list[int]:
     """The widest that is asked for. A reader that asks for nothing takes the default, unless the
     producer has a wish. A result that only float nodes read is as wide as what it is made from."""
-    bits = [_asked(group, placement, choices, default) for group in groups]
+    bits = [
+        8 if placement.narrow.intersection(group) else _asked(group, placement, choices, default)
+        for group in groups
+    ]
     position = {value: index for index, group in enumerate(groups) for value in group}
 
     def widest_input(node: ir.Node | None) -> int:

@@ -27,6 +27,7 @@ class Placement:
     # Each quantized tensor, and the tensor whose scale it takes, if it has none of its own.
     tensors: dict[ir.Value, ir.Value | None] = field(default_factory=dict)
     ties: list[list[ir.Value]] = field(default_factory=list)  # each shares one scale
+    narrow: set[ir.Value] = field(default_factory=set)  # never 16-bit
     fixed: dict[ir.Value, OperatorRule] = field(default_factory=dict)
 
     def root(self, value: ir.Value) -> ir.Value:
@@ -152,6 +153,7 @@ class _Placer:
         self._set(node, "int8", reason, inputs=tuple(range(len(inputs))), integer_output=True)
         for value in inputs:
             self.result.tensors.setdefault(value, None)
+        self.result.narrow.update(inputs[p] for p in rule.narrow_inputs if p < len(inputs))
         if rule.keeps_scale:
             self.produced.update(node.outputs)
             self.result.tensors.update(dict.fromkeys(node.outputs, inputs[0]))

@@ -5,7 +5,7 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 from quantline.calibrate.methods.base import DEFAULT_PERCENTILE
-from quantline.targets.schema import ActivationType
+from quantline.targets.schema import ActivationType, bits_of
 
 FORMAT_VERSION = 1
 
@@ -64,6 +64,7 @@ class Choices(Record):
     widths: dict[str, Widths] = {}  # by node
     widened: list[str] = []  # tensors that the search gave 16 bits
     weight_bits: dict[str, Literal[4, 16]] = {}  # by layer; 8 for the others
+    unsigned_weights: bool = False  # 8-bit weights are stored around 128
     rounded: dict[str, Bits] = {}  # tensors that are integers for every reader, such as outputs
     loaded_tensors: dict[str, TensorPlan] = {}  # the scales that a model was trained with
     loaded_weights: dict[str, list[float]] = {}
@@ -94,6 +95,8 @@ class NodePlan(Record):
 class Plan(Record):
     format_version: int = FORMAT_VERSION
     target: str
+    activation_dtype: ActivationType
+    symmetric: bool
     effort: Literal["fast", "default", "max"] = "default"
     graph: str = ""  # a hash of the nodes that the choices refer to
     job: str = ""  # a hash of all that the search read
@@ -101,3 +104,9 @@ class Plan(Record):
     choices: Choices
     nodes: dict[str, NodePlan]
     tensors: dict[str, TensorPlan]
+
+    @property
+    def needs_wide_types(self) -> bool:
+        return bool(self.choices.weight_bits) or any(
+            bits_of(tensor.dtype) > 8 for tensor in self.tensors.values()
+        )

@@ -10,6 +10,7 @@ from quantline.calibrate.statistics import Statistics, TensorStatistics
 from quantline.graph.editing import constant, name_of
 from quantline.graph.layers import find_layers
 from quantline.graph.saturation import OPEN, clamp_bounds, visible_range
+from quantline.quantize.alignment import align_shifts
 from quantline.quantize.grid import retyped, step_count, tensor_plan
 from quantline.quantize.groups import Group, group_bits, scale_groups
 from quantline.quantize.placement import Placement, place
@@ -81,8 +82,17 @@ def make_plan(model: ir.Model, statistics: Statistics, target: Target, choices: 
             root = placement.root(value)
             link = {} if root is value else {"source": "derived", "derived_from": name_of(root)}
             tensors[name_of(value)] = grid.model_copy(update=link)
+    if target.shifts:
+        align_shifts(model, placement.nodes, groups, tensors, target.shifts)
     nodes = _with_widths(model, placement.nodes, tensors)
-    return Plan(target=target.name, choices=choices, nodes=nodes, tensors=tensors)
+    return Plan(
+        target=target.name,
+        activation_dtype=target.activations.dtype,
+        symmetric=target.activations.symmetric,
+        choices=choices,
+        nodes=nodes,
+        tensors=tensors,
+    )
 
 
 def _group_grid(

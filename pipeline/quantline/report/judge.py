@@ -3,7 +3,7 @@
 from collections import Counter
 
 from quantline.analysis.metrics import DEGRADED_DB, GOOD_DB, Verdict, verdict_for
-from quantline.config.schema import Config, QuantizationParameters
+from quantline.config.schema import Config
 from quantline.quantize.plan import INTEGER_PRECISIONS
 from quantline.report.schema import Judgement, Measurements
 
@@ -42,13 +42,18 @@ def judge(measured: Measurements, config: Config, warnings: list[str]) -> Judgem
         verdict=verdict,
         verdict_reason=reason,
         missed_limits=missed,
-        warnings=warnings + _cautions(measured, config) + _remedies(verdict, limits),
+        warnings=warnings + _cautions(measured, config) + _remedies(verdict, config),
     )
 
 
-def _remedies(verdict: Verdict, limits: QuantizationParameters) -> list[str]:
-    if verdict not in ("degraded", "broken") or limits.plan:
+def _remedies(verdict: Verdict, config: Config) -> list[str]:
+    limits, method = config.quantization_parameters, config.calibration_parameters.calibration_type
+    if verdict not in ("degraded", "broken") or limits.plan or method == "load":
         return []
+    if limits.output_dtype != "float32":
+        return [
+            "output_dtype gives each output one 8-bit scale, which may be the cause. Try without."
+        ]
     if limits.effort == "fast":
         return ["effort: fast tries no recovery. Use the default effort for a better result."]
     if limits.min_sqnr_db is None:
@@ -63,6 +68,7 @@ def _cautions(measured: Measurements, config: Config) -> list[str]:
         for output in measured.outputs
         if not output.compared
     ]
+    cautions += [f"The model breaks a rule of its target. {v}" for v in measured.violations]
     if config.uses_random_data:
         cautions.append("Random data says nothing of accuracy. Calibrate on real samples to ship.")
     elif not measured.samples.held_out:
@@ -70,7 +76,7 @@ def _cautions(measured: Measurements, config: Config) -> list[str]:
             "There are too few samples to hold any back, so accuracy was measured on samples that "
             "also set the ranges, and may be optimistic. Use 30 or more."
         )
-    if measured.integer_mac_share == 0:
+    if measured.integer_mac_share == 0 and config.quantization_parameters.weight_dtype != "int4":
         layers = Counter(
             node.reason
             for node in measured.nodes

@@ -66,6 +66,7 @@ class Measurements(BaseModel):
     sizes: Sizes
     latency: Latency
     samples: SampleCounts
+    violations: list[str]  # of the target's rules
     search: list[Step]
     nodes: list[NodeReport]
 

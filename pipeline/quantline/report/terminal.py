@@ -11,6 +11,7 @@ from rich.text import Text
 from quantline.quantize.plan import NodePlan
 from quantline.report.console import literal
 from quantline.report.schema import Report
+from quantline.targets.schema import Activations, Target
 
 _WORST_LAYERS = 5
 _NAME_WIDTH = 42
@@ -58,6 +59,24 @@ def print_placement(console: Console, nodes: Mapping[str, NodePlan]) -> None:
         f"\n{count} of {len(nodes)} nodes would be quantized, after clean-up. "
         "A conversion may leave more in float, for accuracy or speed."
     )
+
+
+def print_targets(console: Console, targets: Sequence[Target]) -> None:
+    def activations(rules: Activations) -> str:
+        return rules.dtype + " symmetric" * rules.symmetric + " 2ⁿ" * rules.power_of_two
+
+    rows = [
+        (
+            t.name,
+            t.description,
+            activations(t.activations),
+            t.weights.granularity,
+            t.backend or "none",
+        )
+        for t in sorted(targets, key=lambda target: (target.backend is None, target.name))
+    ]
+    console.print(_table(("Target", "For", "Activations", "Weights by", "Back end"), rows, 5))
+    console.print("\nA target can also be the path of your own table. See docs/targets.md.")
 
 
 def _table(headers: Sequence[str], rows: Iterable[Sequence[str]], text_columns: int) -> Table:

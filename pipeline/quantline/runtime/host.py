@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from quantline.runtime.session import Session
+from quantline.runtime.session import RuntimeRefusal, Session
 
 _DEPTH = 64
 _PROBE = f"""
@@ -22,6 +22,21 @@ def saturates() -> bool:
     session = Session(onnx.parser.parse_model(_PROBE).SerializeToString(), "the probe")
     feed = {"a": np.full((4, _DEPTH), 255, np.uint8), "b": np.full((_DEPTH, 16), 127, np.int8)}
     return bool((session.run(feed)["y"] != 255 * 127 * _DEPTH).any())
+
+
+@cache
+def has_cuda() -> bool:
+    """Whether onnxruntime's CUDA provider is installed and starts."""
+    try:
+        return Session(
+            onnx.parser.parse_model(_PROBE).SerializeToString(), "the probe", cuda=True
+        ).on_cuda
+    except RuntimeRefusal:
+        return False
+
+
+def is_arm() -> bool:
+    return platform.machine().lower().startswith(("arm", "aarch"))
 
 
 def cpu_name() -> str:

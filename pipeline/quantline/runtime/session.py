@@ -1,4 +1,4 @@
-"""Running models in stock onnxruntime on the CPU."""
+"""Running models in stock onnxruntime."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,6 +12,7 @@ from quantline.signature import Array, Feed
 
 VERSION: str = onnxruntime.__version__
 QUANTIZED = "the quantized model"  # as a label: failing to load or run it is our bug
+_CUDA = "CUDAExecutionProvider"
 _LEVELS = onnxruntime.GraphOptimizationLevel
 
 
@@ -40,6 +41,7 @@ class Session:
         pool_memory: bool = True,
         save_fused: Path | None = None,
         profile_in: Path | None = None,
+        cuda: bool = False,
     ) -> None:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = threads or CORES // WORKERS
@@ -53,16 +55,23 @@ class Session:
         if save_fused:
             options.graph_optimization_level = _LEVELS.ORT_ENABLE_EXTENDED
             options.optimized_model_filepath = str(save_fused)
+        providers: list[object] = ["CPUExecutionProvider"]
+        if cuda and _CUDA in onnxruntime.get_available_providers():
+            providers.insert(0, (_CUDA, {"use_tf32": "0"}))  # ranges should be those of float32
         self.label = label
         self._failure = RuntimeError if label == QUANTIZED else RuntimeRefusal
         try:
-            self._session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+            self._session = onnxruntime.InferenceSession(model, options, providers)
         except Exception as error:  # onnxruntime's exceptions share no base class
+            remedy = (
+                " Export the model again, with standard operators and an opset that it supports."
+            )
             raise self._failure(
-                f"onnxruntime {VERSION} cannot load {label}: {_cause(error)} "
-                "Export the model again, with standard operators and an opset that it supports."
+                f"onnxruntime {VERSION} cannot load {label}: {_cause(error)}"
+                + remedy * (label != QUANTIZED)
             ) from error
         self._session._model_bytes = None  # a copy of the weights, kept only to switch providers
+        self.on_cuda: bool = _CUDA in self._session.get_providers()  # it falls back by itself
         self.input_names: list[str] = [value.name for value in self._session.get_inputs()]
         self.output_names: list[str] = [output.name for output in self._session.get_outputs()]
 

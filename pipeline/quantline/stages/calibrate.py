@@ -10,6 +10,7 @@ from quantline.files import file_digest
 from quantline.graph.editing import name_of
 from quantline.graph.io import load_model
 from quantline.quantize.planner import tensors_to_observe
+from quantline.runtime.host import has_cuda
 from quantline.stages.cache import Outcome
 from quantline.stages.choices import effort_of, initial_choices
 from quantline.stages.job import Job
@@ -23,13 +24,16 @@ def calibrate(job: Job) -> Outcome:
     if job.config.model_parameters.debug_mode:
         dump_samples(job.samples.fit, job.files.fed_samples)
     tensors = tensors_to_observe(job.model, job.target, job.choices)
-    reads = (file_digest(job.files.optimized), tensors, [s.digest for s in job.samples.fit])
+    device = job.config.calibration_parameters.calibration_device
+    reads = (file_digest(job.files.optimized), tensors, [s.digest for s in job.samples.fit], device)
     writes = (job.files.statistics,)
     return job.cache.run("calibrate", reads, writes, Outcome, lambda: _calibrate(job, tensors))
 
 
 def _calibrate(job: Job, tensors: Mapping[str, list[int]]) -> Outcome:
-    statistics = collect(job.model, tensors, job.samples.fit, job.progress)
+    wants_cuda = job.config.calibration_parameters.calibration_device == "cuda"
+    on_cuda = wants_cuda and has_cuda()
+    statistics = collect(job.model, tensors, job.samples.fit, job.progress, on_cuda)
     save_statistics(statistics, job.files.statistics)
     warnings = [
         f"The result of {node.name} held NaN or infinity, which its range leaves out."
@@ -37,7 +41,14 @@ def _calibrate(job: Job, tensors: Mapping[str, list[int]]) -> Outcome:
         for output in node.outputs
         if name_of(output) in statistics and statistics[name_of(output)].not_finite
     ]
+    if wants_cuda and not on_cuda:
+        warnings.append(
+            "Calibration fell back to the CPU, as onnxruntime's CUDA provider did not start. It "
+            "needs onnxruntime-gpu in place of onnxruntime, CUDA, cuDNN and an NVIDIA GPU."
+        )
     if not job.config.uses_random_data:
         warnings += normalization_warnings(load_model(job.files.original), job.samples.fit[:4])
-    summary = f"{len(statistics)} tensors over {len(job.samples.fit)} samples"
+    summary = (
+        f"{len(statistics)} tensors over {len(job.samples.fit)} samples" + ", on CUDA" * on_cuda
+    )
     return Outcome(summary=summary, warnings=warnings)

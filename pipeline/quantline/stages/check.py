@@ -14,6 +14,7 @@ from quantline.runtime.session import Session
 from quantline.signature import InputSpec, shape_text
 from quantline.stages.cache import Outcome
 from quantline.stages.choices import read_plan
+from quantline.stages.compile import check_compiler
 from quantline.stages.job import Job
 from quantline.stages.preprocess import list_folders
 from quantline.stages.source import load_source, unknown_names
@@ -42,6 +43,7 @@ def check(job: Job) -> Outcome:
         source = loaded
     with collecting():
         job.target = configured_target(job.config, job.wishes)
+        check_compiler(job.config, job.target)
     if source:
         problems += unknown_names(source, config, job.wishes)
         with collecting():
@@ -52,7 +54,7 @@ def check(job: Job) -> Outcome:
     if plan := config.quantization_parameters.plan:
         with collecting("plan"):
             read_plan(plan)
-    if any(path.resolve() == output.resolve() for output in astuple(job.files)):
+    if any(output and path.resolve() == output.resolve() for output in astuple(job.files)):
         problems.append(f"An output would replace {shown(path)}. Write it under another name.")
     if problems or not source:
         raise QuantlineError("\n".join(problems))

@@ -43,6 +43,7 @@ def initial_choices(job: Job) -> Choices:
         limit_pairs=_needs_pair_limit(job),
         dynamic=settings.quant_type == "dynamic",
         correct_bias=job.wishes.correct_bias is not False and not job.config.uses_random_data,
+        unsigned_weights=settings.weight_dtype == "uint8",
         loaded_tensors=job.loaded_tensors,
         loaded_weights=job.loaded_weights,
     )
@@ -118,6 +119,10 @@ def _replayed_choices(job: Job, path: Path) -> Choices:
             "The model is the same, but it is less accurate here, and so are the report's figures."
         )
     loaded = {"loaded_tensors": job.loaded_tensors, "loaded_weights": job.loaded_weights}
+    activations = job.target.activations.preferring(plan.activation_dtype)
+    job.target = job.target.but(
+        activations=activations.model_copy(update={"symmetric": plan.symmetric})
+    )
     return with_interface(job, plan.choices.but(**loaded))
 
 
@@ -140,6 +145,8 @@ def _fits(plan: Plan, model: ir.Model) -> bool:
 
 def _needs_pair_limit(job: Job) -> bool:
     rule = job.target.weights.limit_pairs
+    if job.config.quantization_parameters.weight_dtype == "uint8":  # those kernels widen first
+        return False
     return rule == "always" or (rule == "if_host_saturates" and saturates())
 
 

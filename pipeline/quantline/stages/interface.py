@@ -28,12 +28,13 @@ def changes_interface(config: Config) -> bool:
 def with_interface(job: Job, choices: Choices) -> Choices:
     """Nodes that will be peeled stay float, and tensors that will be integers get a scale."""
     settings, edges = job.config.quantization_parameters, _edges(job)
-    rounded: dict[str, int] = {}
+    rounded: dict[str, int] = dict(choices.rounded)
     if settings.input_dtype != "float32":
         rounded |= dict.fromkeys(edges.inputs, 8)
     if "Dequantize" in job.config.model_parameters.remove_node_type:
         layers = {layer.output for layer in find_layers(job.model).values()}
-        wide = job.target.recovers_in_16_bits  # the nearest to the 32-bit sums that it stands for
+        # An accelerator's last layer gives 32-bit sums, and 16 bits come nearest to those.
+        wide = job.target.float_is_costly and job.target.activations.with_bits(16)
         ends = [name for name, v in edges.outputs.items() if _made_by(v, job.target) in layers]
         rounded |= dict.fromkeys(ends, 16 if wide else 8)
     if bits := 8 if settings.output_dtype != "float32" else job.wishes.output_bits:
@@ -68,7 +69,7 @@ def idle_interface_keys(job: Job, peeled: Peeled) -> Iterator[str]:
     types = {node.op_type.removesuffix("Linear") for node in peeled.nodes}
     for key, done in (
         ("remove_node_type", types),
-        ("remove_node_name", set(map(name_of, peeled.nodes))),
+        ("remove_node_name", peeled.names),
     ):
         for item in getattr(config.model_parameters, key):
             if item not in done:
@@ -132,7 +133,8 @@ def _removable(config: Config, at_input: bool) -> Wanted:
 
     def wanted(node: ir.Node) -> bool:
         listed = node.op_type.removesuffix("Linear") in model.remove_node_type
-        asked = listed or node.name in model.remove_node_name or (is_integer and is_op(node, own))
+        named = not {node.name, node.outputs[0].name}.isdisjoint(model.remove_node_name)
+        asked = listed or named or (is_integer and is_op(node, own))
         return asked and not is_op(node, other)
 
     return wanted

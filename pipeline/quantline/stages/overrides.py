@@ -21,9 +21,12 @@ def with_overrides(job: Job, choices: Choices) -> Choices:
     overrides = _Overrides(job)
     for rule in job.wishes.rules:
         overrides.apply(rule)
+    every = [name for name in overrides.layers if name not in overrides.floats] * bool(
+        job.wishes.all_bits
+    )
     choices = choices.but(
         nodes=overrides.floats,
-        forced=list(overrides.integer_rules),
+        forced=list(dict.fromkeys([*every, *overrides.integer_rules])),
         widths=overrides.widths,
         weight_bits={
             name: bits
@@ -49,7 +52,7 @@ class _Overrides:
         config = self.job.config
         dtype = config.quantization_parameters.weight_dtype
         regular = [layer for layer in self.layers.values() if layer.regular]
-        if dtype == "int8":
+        if dtype in ("int8", "uint8"):
             return {}
         if dtype == "int16":
             return {layer.name: 16 for layer in regular}
@@ -64,6 +67,7 @@ class _Overrides:
                 rule.key, f"no effect for {_label(rule)}, as the prepared graph has no such node."
             )
         for name in selected:
+            self._warn_if_fused(name, rule)
             if rule.computes_in == "integers":
                 self._to_integers(self.nodes[name], rule)
             else:
@@ -80,6 +84,20 @@ class _Overrides:
         for name, rule in self.float_rules.items():
             if host := planned[name].fused_into:
                 yield config.about(rule.key, f"no effect on {name}, the bias of {host}; name that.")
+
+    def _warn_if_fused(self, name: str, rule: Rule) -> None:
+        """Two nodes of the user's file may have become one, which cannot follow both rules."""
+        earlier = self.float_rules.get(name) or self.integer_rules.get(name)
+        parts = {name, *self.job.absorbed.get(name, ())}
+        if (
+            earlier
+            and earlier.computes_in != rule.computes_in
+            and earlier.names != rule.names
+            and {*earlier.names, *rule.names} <= parts
+        ):
+            self._warn(
+                earlier.key, f"no effect for {_label(earlier)}, which is fused with {_label(rule)}."
+            )
 
     def _select(self, rule: Rule) -> list[str]:
         model, absorbed = self.job.model, self.job.absorbed

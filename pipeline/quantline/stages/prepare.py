@@ -62,15 +62,7 @@ def _prepare(job: Job) -> Prepared:
     source = load_source(job.config)
     samples = job.samples.fit[:_CHECK_SAMPLES]
     oracle = _Oracle(Session(source.runnable, shown(path), threads=CORES), samples)
-    original = source.model
-    fix_shapes(original, job.inputs)
-    original = with_opset(original, job.target.min_opset)
-    if batch > 1:
-        fold_constants(original)
-        set_batch(original, batch)
-    trained_inputs = add_input_adapters(original, job.inputs)
-    infer_shapes(original)
-    declare_outputs(original, oracle.expected[0])
+    original, trained_inputs = _adapted(job, source.model, oracle)
     if batch > 1:
         _require_batch(job, original, oracle)
     grids = source.trained.tensors if source.trained else {}
@@ -100,6 +92,8 @@ def _prepare(job: Job) -> Prepared:
             "Export it again with that opset or a later one."
         )
     job.files.report.unlink(missing_ok=True)
+    if source.with_pairs:  # the result has to match what was trained, rounding and all
+        original, _ = _adapted(job, source.with_pairs, oracle)
     save_model(original, job.files.original)
     save_model(optimized, job.files.optimized)
     checked = "unchecked" if oracle.is_random else f"match to {agreement:.0f} dB"
@@ -110,6 +104,19 @@ def _prepare(job: Job) -> Prepared:
         loaded_tensors=loaded,
         loaded_weights=source.trained.weight_scales(optimized) if source.trained else {},
     )
+
+
+def _adapted(job: Job, model: ir.Model, oracle: "_Oracle") -> tuple[ir.Model, dict[str, str]]:
+    """The model with the configured inputs, and the tensors that hold their trained form."""
+    fix_shapes(model, job.inputs)
+    model = with_opset(model, job.target.min_opset)
+    if (batch := job.config.input_parameters.input_batch) > 1:
+        fold_constants(model)
+        set_batch(model, batch)
+    trained_inputs = add_input_adapters(model, job.inputs)
+    infer_shapes(model)
+    declare_outputs(model, oracle.expected[0])
+    return model, trained_inputs
 
 
 def _require_batch(job: Job, model: ir.Model, oracle: "_Oracle") -> None:

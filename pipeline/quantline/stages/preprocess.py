@@ -1,6 +1,7 @@
 """preprocess: writes samples from images if asked, then checks and splits all samples."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from quantline.config.consistency import item_for
@@ -13,6 +14,7 @@ from quantline.data.samples import Sample, Sources, in_batches, split_samples
 from quantline.data.survey import survey_samples
 from quantline.data.tensors import TensorReader
 from quantline.data.writer import SampleFolder
+from quantline.errors import QuantlineError
 from quantline.files import digest, file_digest, shown
 from quantline.signature import InputSpec, shape_text
 from quantline.stages.cache import Outcome, code_digest
@@ -33,9 +35,37 @@ def list_folders(job: Job) -> list[Listing]:
 
 def preprocess(job: Job) -> Outcome:
     outcome = _draw_samples(job) if job.config.uses_random_data else _read_samples(job)
+    if job.target.static_graph:
+        outcome.warnings += _fix_axes(job)
     if (batch := job.config.input_parameters.input_batch) > 1:
         job.samples = in_batches(job.samples, batch)
     return outcome
+
+
+def _fix_axes(job: Job) -> list[str]:
+    """For a target without dynamic axes, the samples say what size is meant."""
+    open_inputs = [spec for spec in job.inputs if spec.shape is None or None in spec.shape]
+    samples = {s.digest: s for s in (*job.samples.fit, *job.samples.choose, *job.samples.report)}
+    warnings = []
+    for spec in open_inputs:
+        shapes = {
+            reader.read(paths).shape
+            for sample in samples.values()
+            for reader, paths in sample.parts[0]
+            if reader.spec.name == spec.name
+        }
+        if len(shapes) > 1:
+            raise QuantlineError(
+                f"{job.target.name} needs fixed shapes, but the samples of {spec.name!r} differ in "
+                "size. Give them one size."
+            )
+        shape = shapes.pop()
+        job.inputs[job.inputs.index(spec)] = replace(spec, shape=shape)
+        warnings.append(
+            f"{job.target.name} needs fixed shapes, so {spec.name} is {shape_text(shape)}, as in "
+            "the samples. Set input_shape to confirm that."
+        )
+    return warnings
 
 
 def _draw_samples(job: Job) -> Outcome:
@@ -61,7 +91,11 @@ def _read_samples(job: Job) -> Outcome:
     if config.preprocess_parameters.src_dir:
         raw_type = item_for(raw_types, 0) or _written_type(job.inputs[0])
         written, cached = _write_samples(job, files[0], raw_type)
-        files, raw_types, action = [written], [raw_type], "written to"
+        files, raw_types, action = (
+            [written],
+            [raw_type] * (written[0].suffix != ".npy"),
+            "written to",
+        )
         if others := len(list_tensors(calibration.cal_data_dir[0]).files) - len(written):
             warnings.append(f"{others} other file(s) in cal_data_dir are kept, but not used.")
 

@@ -17,6 +17,7 @@ from quantline.graph.layers import find_layers
 from quantline.quantize.emit import Emitted
 from quantline.quantize.plan import Choices, Plan, Step
 from quantline.runtime.host import cpu_name
+from quantline.runtime.session import QUANTIZED, Session
 from quantline.stages.cache import Outcome, code_digest
 from quantline.stages.choices import brief_for, effort_of, graph_digest, read_plan
 from quantline.stages.interface import (
@@ -26,6 +27,7 @@ from quantline.stages.interface import (
     peel_interface,
 )
 from quantline.stages.job import Job
+from quantline.targets.schema import Target, load_target
 from quantline.tune.effort import EFFORTS
 from quantline.tune.recovery import equalize_all
 from quantline.tune.search import search
@@ -77,7 +79,7 @@ def plain_model(job: Job) -> Path:
 
 def _quantize(job: Job, reads: str) -> Quantized:
     statistics = load_statistics(job.files.statistics)
-    workshop = Workshop(job.model, statistics, job.target, job.samples.fit, job.progress)
+    workshop = Workshop(job.model, statistics, _search_target(job), job.samples.fit, job.progress)
     choices, steps, how = _decide(job, workshop, reads)
     plan, emitted = workshop.build(choices)
     plan = plan.model_copy(
@@ -101,6 +103,16 @@ def _quantize(job: Job, reads: str) -> Quantized:
     )
 
 
+def _search_target(job: Job) -> Target:
+    """Types that the user chose may be slow here, and that is no reason to go back to float."""
+    usual = load_target(job.config.target_name).activations.dtype, "int8"
+    chosen = (
+        job.target.activations.dtype,
+        job.config.quantization_parameters.weight_dtype,
+    ) != usual
+    return job.target.but(runs_here=False) if chosen else job.target
+
+
 def _write(job: Job, emitted: Emitted, plan: Plan) -> list[str]:
     files, warnings = job.files, []
     contents = {plain_model(job): serialize(emitted.model)}
@@ -116,6 +128,7 @@ def _write(job: Job, emitted: Emitted, plan: Plan) -> list[str]:
     if files.quantized not in contents:
         contents[files.quantized] = serialize(emitted.model)
     onnx.checker.check_model(contents[files.quantized])
+    Session(contents[files.quantized], QUANTIZED)
 
     # These describe the model that is being replaced.
     for path in (files.report, files.input_steps, files.output_steps):

@@ -29,6 +29,7 @@ class Source:
     operators: frozenset[str]
     tensor_names: frozenset[str]
     trained: Trained | None
+    with_pairs: ir.Model | None  # as it was trained, under `calibration_type: load`
 
 
 def load_source(config: Config) -> Source:
@@ -49,6 +50,7 @@ def load_source(config: Config) -> Source:
     ]
     if cuts:
         cut_at(model, cuts)
+    with_pairs = model.clone() if loads else None
     trained = strip_pairs(model) if loads else None
     require_float32(model, path)
     return Source(
@@ -59,6 +61,7 @@ def load_source(config: Config) -> Source:
         frozenset(node.op_type for node in nodes),
         tensors,
         trained,
+        with_pairs,
     )
 
 

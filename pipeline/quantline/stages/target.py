@@ -3,7 +3,7 @@
 from quantline.config.schema import Config
 from quantline.config.wishes import Wishes
 from quantline.errors import QuantlineError
-from quantline.targets.schema import WIDE_TYPES_OPSET, Activations, Target, bits_of, load_target
+from quantline.targets.schema import Activations, Target, load_target
 
 
 def configured_target(config: Config, wishes: Wishes) -> Target:
@@ -23,10 +23,7 @@ def configured_target(config: Config, wishes: Wishes) -> Target:
     _check_weights(config, target)
     for key in ("input_dtype", "output_dtype"):
         _require(config, key, target, ("float32", *target.activations.types, *target.io_types))
-    is_wide = wishes.needs_16_bits or bits_of(activations.dtype) > 8
     recovers = target.recovers_in_16_bits and not (settings.activation_dtype or wishes.all_bits)
-    if is_wide or recovers or settings.weight_dtype != "int8":
-        target = target.but(min_opset=max(target.min_opset, WIDE_TYPES_OPSET))
     return target.but(activations=activations, recovers_in_16_bits=recovers)
 
 
@@ -46,6 +43,8 @@ def _activations(config: Config, wishes: Wishes, target: Target) -> Activations:
     if dtype := config.quantization_parameters.activation_dtype:
         _require(config, "activation_dtype", target, activations.types)
         activations = activations.preferring(dtype)
+        if dtype == "uint8" and activations.may_be_asymmetric:  # around 128, it would gain nothing
+            activations = activations.model_copy(update={"symmetric": False})
     if wishes.asymmetric and activations.symmetric:
         if not activations.may_be_asymmetric:
             key = "optimization" if config.is_set("optimization") else "quant_config"

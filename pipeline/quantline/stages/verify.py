@@ -27,6 +27,7 @@ from quantline.stages.choices import read_plan
 from quantline.stages.interface import changes_interface
 from quantline.stages.job import Job
 from quantline.stages.quantize import plain_model
+from quantline.targets.conformance import violations
 from quantline.tune.effort import affordable
 
 _NODE_BUDGET = 1e10  # an inner tensor has thousands of values, so few samples settle its error
@@ -67,7 +68,8 @@ def written_model(job: Job, threads: int | None = None) -> Session | Framed:
 def _verify(job: Job) -> Verified:
     files, samples = job.files, job.samples
     errors = compare_outputs(
-        Session(files.original, "the float model"),
+        # A model with trained pairs is simulated exactly; its fused kernels could saturate.
+        Session(files.original, "the float model", optimize=not job.loaded_tensors),
         written_model(job),
         samples.report,
         job.progress,
@@ -95,6 +97,7 @@ def _verify(job: Job) -> Verified:
             report=len(samples.report),
             held_out=samples.held_out,
         ),
+        violations=violations(load_model(files.quantized), job.target),
         search=plan.steps,
         nodes=nodes,
     )

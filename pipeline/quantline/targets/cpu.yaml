@@ -4,10 +4,11 @@ backend: onnxruntime
 runs_here: true
 min_opset: 13
 max_opset: 20
+accepts: [integer_operators, per_axis_activations, any_bias, any_weights]
 
 # On x86, onnxruntime has fast kernels for uint8 activations only.
 activations: {dtype: uint8, symmetric: false, others: [int8, int16, uint16]}
-weights: {granularity: channel, others: [int4, int16], limit_pairs: if_host_saturates}
+weights: {granularity: channel, others: [uint8, int4, int16], limit_pairs: if_host_saturates}
 
 layers:
   Conv: {}

@@ -10,8 +10,9 @@ from quantline.errors import QuantlineError, did_you_mean
 from quantline.files import shown
 
 ActivationType = Literal["uint8", "int8", "uint16", "int16"]
-WeightType = Literal["int8", "int4", "int16"]
+WeightType = Literal["int8", "uint8", "int4", "int16"]
 BackendName = Literal["onnxruntime", "tensorrt", "tvm", "openvino"]
+Leniency = Literal["integer_operators", "per_axis_activations", "any_bias", "any_weights"]
 LayerOperator = Annotated[str, Field(pattern="^(Conv|ConvTranspose|Gemm|MatMul|Gather)$")]
 
 WIDE_TYPES_OPSET = 21  # the first whose QuantizeLinear has 16-bit and 4-bit types
@@ -54,6 +55,7 @@ class Weights(_Table):
     may_be_per_channel: bool = True
     others: tuple[WeightType, ...] = ()  # accepted on request, beside int8
     limit_pairs: Literal["never", "always", "if_host_saturates"] = "never"
+    narrow: bool = False  # −128 is not allowed
     power_of_two: bool = False
     bias: Literal["int32", "float32", "int8"] = "int32"
 
@@ -79,7 +81,19 @@ class OperatorRule(_Table):
     shares_scale: bool = False  # all its inputs and its result have one scale
     fixed: dict[ActivationType, FixedScale] = {}  # of its result
     on_request: bool = False
+    narrow_inputs: tuple[int, ...] = ()  # positions that never take 16 bits
     only_if: dict[str, str | int] = {}  # attribute values; an absent attribute passes
+
+
+class Shifts(_Table):
+    """Bounds for hardware that rescales by shifting. A scale of 2⁻ᵖ has the position p."""
+
+    layer: tuple[int, int]  # input + weight − result
+    bias: int  # the most for input + weight − bias
+    add_inputs: int  # the most between an Add's inputs
+    add: tuple[int, int]  # the coarser input − result
+    mul: tuple[int, int]  # the inputs' sum − result
+    gate_input: tuple[int, int]  # of HardSigmoid
 
 
 class Target(_Table):
@@ -88,6 +102,7 @@ class Target(_Table):
     note: str = ""  # for the report
     backend: BackendName | None = None
     runs_here: bool = False  # whether timings on this machine say anything about the target
+    host: Literal["arm", "x86_without_vnni"] | None = None  # it runs here on such a machine
     min_opset: int = Field(default=13, ge=13)
     max_opset: int = 20  # for fusions; a model that comes with a later opset keeps it
     activations: Activations
@@ -99,6 +114,11 @@ class Target(_Table):
     float_is_costly: bool = False  # a float node leaves the accelerator
     recovers_in_16_bits: bool = False
     quantizes_skips: bool = False  # a residual Add reads its skip branch as integers
+    pair_for_each_reader: bool = False
+    strict_scales: bool = False  # keeps_scale and shares_scale are rules, and not just faster
+    static_graph: bool = False  # no dynamic axes, If, Loop or Scan
+    shifts: Shifts | None = None
+    accepts: tuple[Leniency, ...] = ()  # forms that other quantizers write
 
     @property
     def runs_in_onnxruntime(self) -> bool:
@@ -112,6 +132,24 @@ def built_in_targets() -> dict[str, Path]:
     return {path.stem: path for path in sorted(Path(__file__).parent.glob("*.yaml"))}
 
 
+def _read_table(path: Path) -> object:
+    """`like: NAME` starts from a built-in table; the other fields replace that table's whole."""
+    table = yaml.safe_load(path.read_bytes())
+    if isinstance(table, dict) and (base := built_in_targets().get(str(table.get("like")))):
+        inherited = _read_table(base)
+        assert isinstance(inherited, dict)
+        return inherited | {key: value for key, value in table.items() if key != "like"}
+    return table
+
+
+def _for_this_host(target: Target) -> Target:
+    if target.host is None:
+        return target
+    from quantline.runtime.host import is_arm, saturates
+
+    return target.but(runs_here=is_arm() if target.host == "arm" else saturates())
+
+
 def load_target(name_or_path: str) -> Target:
     built_in = built_in_targets()
     path = built_in.get(name_or_path.strip().lower(), Path(name_or_path))
@@ -121,10 +159,10 @@ def load_target(name_or_path: str) -> Target:
             f"Use {', '.join(built_in)}, or the path of a target's YAML file."
         )
     try:
-        return Target.model_validate(yaml.safe_load(path.read_bytes()))
+        return _for_this_host(Target.model_validate(_read_table(path)))
     except OSError as error:
         cause = str(error.strerror)
-    except yaml.YAMLError as error:
+    except (yaml.YAMLError, RecursionError) as error:
         cause = " ".join(str(error).split())
     except ValidationError as error:
         cause = "; ".join(f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())

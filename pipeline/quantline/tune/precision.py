@@ -35,7 +35,11 @@ class PrecisionSearch:
         self.frontier = Frontier(draft.model, draft.plan, workload, costs, losses)
         self.forced = self.frontier.units_of(choices.forced)
         self.points = self.frontier.points(self.forced)
-        self.body = costs.in_float.keys() - find_heads(draft.model, workload)
+        # A float skip connection would keep the runtime from fusing the layer before it.
+        skips = [
+            n for n, node in draft.plan.nodes.items() if node.inputs and not node.integer_output
+        ]
+        self.body = {*costs.in_float, *skips} - find_heads(draft.model, workload)
 
     def float_where_faster(self, choices: Choices) -> Choices:
         fastest = self.points[0]

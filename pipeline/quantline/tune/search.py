@@ -43,7 +43,7 @@ def search(trials: Trials, choices: Choices, brief: Brief) -> Choices:
     choices = _Search(trials, brief).run(choices)
     if narrow:
         aim_db = brief.aim_db if brief.aim_is_required else INT4_AIM_DB
-        choices = narrow_weights(trials, choices.but(compensate=True), narrow, aim_db)
+        choices = narrow_weights(trials, choices, narrow, aim_db)
     plan = trials.workshop.draft(choices).plan
     precisions = {plan.nodes[name].precision for name in trials.workshop.layers}
     in_use = {

@@ -6,6 +6,7 @@ from quantline.quantize.plan import Choices
 from quantline.targets.schema import bits_of
 from quantline.tune.bisection import first_that
 from quantline.tune.ranking import weight_losses
+from quantline.tune.recovery import keep_if_better
 from quantline.tune.trials import Trials
 
 _NEAR_DB = 0.5  # of what 16 bits everywhere would give
@@ -54,14 +55,20 @@ def narrow_weights(
     def narrowed(count: int) -> Choices:
         return choices.but(weight_bits=choices.weight_bits | dict.fromkeys(names[:count], 4))
 
+    def holds(count: int) -> bool:
+        """Not on fit samples: compensating errors this large flatters those."""
+        return trials.score(narrowed(count), trials.held_out).sqnr_db >= aim_db
+
     count = len(names)
-    if trials.sqnr_db(narrowed(count)) < aim_db:
+    plain = narrowed(count).but(compensate=False)
+    name = "compensated rounding of 4-bit weights"
+    best = keep_if_better(trials, name, plain, plain.but(compensate=True))
+    choices = choices.but(compensate=best.compensate)
+    if not holds(count):
         losses = weight_losses(trials, narrowed(count))
         names.sort(key=lambda name: losses[name] / known[name].weight.size)
-        count = first_that(range(count, -1, -1), lambda n: trials.sqnr_db(narrowed(n)) >= aim_db)
-    name, score = (
-        f"int4 weights for {count} of {len(layers)} layer(s)",
-        trials.score(narrowed(count), trials.all),
-    )
+        count = first_that(range(count, -1, -1), holds)
+    name = f"int4 weights for {count} of {len(layers)} layer(s)"
+    score = trials.score(narrowed(count), trials.held_out)
     trials.record(name, True, f"as many as keep {aim_db:.1f} dB", score, "weight_bits")
     return narrowed(count)

@@ -13,6 +13,7 @@ from quantline.calibrate.statistics import Statistics
 from quantline.data.samples import Sample
 from quantline.graph.editing import name_of
 from quantline.graph.layers import Layer, find_layers
+from quantline.graph.standardize import with_opset
 from quantline.progress import Progress
 from quantline.quantize.channels import find_chains
 from quantline.quantize.compensate import round_compensated
@@ -26,7 +27,7 @@ from quantline.quantize.weights import (
     round_nearest,
     with_corrected_bias,
 )
-from quantline.targets.schema import Target
+from quantline.targets.schema import WIDE_TYPES_OPSET, Target
 
 _PATCH_SAMPLES = 48
 
@@ -59,13 +60,19 @@ class Workshop:
             for layer in chain.layers:
                 self._chains_at[layer.name].append(tensor)
         self._equalized = Equalized(model, {})
+        self._raised: tuple[ir.Model | None, ir.Model] = None, model
         self._chain_statistics: dict[str, Statistics] = {}
         self._moments: dict[str, Moments] | None = None
         self._rounded: dict[tuple[object, ...], RoundedWeight] = {}
 
     def build(self, choices: Choices) -> tuple[Plan, Emitted]:
         draft = self.draft(choices)
-        return draft.plan, emit(draft.model, draft.plan, self.round_weights(draft), self.target)
+        weights, model = self.round_weights(draft), draft.model
+        if draft.plan.needs_wide_types:  # only then, as many vendors' tools stop at opset 19
+            if self._raised[0] is not model:
+                self._raised = model, with_opset(model, WIDE_TYPES_OPSET)
+            model = self._raised[1]
+        return draft.plan, emit(model, draft.plan, weights, self.target)
 
     def draft(self, choices: Choices) -> Draft:
         self.observe_equalized(choices)
