@@ -15,6 +15,7 @@ from benchmarks.models.photos import find_photos
 from benchmarks.options import parse_options
 from benchmarks.results import RunResult
 from benchmarks.tables import model_markdown, run_markdown
+from benchmarks.tools.catalog import TOOLS, default_tools
 from benchmarks.tools.conversion import Limits
 
 INTERRUPTED = 130
@@ -42,14 +43,15 @@ def run_benchmarks(options: argparse.Namespace, machine: Machine) -> int:
         if options.prepare_only:
             print(f"{benchmark.name}: ready in {folder.root}")
             continue
-        run.models.append(Comparison(benchmark, folder, settings).run(options.tools))
+        tools = options.tools or default_tools(benchmark.name, machine.int8_kernels_saturate)
+        run.models.append(Comparison(benchmark, folder, settings).run(tools))
         write_json(cache / "results.json", asdict(run))
         write_text(cache / "results.md", run_markdown(run) + "\n")
         print(f"\n{model_markdown(run.models[-1])}\n", flush=True)
 
     if run.models:
         print(f"Wrote results.md and results.json in {cache}")
-    ours = {tool.name for tool in options.tools if not tool.is_peer}
+    ours = {tool.name for tool in TOOLS.values() if not tool.is_peer}
     we_failed = any(
         result.failure or result.other_shape_failure
         for model in run.models

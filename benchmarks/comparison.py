@@ -10,12 +10,12 @@ from benchmarks.machine import Machine
 from benchmarks.models.catalog import Benchmark
 from benchmarks.records import Record
 from benchmarks.results import ModelResult, ToolResult
-from benchmarks.runtime import Model
+from benchmarks.runtime import Model, OpenVinoModel
 from benchmarks.scoring import Score, Scorer
 from benchmarks.tools.catalog import Tool
 from benchmarks.tools.conversion import Limits, convert
 
-FLOAT = "float"
+FLOAT, FLOAT_IN_OPENVINO = "float", "float-openvino"
 
 
 @dataclass(frozen=True)
@@ -40,13 +40,20 @@ class Comparison:
 
     def run(self, tools: list[Tool]) -> ModelResult:
         results = [ToolResult(FLOAT, score=self._scorer.float_score(), size_ratio=1.0)]
+        in_openvino = {tool.name for tool in tools if tool.in_openvino}
+        if in_openvino:
+            model = self._models[FLOAT_IN_OPENVINO] = OpenVinoModel(self._folder.float_model)
+            results.append(
+                ToolResult(FLOAT_IN_OPENVINO, score=self._scorer.score(model), size_ratio=1.0)
+            )
         results += [self._try(tool) for tool in tools]
         self._announce("timing")
         milliseconds = measure_milliseconds(self._models, self._folder.evaluation[0])
         for result in results:
             if result.tool in milliseconds:
                 result.milliseconds = milliseconds[result.tool]
-                result.speed_up = milliseconds[FLOAT] / result.milliseconds
+                baseline = FLOAT_IN_OPENVINO if result.tool in in_openvino else FLOAT
+                result.speed_up = milliseconds[baseline] / result.milliseconds
         return ModelResult(
             model=self._benchmark.name,
             decision=self._benchmark.decision.description,
@@ -64,7 +71,7 @@ class Comparison:
         result.failure = record.conversion.failure
         if not result.failure:
             try:
-                self._evaluate(result, record)
+                self._evaluate(result, record, tool)
             except BenchmarkError as error:
                 result.failure = str(error)
         record.save(self._folder.record(tool.name))
@@ -85,9 +92,9 @@ class Comparison:
         conversion = convert(tool, self._folder, self._benchmark.is_transformer, limits)
         return Record(self._settings.machine.peer_conditions(), conversion)
 
-    def _evaluate(self, result: ToolResult, record: Record) -> None:
+    def _evaluate(self, result: ToolResult, record: Record, tool: Tool) -> None:
         path = self._folder.quantized_model(result.tool)
-        model = Model(path)
+        model = OpenVinoModel(path) if tool.in_openvino else Model(path)
 
         def score(scorer: Scorer) -> Score:
             if scorer.key not in record.scores:

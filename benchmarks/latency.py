@@ -31,8 +31,8 @@ def _fastest_in_turn(model: Model, feed: Feed) -> float:
     # A quick model repeats, as its first run finds the CPU's caches filled by the model before.
     times: list[float] = []
     while sum(times) < TURN_SECONDS:
-        # The session works on this thread alone, whose clock stops while another process runs.
-        started = time.thread_time()
+        # This clock stops while another process runs, and covers a runtime's own worker thread.
+        started = time.process_time()
         model.run(feed)
-        times.append(time.thread_time() - started)
+        times.append(time.process_time() - started)
     return min(times)

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from benchmarks.machine import Machine
 from benchmarks.models.catalog import BENCHMARKS
-from benchmarks.tools.catalog import TOOLS, default_tools
+from benchmarks.tools.catalog import TOOLS
 
 USABLE_MEMORY_SHARE = 0.75
 
@@ -37,9 +37,9 @@ def parse_options(machine: Machine) -> argparse.Namespace:
     parser.add_argument(
         "--tools",
         type=_chosen_from(TOOLS),
-        default=default_tools(machine.int8_kernels_saturate),
         metavar="A,B",
-        help=f"of {', '.join(TOOLS)} (default: all, but 7bit only on AVX2 without VNNI)",
+        help=f"of {', '.join(TOOLS)} (default: all, but 7bit only on AVX2 without VNNI, and "
+        "the targets and OpenVINO only on resnet18)",
     )
     parser.add_argument(
         "--cache",

@@ -1,5 +1,6 @@
-"""Runs a model as a user would: in stock onnxruntime, here on one thread."""
+"""Runs a model as a user would: in stock onnxruntime or OpenVINO, here on one thread."""
 
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -7,6 +8,7 @@ import onnxruntime
 
 from benchmarks.cache import Feed
 from benchmarks.errors import BenchmarkError
+from quantline.backends.openvino import import_openvino
 
 FATAL_ONLY = 4
 
@@ -31,3 +33,17 @@ class Model:
             return self._session.run([self._first_output], feed)[0]
         except Exception as error:
             raise BenchmarkError(f"{self._file_name} does not run: {error}") from error
+
+
+class OpenVinoModel(Model):
+    def __init__(self, path: Path) -> None:
+        settings = {"INFERENCE_NUM_THREADS": 1, "INFERENCE_PRECISION_HINT": "f32"}
+        try:
+            self._compiled = import_openvino().Core().compile_model(path, "CPU", settings)
+        except RuntimeError as error:
+            raise BenchmarkError(f"{path.name} does not load in OpenVINO: {error}") from error
+        self._turn = threading.Lock()  # the compiled model has one request
+
+    def run(self, feed: Feed) -> np.ndarray:
+        with self._turn:
+            return self._compiled(feed)[0]

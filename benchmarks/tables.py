@@ -8,7 +8,8 @@ REUSED_MARK = "†"
 LEGEND = (
     "SQNR is that of the first output, against the float model, over all evaluation samples; "
     "Unpadded leaves out a text's padding positions. Top-1 is the share of labels met exactly. "
-    "Latency is CPU time in stock onnxruntime on one thread. Conversion time and memory are those "
+    "Latency is CPU time in stock onnxruntime on one thread, or in OpenVINO, against float there, "
+    "for the tools so named. Conversion time and memory are those "
     "of the tool's whole process; the peers start from a model folded beforehand, untimed."
 )
 
@@ -44,6 +45,7 @@ def _row(result: ToolResult, other_shape: str | None) -> dict[str, str]:
         "Convert s": _cell(conversion and conversion.seconds, "{:.1f}"),
         "Peak GB": _cell(conversion and conversion.peak_bytes / 1e9, "{:.2f}"),
         "Integer": _cell(conversion and conversion.integer_mac_share, "{:.0%}"),
+        "Rules broken": _cell(conversion and conversion.violations, "{}"),
         "Verdict": _cell(conversion and conversion.verdict, "{}"),
     }
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from benchmarks.cache import ModelFolder
+from quantline.targets.schema import built_in_targets
 
 
 @dataclass(frozen=True)
@@ -15,6 +16,8 @@ class Tool:
     options: tuple[str, ...] = ()
     transformer_options: tuple[str, ...] = ()
     avoids_saturation: bool = False
+    in_openvino: bool = False
+    only_for: str | None = None  # by default, it runs on this model alone
 
     @property
     def is_peer(self) -> bool:
@@ -46,9 +49,32 @@ TOOLS = {
         Tool("ort-dynamic-7bit", "onnxruntime_peer", ("dynamic", "--7bit"), avoids_saturation=True),
         Tool("nncf", "nncf_peer", transformer_options=("--transformer",)),
         Tool("nncf-7bit", "nncf_peer", ("--7bit",), ("--transformer",), avoids_saturation=True),
+        *(
+            Tool(
+                f"target-{name}",
+                "quantline",
+                ("--target", name),
+                in_openvino=name == "openvino",
+                only_for="resnet18",
+            )
+            for name in built_in_targets()
+            if name != "cpu"
+        ),
+        Tool(
+            "nncf-openvino",
+            "nncf_peer",
+            (),
+            ("--transformer",),
+            in_openvino=True,
+            only_for="resnet18",
+        ),
     )
 }
 
 
-def default_tools(kernels_saturate: bool) -> list[Tool]:
-    return [tool for tool in TOOLS.values() if kernels_saturate or not tool.avoids_saturation]
+def default_tools(model: str, kernels_saturate: bool) -> list[Tool]:
+    return [
+        tool
+        for tool in TOOLS.values()
+        if tool.only_for in (None, model) and (kernels_saturate or not tool.avoids_saturation)
+    ]

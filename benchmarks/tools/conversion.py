@@ -28,6 +28,7 @@ class Conversion:
     failure: str | None = None
     verdict: str | None = None
     integer_mac_share: float | None = None
+    violations: int | None = None
 
 
 def convert(tool: Tool, folder: ModelFolder, is_transformer: bool, limits: Limits) -> Conversion:
@@ -50,6 +51,7 @@ def convert(tool: Tool, folder: ModelFolder, is_transformer: bool, limits: Limit
         summary = json.loads(report.read_text(encoding="utf-8"))
         conversion.verdict = summary.get("verdict")
         conversion.integer_mac_share = summary.get("integer_mac_share")
+        conversion.violations = len(summary["violations"])
     return conversion
 
 
