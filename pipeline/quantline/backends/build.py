@@ -43,7 +43,7 @@ def build_folder(
     model = model.clone()
     standardize(model)
     # onnxruntime's own kernels may saturate on this CPU, so others meet the graph as written.
-    is_own = recipe.backend == "onnxruntime" and recipe.device == "cpu" and not recipe.arch
+    is_own = recipe.backend == "onnxruntime" and recipe.device == "cpu"
     reference = Session(serialize(model), source.name if source else "the model", optimize=is_own)
     if shapes:
         set_shapes(model, shapes)
@@ -62,13 +62,13 @@ def comparison_text(manifest: Manifest) -> str:
     result = f"{min(comparison.sqnr_db.values()):.1f} dB on a {comparison.input}"
     result += " input" * (comparison.input == "random")
     if comparison.ran == "parts":
-        return f"engines not run here; their ONNX parts agree with the whole model to {result}"
+        return f"not run on a GPU; as ONNX on the CPU, it agrees with the model to {result}"
     return f"ran here; agrees with onnxruntime to {result}"
 
 
 def _require_conformance(model: ir.Model, recipe: Recipe) -> None:
     targets = [recipe.target]
-    if recipe.backend == "tensorrt" != recipe.target.backend:
+    if recipe.backend == "tensorrt" and recipe.target.backend != "tensorrt":
         targets.append(load_target("tensorrt"))
     for target in targets:
         if broken := violations(model, target):
@@ -116,21 +116,19 @@ def _compare(
 ) -> None:
     """Records the result in the manifest."""
     try:
-        compiled = CompiledModel(folder, manifest)
-    except NotRunnableHere as error:
-        compiled = None
-        manifest.notes.append(f"Built, but not run. {error}")
-        if not built.parts:
-            return
-    try:
         expected = reference.run(example.feed)
     except RuntimeRefusal:
-        manifest.notes.append("Built, but not run: the model does not take random inputs.")
+        manifest.notes.append("Not run here: the model does not take random inputs.")
         return
-    actual = dict(example.feed)
-    if compiled:
+    actual, has_run = dict(example.feed), True
+    try:
+        compiled = CompiledModel(folder, manifest)
         actual |= zip(compiled.output_names, compiled.run(example.feed), strict=True)
-    else:
+    except NotRunnableHere as error:
+        has_run = False
+        manifest.notes.append(f"Not run here. {error}")
+        if not built.parts:
+            return
         for part in built.parts:
             session = Session(serialize(part), "a part of the model", optimize=False)
             actual |= session.run({name: actual[name] for name in session.input_names})
@@ -139,7 +137,7 @@ def _compare(
     judged = [name for name in expected if not holds_labels(expected[name])] or list(expected)
     worst = min(judged, key=sqnr_db.__getitem__)
     manifest.comparison = Comparison(
-        ran="compiled" if compiled else "parts",
+        ran="compiled" if has_run else "parts",
         input="sample" if example.is_sample else "random",
         sqnr_db={name: round(value, 1) for name, value in sqnr_db.items()},
         matches=sqnr_db[worst] >= DEGRADED_DB,

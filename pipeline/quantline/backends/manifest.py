@@ -36,7 +36,7 @@ class Step(BaseModel):
 class Comparison(BaseModel):
     """Beside onnxruntime's result for the whole model, on one input."""
 
-    ran: Literal["compiled", "parts"]  # parts: TensorRT's subgraphs, each run in onnxruntime
+    ran: Literal["compiled", "parts"]  # parts: the ONNX graphs behind the steps, on the CPU
     input: Literal["sample", "random"]
     sqnr_db: dict[str, float]  # by output
     matches: bool

@@ -8,7 +8,7 @@ from quantline.backends.base import Built, NotRunnableHere, Recipe, failing_as, 
 from quantline.backends.manifest import Step
 from quantline.files import shown
 from quantline.graph.interface import quantized_node
-from quantline.graph.io import serialize
+from quantline.graph.io import load_model, serialize
 from quantline.parallel import CORES
 from quantline.runtime.providers import LIBRARY, CudaSession, save_optimized
 from quantline.runtime.session import Runner, Session
@@ -34,7 +34,9 @@ def build(model: ir.Model, recipe: Recipe, folder: Path) -> Built:
             "speed. For int8 kernels, use the back end tensorrt."
         )
     step = whole_model_step(model, "onnxruntime", recipe.device, file)
-    return Built(LIBRARY, [step], None if is_cuda else recipe.arch, notes)
+    if is_cuda:
+        return Built(LIBRARY, [step], None, notes, parts=[load_model(folder / file)])
+    return Built(LIBRARY, [step], recipe.arch, notes)
 
 
 def open_step(path: Path, step: Step, library: str, arch: str | None) -> Runner:

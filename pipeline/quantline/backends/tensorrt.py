@@ -1,6 +1,5 @@
 """TensorRT: an engine for each part of the graph that it takes, and onnxruntime for the rest."""
 
-import tempfile
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -19,7 +18,7 @@ from quantline.graph.editing import is_op, name_of
 from quantline.graph.interface import quantized_node
 from quantline.graph.io import serialize
 from quantline.graph.standardize import standardize
-from quantline.runtime.providers import save_optimized
+from quantline.runtime.providers import output_types
 from quantline.runtime.session import Session
 
 CLASSIC, RTX = "tensorrt", "tensorrt_rtx"
@@ -88,16 +87,17 @@ def _split(model: ir.Model, library: TensorRT) -> list[Part]:
 
 def _complete_types(model: ir.Model) -> None:
     """Any tensor may become a part's input. onnxruntime also infers past its own operators."""
-    unknown = [v for node in model.graph for v in node.outputs if not (v.type and is_static(v))]
+    values = (value for node in model.graph for value in node.outputs if value.name)
+    unknown = {name_of(value): value for value in values if not (value.type and is_static(value))}
     if not unknown:
         return
-    with tempfile.TemporaryDirectory() as scratch:
-        save_optimized(serialize(model), Path(scratch) / "typed.onnx", level=0)
-        typed = ir.convenience.create_value_mapping(ir.load(Path(scratch) / "typed.onnx").graph)
-    for value in unknown:
-        if known := typed.get(name_of(value)):
-            value.type = value.type or known.type
-            value.shape = known.shape if is_static(known) else value.shape
+    inferred = output_types(serialize(model, expose=unknown))
+    for name, value in unknown.items():
+        kind, shape = inferred[name]
+        if value.type is None and kind.startswith("tensor("):
+            value.dtype = ir.DataType[kind.removeprefix("tensor(").removesuffix(")").upper()]
+        if shape and all(isinstance(size, int) for size in shape):
+            value.shape = ir.Shape(shape)
 
 
 def _refusals(library: TensorRT, part: ir.Model) -> set[str]:

@@ -1,9 +1,11 @@
 """TVM: a library of generated kernels, through LLVM or CUDA. They are not tuned."""
 
+import io
 import os
 import shutil
 import tempfile
 import warnings
+from contextlib import redirect_stdout
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -17,6 +19,7 @@ from quantline.backends.base import (
     Built,
     NotRunnableHere,
     Recipe,
+    cause_of,
     failing_as,
     import_extra,
     require_extra,
@@ -27,6 +30,7 @@ from quantline.backends.manifest import Step
 from quantline.backends.recipes import host_arch
 from quantline.backends.shapes import make_static
 from quantline.errors import QuantlineError
+from quantline.graph.editing import constant, is_op
 from quantline.graph.interface import quantized_node
 from quantline.signature import Array, Feed
 
@@ -57,17 +61,20 @@ def build(model: ir.Model, recipe: Recipe, folder: Path) -> Built:
     # An archive of objects needs no linker for the other CPU.
     file = "model.tar" if _is_foreign(recipe) else "model.so"
     with failing_as("TVM cannot compile the model", "Use another back end, such as onnxruntime."):
-        with warnings.catch_warnings(action="ignore"):  # about names that it respells
-            module = import_module("tvm.relax.frontend.onnx").from_onnx(ir.to_proto(model))
+        target, module = tvm.target.Target(options), _imported(model)
         if quantized_node(model) and _has_float_layers(tvm, module):
             notes.append(
                 "TVM computes quantized convolutions and matrix products in float: the results "
-                "are the int8 model's, but it is no faster than the float one."
+                "are the quantized model's, but expect no gain in speed."
             )
-        executable = tvm.compile(module, target=tvm.target.Target(options))
+        executable = tvm.compile(module, target=target)
         executable.export_library(str(folder / file))
+    gathers = (node for node in model.graph.all_nodes() if is_op(node, "Gather"))
+    if any(constant(node.inputs[1]) is None for node in gathers):
+        notes.append("TVM does not check Gather's indices: one out of range can crash the process.")
     if recipe.device == "cuda":
-        _write_cubin(executable.mod, arch, folder)
+        with target:
+            _write_cubin(executable.mod, arch, folder)
     return Built(tvm, [whole_model_step(model, "tvm", recipe.device, file)], arch, notes)
 
 
@@ -88,6 +95,17 @@ def _target(recipe: Recipe, notes: list[str]) -> tuple[str, dict[str, object]]:
     return arch, {"kind": "cuda", "arch": arch, "host": host}
 
 
+def _imported(model: ir.Model) -> Any:
+    for node in model.graph:
+        # The importer knows only the `value` attribute, and folding leaves others at the outputs.
+        if is_op(node, "Constant") and (value := ir.convenience.get_const_tensor(node.outputs[0])):
+            node.attributes.clear()
+            node.attributes.add(ir.AttrTensor("value", value))
+    # It warns of each name that it respells, and prints whole tensors when it fails.
+    with warnings.catch_warnings(action="ignore"), redirect_stdout(io.StringIO()):
+        return import_module("tvm.relax.frontend.onnx").from_onnx(ir.to_proto(model))
+
+
 def _has_float_layers(tvm: ModuleType, module: Any) -> bool:
     types = []
 
@@ -104,20 +122,23 @@ def _write_cubin(module: Any, arch: str, folder: Path) -> None:
     pending, sources = [module], []
     while pending:
         module = pending.pop()
-        pending += module.imports
+        pending.extend(module.imports)
         if module.kind == "cuda":
             sources.append(module.inspect_source("cuda"))
     compile_cuda = import_module("tvm.support.nvcc").compile_cuda
     remedy = "Choose an architecture that `nvcc --list-gpu-code` names."
     for index, source in enumerate(sources):
-        with failing_as(f"nvcc cannot compile TVM's kernels for {arch}", remedy):
+        try:
             cubin = compile_cuda(source, target_format="cubin", arch=arch, compiler="nvcc")
+        except RuntimeError as error:  # its text starts with the whole source
+            cause = cause_of(str(error).rpartition("Compilation error:")[2])
+            raise QuantlineError(f"nvcc cannot compile for {arch}: {cause} {remedy}") from error
         (folder / f"kernels{index or ''}.cubin").write_bytes(cubin)
 
 
 class _Library:
-    def __init__(self, path: Path, step: Step) -> None:
-        self._tvm, self._step = import_extra("tvm", "tvm"), step
+    def __init__(self, path: Path, step: Step, misfit: str | None) -> None:
+        self._tvm, self._step, self._misfit = import_extra("tvm", "tvm"), step, misfit
         self._device = self._tvm.device(step.device)
         if step.device == "cuda":
             _prefer_nvcc()
@@ -133,7 +154,15 @@ class _Library:
 
     def run(self, feed: Feed) -> dict[str, Array]:
         inputs = [self._tvm.runtime.tensor(feed[name], self._device) for name in self._step.inputs]
-        result, names = self._machine["main"](*inputs), self._step.outputs
+        names = self._step.outputs
+        try:
+            result = self._machine["main"](*inputs)
+        except RuntimeError as error:  # whether kernels suit another GPU shows only at launch
+            if not self._misfit:
+                raise
+            raise NotRunnableHere(
+                f"TVM's kernels for {self._misfit}: {cause_of(error)} Compile for this GPU."
+            ) from error
         results = [result] if len(names) == 1 else list(result)
         return {name: _as_array(item) for name, item in zip(names, results, strict=True)}
 
@@ -155,4 +184,4 @@ def open_step(path: Path, step: Step, library: str, arch: str | None) -> _Librar
         raise NotRunnableHere(
             f"This model is for {arch}, and this machine is {here}. Load it on an {arch} machine."
         )
-    return _Library(path, step)
+    return _Library(path, step, None if arch == here else f"{arch} do not run on {here}")

@@ -33,6 +33,14 @@ def save_optimized(model: bytes, path: Path, level: int, for_arm: bool = False) 
     onnxruntime.InferenceSession(model, options, [_CPU], enable_fallback=False)
 
 
+def output_types(model: bytes) -> dict[str, tuple[str, list[int | str | None]]]:
+    """As onnxruntime infers them: `tensor(float)` or the like, and the shape, empty if unknown."""
+    options = _quiet_options()
+    options.graph_optimization_level = _LEVELS.ORT_DISABLE_ALL
+    outputs = onnxruntime.InferenceSession(model, options, [_CPU]).get_outputs()
+    return {output.name: (output.type, output.shape) for output in outputs}
+
+
 class CudaSession:
     """Raises RuntimeError where onnxruntime would move the whole model to the CPU."""
 
