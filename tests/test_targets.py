@@ -364,3 +364,21 @@ def test_onnx2quant_writes_tflite_with_one_scale_a_weight(project, monkeypatch):
 def test_targets_lists_them_all():
     output = cli("targets").output
     assert [name for name in TARGETS if f"\n{name} " not in output] == []
+
+
+@pytest.mark.parametrize("target", ["bpu", "qnn", "tflite"])
+def test_equalizing_through_a_gate_works_where_the_gate_is_quantized(project, target):
+    spread = np.geomspace(1, 300, 8, dtype=np.float32).reshape(8, 1, 1, 1)
+    model = build(
+        """(float[1, 4, 8, 8] x) => (float[1, 8, 8, 8] y) {
+            first = Conv(x, w1)
+            act = HardSwish(first)
+            y = Conv<group = 8, pads = [1, 1, 1, 1]>(act, w2)
+        }""",
+        w1=weight(8, 4, 1, 1) * spread,
+        w2=weight(8, 1, 3, 3) / spread,
+    )
+    job = project(model, target=target, effort="default")
+    report = job.convert().report
+    assert any("with a Mul each" in step.name for step in report.search)
+    assert (report.verdict, report.violations) == ("good", [])

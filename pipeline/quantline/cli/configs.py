@@ -27,7 +27,7 @@ def convert(
         str,
         typer.Option(
             metavar="STAGE",
-            help="Stop after check, preprocess, prepare, calibrate, quantize, verify or compile.",
+            help="check, preprocess, prepare, calibrate, quantize, verify, compile or report.",
         ),
     ] = "report",
     force: Force = False,

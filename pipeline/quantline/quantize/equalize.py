@@ -81,9 +81,9 @@ def _restore_gate(node: ir.Node, factors: Array, builder: Builder) -> list[ir.Va
     restored = builder.op("Mul", [x, scale], f"{x.name}_restored")
     if gate:
         gate[0].replace_input_with(0, restored)
-    else:
-        opening = builder.op("HardSigmoid", [restored], f"{x.name}_gate", alpha=1 / 6, beta=0.5)
-        node.op_type = "Mul"
-        node.resize_inputs(2)
-        node.replace_input_with(1, opening)
-    return [restored]
+        return [restored]
+    opening = builder.op("HardSigmoid", [restored], f"{x.name}_gate", alpha=1 / 6, beta=0.5)
+    node.op_type = "Mul"
+    node.resize_inputs(2)
+    node.replace_input_with(1, opening)
+    return [restored, opening]

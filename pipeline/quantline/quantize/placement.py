@@ -30,6 +30,11 @@ class Placement:
     narrow: set[ir.Value] = field(default_factory=set)  # never 16-bit
     fixed: dict[ir.Value, OperatorRule] = field(default_factory=dict)
 
+    def measured(self) -> list[str]:
+        """The tensors whose statistics the scales come from."""
+        own = (value for value, owner in self.tensors.items() if owner is None)
+        return [name_of(value) for value in own if constant(value) is None]
+
     def root(self, value: ir.Value) -> ir.Value:
         """The tensor whose range gives this one its scale."""
         while (owner := self.tensors.get(value)) is not None:

@@ -22,18 +22,7 @@ def tensors_to_observe(model: ir.Model, target: Target, choices: Choices) -> dic
     """The tensors whose statistics a plan may need, with their channel axes beside layers."""
     widest = Choices(forced=choices.forced, widths=choices.widths, rounded=choices.rounded)
     placements = (place(model, target, widest), place(model, target, choices))
-    axes: dict[str, list[int]] = {
-        name_of(value): []
-        for placement in placements
-        for value, owner in placement.tensors.items()
-        if owner is None and constant(value) is None
-    }
-    # These stay integers even if the search turns the nodes that they take their scale from.
-    axes |= {name: [] for name in choices.rounded}
-    for node in model.graph:
-        for position in placements[1].nodes[name_of(node)].inputs * (node.name in choices.forced):
-            if constant(node.inputs[position]) is None:
-                axes.setdefault(name_of(node.inputs[position]), [])
+    axes: dict[str, list[int]] = {name: [] for p in placements for name in p.measured()}
     for layer in find_layers(model).values():
         if layer.regular and constant(layer.input) is None:
             measured = [layer.output] if layer.output.name in axes else []

@@ -19,6 +19,7 @@ from quantline.quantize.channels import find_chains
 from quantline.quantize.compensate import round_compensated
 from quantline.quantize.emit import Emitted, emit
 from quantline.quantize.equalize import Equalized, equalize
+from quantline.quantize.placement import place
 from quantline.quantize.plan import FLOAT_PRECISIONS, INTEGER_PRECISIONS, Choices, Plan
 from quantline.quantize.planner import make_plan, tensors_to_observe
 from quantline.quantize.weights import (
@@ -76,10 +77,8 @@ class Workshop:
 
     def draft(self, choices: Choices) -> Draft:
         self.observe_equalized(choices)
-        statistics = dict(self.statistics)
-        for tensor in choices.equalized:
-            statistics |= self._chain_statistics[tensor]
-        model = self._equalize(choices).model
+        self._observe_missing(choices)
+        statistics, model = self._statistics_for(choices), self._equalize(choices).model
         return Draft(model, statistics, make_plan(model, statistics, self.target, choices))
 
     def observe_equalized(self, choices: Choices) -> None:
@@ -118,6 +117,30 @@ class Workshop:
         self._rounded = {
             key: weight for key, weight in self._rounded.items() if key[1] == _method(choices)
         }
+
+    def _statistics_for(self, choices: Choices) -> Statistics:
+        statistics = dict(self.statistics)
+        for tensor in choices.equalized:
+            for name in self._equalize(choices).changed[tensor]:
+                statistics.pop(name, None)
+            statistics |= self._chain_statistics[tensor]
+        return statistics
+
+    def _observe_missing(self, choices: Choices) -> None:
+        """Now and then, a choice gives a scale of its own to a tensor that had none before."""
+        equalized, known = self._equalize(choices), self._statistics_for(choices)
+        needed = place(equalized.model, self.target, choices).measured()
+        if missing := {name: () for name in needed if name not in known}:
+            chain_of = {
+                name: tensor for tensor, names in equalized.changed.items() for name in names
+            }
+            for name, found in collect(
+                equalized.model, missing, self.samples, self.progress
+            ).items():
+                own = (
+                    self._chain_statistics[chain_of[name]] if name in chain_of else self.statistics
+                )
+                own[name] = found
 
     def _equalize(self, choices: Choices) -> Equalized:
         if self._equalized.changed.keys() != choices.equalized.keys():
