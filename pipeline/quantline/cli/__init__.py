@@ -1,15 +1,17 @@
 """The `quantline` command. Each command imports what it needs, so that `--help` is quick."""
 
-import sys
+from importlib import import_module
 
-from quantline.cli import compile, configs, quantize
 from quantline.cli.shell import app
+from quantline.report.console import tolerate_any_encoding
 
-__all__ = ["app", "compile", "configs", "main", "quantize"]
+__all__ = ["app", "main"]
+
+# Each registers its commands, and `--help` lists them in this order.
+for _module in ("configs", "quantize", "compile", "tools"):
+    import_module(f"{__name__}.{_module}")
 
 
 def main() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        if hasattr(stream, "reconfigure"):  # a terminal that lacks × must not end the run
-            stream.reconfigure(errors="replace")
+    tolerate_any_encoding()
     app(prog_name="quantline")

@@ -5,9 +5,9 @@ from typing import Annotated
 
 import typer
 
-from quantline.cli.shell import NOT_GOOD_ENOUGH, app, terminal
+from quantline.cli.shell import app
 from quantline.files import shown
-from quantline.report.console import print_labelled
+from quantline.report.console import NOT_GOOD_ENOUGH, print_labelled, terminal
 
 
 @app.command("compile")

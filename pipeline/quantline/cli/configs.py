@@ -6,10 +6,10 @@ from typing import Annotated
 
 import typer
 
-from quantline.cli.shell import app, finish, terminal
+from quantline.cli.shell import app, finish
 from quantline.errors import QuantlineError
 from quantline.files import shown
-from quantline.report.console import print_labelled
+from quantline.report.console import print_labelled, terminal
 
 ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="The YAML file.")]
 Overrides = Annotated[

@@ -5,7 +5,8 @@ from typing import Annotated
 
 import typer
 
-from quantline.cli.shell import app, finish, terminal
+from quantline.cli.shell import app, finish
+from quantline.report.console import terminal
 
 _NO_EFFECT = {
     "--allow-opset-10-and-lower": "old opsets are always raised",

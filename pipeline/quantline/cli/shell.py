@@ -1,21 +1,17 @@
-"""What the commands share: the application, error handling and the closing summary."""
+"""What the commands share: the application and the closing summary."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 from rich.console import Console
 
 import quantline
-from quantline.errors import QuantlineError
 from quantline.files import shown
-from quantline.report.console import ConsoleProgress, print_labelled
+from quantline.report.console import NOT_GOOD_ENOUGH, print_labelled
 
 if TYPE_CHECKING:
     from quantline.api.conversion import Result
 
-BAD_INPUT, NOT_GOOD_ENOUGH = 2, 3
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -42,19 +38,6 @@ def _options(
 
     Exit status: 0 done; 2 bad input; 3 written, but broken or short of a limit; 1 a bug.
     """
-
-
-@contextmanager
-def terminal() -> Iterator[ConsoleProgress]:
-    progress = ConsoleProgress(Console(highlight=False))
-    try:
-        yield progress
-    except QuantlineError as error:
-        progress.close()
-        print_labelled(Console(stderr=True), "Error", "red", str(error).splitlines())
-        raise typer.Exit(BAD_INPUT) from None
-    finally:
-        progress.close()
 
 
 def finish(console: Console, result: "Result") -> None:

@@ -15,7 +15,7 @@ _MAX_BYTES = 2**31 - 2**24  # protobuf's limit, less room for the graph
 
 def load_model(path: Path) -> ir.Model:
     """The model with all its weights in memory, including those in external files."""
-    model = _open(path)
+    model = open_model(path)
     external = _external_tensors(model)
     if path.stat().st_size + sum(tensor.nbytes for tensor in external) > _MAX_BYTES:
         raise QuantlineError(
@@ -35,13 +35,18 @@ def load_model(path: Path) -> ir.Model:
 
 def model_digest(path: Path) -> str:
     """A hash of the model file and its external weights."""
-    weight_files = sorted({Path(tensor.path) for tensor in _external_tensors(_open(path))})
-    return digest([file_digest(file) for file in (path, *weight_files)])
+    return digest([file_digest(file) for file in (path, *weight_files(open_model(path)))])
+
+
+def weight_files(model: ir.Model) -> list[Path]:
+    return sorted({Path(tensor.path) for tensor in _external_tensors(model)})
 
 
 def model_bytes(path: Path) -> int:
     """The size of the model file and its external weights."""
-    return path.stat().st_size + sum(tensor.nbytes for tensor in _external_tensors(_open(path)))
+    return path.stat().st_size + sum(
+        tensor.nbytes for tensor in _external_tensors(open_model(path))
+    )
 
 
 def serialize(model: ir.Model, expose: Iterable[str] = ()) -> bytes:
@@ -58,7 +63,8 @@ def save_model(model: ir.Model, path: Path) -> None:
     write_atomically(path, serialize(model))
 
 
-def _open(path: Path) -> ir.Model:
+def open_model(path: Path) -> ir.Model:
+    """External weights are read only when they are used."""
     remedy = "Export the model to ONNX again, or download it again if it was cut short."
     try:
         model = ir.load(path, format="protobuf")

@@ -29,6 +29,7 @@ class WeightFormat:
     per_channel: bool = True
     limit_pairs: bool = False
     power_of_two: bool = False
+    either_pairing: bool = False  # the kernel may pair a weight with either neighbour
 
     @property
     def limit(self) -> int:
@@ -49,7 +50,12 @@ class WeightFormat:
             return self._block_scales(rows)
         peak = np.maximum(rows.max(axis=1), -rows.min(axis=1))
         if self.limit_pairs and rows.shape[1] > 1:
-            peak = np.maximum(peak, np.abs(rows[:, :-1:2] + rows[:, 1::2]).max(axis=1))
+            sums = (
+                (rows[:, :-1] + rows[:, 1:])
+                if self.either_pairing
+                else (rows[:, :-1:2] + rows[:, 1::2])
+            )
+            peak = np.maximum(peak, np.abs(sums).max(axis=1))
         # An all-zero row takes the largest scale, which leaves its bias the most room.
         peak = np.where(peak > 0, peak, peak.max() or 1) if self.per_channel else peak.max() or 1
         scale = np.asarray(np.maximum(peak / self.limit, MIN_SCALE), np.float32)

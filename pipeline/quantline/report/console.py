@@ -1,14 +1,19 @@
 """Progress bars and messages in the terminal."""
 
 import re
+import sys
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
+import typer
 from rich import progress as bars
 from rich.console import Console
 from rich.text import Text
 
+from quantline.errors import QuantlineError
 from quantline.progress import Item, Progress
 
+BAD_INPUT, NOT_GOOD_ENOUGH = 2, 3  # exit statuses
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
@@ -71,3 +76,24 @@ class ConsoleProgress(Progress):
         task = self._bars.add_task(description, total=total)
         self._bars.tasks[-1].start_time = self._started  # the clock shows the whole stage
         return task
+
+
+@contextmanager
+def terminal() -> Iterator[ConsoleProgress]:
+    """For a command's work: shows progress, and turns bad input into a message and exit 2."""
+    progress = ConsoleProgress(Console(highlight=False))
+    try:
+        yield progress
+    except QuantlineError as error:
+        progress.close()
+        print_labelled(Console(stderr=True), "Error", "red", str(error).splitlines())
+        raise typer.Exit(BAD_INPUT) from None
+    finally:
+        progress.close()
+
+
+def tolerate_any_encoding() -> None:
+    """A terminal that lacks × must not end the run."""
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="replace")

@@ -187,6 +187,8 @@ class Workshop:
             per_channel=choices.per_channel,
             limit_pairs=choices.limit_pairs and can_saturate,
             power_of_two=self.target.weights.power_of_two and in_integers,
+            # OpenVINO pads an odd number of channels, which shifts the pairs of every other tap.
+            either_pairing=self.target.backend == "openvino" and layer.input_channels % 2 == 1,
         )
 
 

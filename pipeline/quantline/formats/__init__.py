@@ -1,0 +1,1 @@
+"""Float formats other than float32: rewriting a graph to and from them."""

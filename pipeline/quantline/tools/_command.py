@@ -1,0 +1,99 @@
+"""The command line that the converters share. It imports nothing heavy."""
+
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from quantline.errors import QuantlineError
+from quantline.files import shown
+from quantline.report.console import (
+    NOT_GOOD_ENOUGH,
+    print_labelled,
+    terminal,
+    tolerate_any_encoding,
+)
+
+if TYPE_CHECKING:
+    from quantline.tools._converter import Converted
+
+# Quark documents flags and reads positions, so both are taken.
+Files = Annotated[
+    list[Path] | None, typer.Argument(metavar="[INPUT OUTPUT]", help="In place of the two options.")
+]
+Input = Annotated[Path | None, typer.Option("--input", "--input_model", help="The ONNX model.")]
+Output = Annotated[
+    Path | None, typer.Option("--output", "--output_model", help="The model to write.")
+]
+ExternalData = Annotated[
+    bool, typer.Option("--save_as_external_data", help="Put the weights in <output>.data.")
+]
+InputShapes = Annotated[
+    list[str] | None,
+    typer.Option(
+        "-m",
+        "--set-input-shape",
+        metavar='"INPUT:(1,3,…)"',
+        help="The shape of the random input that compares the outputs.",
+    ),
+]
+
+
+def two_paths(
+    files: Sequence[Path] | None, first: Path | None, second: Path | None
+) -> tuple[Path, Path]:
+    """Positions fill what the options leave open."""
+    rest = list(files or ())
+    paths = [path or (rest.pop(0) if rest else None) for path in (first, second)]
+    if rest or paths[0] is None or paths[1] is None:
+        raise QuantlineError("Give two paths, by position or by their options. See --help.")
+    return paths[0], paths[1]
+
+
+def parse_shapes(flags: Sequence[str] | None) -> dict[str, list[int]]:
+    shapes = {}
+    for flag in flags or ():
+        name, _, sizes = flag.rpartition(":")
+        if not name or not re.fullmatch(r"[(\[ ]*\d+(\s*[,x]\s*\d+)*[,)\] ]*", sizes):
+            raise QuantlineError(f'-m {flag}: write it as "name:(1,3,224,224)".')
+        shapes[name.strip()] = list(map(int, re.findall(r"\d+", sizes)))
+    return shapes
+
+
+def show(convert: Callable[[], "Converted"]) -> None:
+    """Runs a converter and prints its account. Exit 3 if the outputs are far off."""
+    with terminal() as progress:
+        from quantline.analysis.metrics import verdict_for
+
+        result = convert()
+    moved = [
+        f"{d.output} on a random input: cosine {d.cosine:.6f}, {d.sqnr_db:.1f} dB"
+        + ", not finite" * (not d.finite)
+        for d in result.drift
+    ]
+    print_labelled(progress.console, "Changed", "default", result.changes)
+    print_labelled(progress.console, "Output", "default", moved)
+    print_labelled(progress.console, "Warning", "yellow", result.notes)
+    print_labelled(progress.console, "Model", "default", [shown(result.path)])
+    if any(verdict_for(drift.sqnr_db) == "broken" for drift in result.drift):
+        message = (
+            "The outputs are far from the input model's. Check on real data before you use it."
+        )
+        print_labelled(progress.console, "Warning", "red", [message])
+        raise typer.Exit(NOT_GOOD_ENOUGH)
+
+
+def run_command(
+    command: Callable[..., None], arguments: Sequence[str] | None = None, name: str | None = None
+) -> None:
+    tolerate_any_encoding()
+    app = typer.Typer(
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    app.command()(command)
+    app(args=arguments, prog_name=name)

@@ -1,0 +1,169 @@
+"""What every converter does around its own change: load, check, measure and write."""
+
+import os
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from onnx_ir.passes import common as passes
+
+from quantline.analysis.compare import is_numeric
+from quantline.analysis.slices import OutputError
+from quantline.data.random import RandomReader
+from quantline.errors import QuantlineError
+from quantline.files import shown, unwritable
+from quantline.graph.interface import declared_inputs
+from quantline.graph.io import open_model, weight_files
+from quantline.runtime.session import RuntimeRefusal, Session
+from quantline.signature import Array, Feed, InputSpec
+
+PathLike = str | os.PathLike[str]
+Shapes = Mapping[str, Sequence[int]]
+_TRIED_SIDES = (64, 48, 224)  # for an image's dynamic height and width
+
+
+@dataclass(frozen=True)
+class Drift:
+    """How far one output moved, on random inputs."""
+
+    output: str
+    cosine: float
+    sqnr_db: float
+    finite: bool
+
+
+@dataclass(frozen=True)
+class Converted:
+    path: Path
+    changes: tuple[str, ...]
+    drift: tuple[Drift, ...]  # empty if it could not be measured; a note says why
+    notes: tuple[str, ...]
+
+
+@dataclass
+class Change:
+    """What a converter did. `model` may be the one that it was given, changed in place."""
+
+    model: ir.Model
+    changes: list[str]
+    notes: list[str] = field(default_factory=list)
+    # For the comparison, where the interface changed: to the new inputs, and from the new outputs.
+    to_input: Callable[[str, Array], Array] = lambda name, array: array
+    from_output: Callable[[str, Array], Array] = lambda name, array: array
+    run: Callable[[Path, Feed], dict[str, Array]] | None = None  # if onnxruntime cannot
+
+
+def convert_file(
+    source: PathLike,
+    output: PathLike,
+    change: Callable[[ir.Model], Change],
+    *,
+    external_data: bool = False,
+    shapes: Shapes | None = None,
+) -> Converted:
+    """`change` gets the model with its functions inlined, and may raise `QuantlineError`."""
+    source, output = Path(source), Path(output)
+    model = open_model(source)
+    own_files = {source.resolve(), *(path.resolve() for path in weight_files(model))}
+    is_external = external_data or len(own_files) > 1
+    data_name = f"{output.name}.data"
+    if own_files & {output.resolve(), output.with_name(data_name).resolve()}:
+        raise QuantlineError(f"{shown(output)} would replace the input. Choose another output.")
+    expected, notes = _reference(model, source, shapes or {})
+    inlined = _inline(model)
+    done = change(model)
+    try:
+        output.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".partial", dir=output.parent) as folder:
+            staged = Path(folder) / output.name
+            ir.save(
+                done.model,
+                staged,
+                format="protobuf",
+                external_data=data_name if is_external else None,
+            )
+            _require_valid(staged, source)
+            drift = _drift(staged, done, *expected) if expected else []
+            for path in sorted(Path(folder).iterdir(), key=lambda path: path == staged):
+                path.replace(output.with_name(path.name))  # the weights before their model
+    except OSError as error:
+        raise unwritable(output, error) from error
+    return Converted(output, (*inlined, *done.changes), tuple(drift), (*done.notes, *notes))
+
+
+def _inline(model: ir.Model) -> list[str]:
+    count = len(model.functions)
+    if count:
+        passes.InlinePass()(model)
+        passes.RemoveUnusedOpsetsPass()(model)
+    return [f"Inlined {count} local function(s)."] * bool(count)
+
+
+def _reference(
+    model: ir.Model, source: Path, shapes: Shapes
+) -> tuple[tuple[Feed, dict[str, Array]] | None, list[str]]:
+    """A random input that the model takes, with its outputs; or else why there is none."""
+    try:
+        specs, session = (
+            declared_inputs(model, source),
+            Session(source, shown(source), optimize=False),
+        )
+    except QuantlineError as error:
+        return None, [f"The outputs were not compared. {error}"]
+    if unknown := shapes.keys() - {spec.name for spec in specs}:
+        listed = ", ".join(spec.name for spec in specs)
+        raise QuantlineError(f"The model has no input {min(unknown)!r}. It has: {listed}.")
+    for side in _TRIED_SIDES:
+        sized = [_sized(spec, shapes, side) for spec in specs]
+        feed = {s.name: RandomReader(s, n).read([Path("random-0")]) for n, s in enumerate(sized)}
+        try:
+            return (feed, session.run(feed)), []
+        except RuntimeRefusal:
+            continue
+    return None, [
+        "The outputs were not compared, as the model refused a random input. Set its shape with -m."
+    ]
+
+
+def _sized(spec: InputSpec, shapes: Shapes, side: int) -> InputSpec:
+    if spec.name in shapes:
+        return replace(spec, shape=tuple(shapes[spec.name]))
+    if spec.shape is None or len(spec.shape) != 4:
+        return spec
+    is_last = spec.shape[3] in (1, 3) and spec.shape[1] not in (1, 3)
+    defaults = (1, side, side, 3) if is_last else (1, 3, side, side)
+    return replace(
+        spec, shape=tuple(own or size for own, size in zip(spec.shape, defaults, strict=True))
+    )
+
+
+def _require_valid(staged: Path, source: Path) -> None:
+    try:
+        onnx.checker.check_model(staged, full_check=True)
+    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
+        try:
+            onnx.checker.check_model(source, full_check=True)
+        except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as own:
+            raise QuantlineError(
+                f"{shown(source)} is not valid ONNX, so neither is the result: "
+                f"{' '.join(str(own).split())} Export it again."
+            ) from error
+        raise  # the input was valid, so the fault is ours
+
+
+def _drift(staged: Path, done: Change, feed: Feed, expected: dict[str, Array]) -> list[Drift]:
+    fed = {name: done.to_input(name, array) for name, array in feed.items()}
+    actual = done.run(staged, fed) if done.run else Session(staged, "the converted model").run(fed)
+    drift = []
+    for name, reference in expected.items():
+        if is_numeric(reference):
+            error, result = OutputError(name), done.from_output(name, actual[name])
+            error.add(reference, result)
+            worst = error.worst()
+            finite = bool(np.isfinite(result).all())
+            drift.append(Drift(worst.label, worst.energy.cosine, worst.energy.sqnr_db, finite))
+    return drift
