@@ -43,6 +43,7 @@ def test_the_public_names():
         "Result",
         "convert",
         "from_onnx",
+        "io_quantization",
         "load",
     ]
     assert all(callable(getattr(quantline, name)) for name in quantline.__all__)
