@@ -1,0 +1,107 @@
+"""An NPU model's int8 biases to the int32 ones that a CPU's integer kernels take."""
+
+from functools import partial
+from typing import Annotated
+
+import numpy as np
+import onnx_ir as ir
+import typer
+
+from quantline.errors import QuantlineError
+from quantline.graph.editing import attribute
+from quantline.graph.layers import weight_order
+from quantline.graph.qdq import Grid
+from quantline.tools._command import (
+    ExternalData,
+    Files,
+    Input,
+    InputShapes,
+    Output,
+    parse_shapes,
+    run_command,
+    show,
+    two_paths,
+)
+from quantline.tools._converter import Change, Converted, PathLike, Shapes, convert_file
+from quantline.tools._requantize import (
+    biases_to_int32,
+    find_biases,
+    label,
+    prepare,
+    signed_weights,
+    some,
+    weights_to_uint8,
+)
+
+
+def convert_a8w8_npu_to_a8w8_cpu(
+    input: PathLike,
+    output: PathLike,
+    *,
+    uint8_weights: bool = False,
+    external_data: bool = False,
+    shapes: Shapes | None = None,
+) -> Converted:
+    """Store each narrow bias as int32, at input scale × weight scale.
+
+    `uint8_weights` also stores the weights unsigned, so that no CPU's kernels saturate.
+    """
+    change = partial(_widen_biases, uint8_weights=uint8_weights)
+    return convert_file(input, output, change, external_data=external_data, shapes=shapes)
+
+
+def _widen_biases(model: ir.Model, uint8_weights: bool) -> Change:
+    builder = prepare(model)
+    narrow = [bias for bias in find_biases(model) if bias.grid.dtype != "int32"]
+    if not narrow:
+        raise QuantlineError(
+            "The model has no int8 bias, so it is already in a CPU's form. Use it as it is, or "
+            "give a model for the NPU, such as the target ryzenai makes."
+        )
+    changes, notes = biases_to_int32(narrow, builder)
+    if uint8_weights:
+        changes += weights_to_uint8(model, builder)
+    if risky := [label(layer) for layer, grid in signed_weights(model) if _saturates(layer, grid)]:
+        notes.append(
+            f"The int8 weights of {some(risky)} can saturate onnxruntime's kernels on x86 without "
+            "VNNI. For such a CPU, add --uint8_weights."
+        )
+    return Change(model, changes or ["Nothing."], notes)
+
+
+def _saturates(layer: ir.Node, grid: Grid) -> bool:
+    """255 × (w₁ + w₂) must fit 16 bits, for neighbours along the summed axis."""
+    weight = np.asarray(grid.values, np.int16)
+    is_depthwise = weight.shape[:2] == (attribute(layer, "group", 0), 1)  # these widen first
+    if layer.op_type == "ConvTranspose" or weight.ndim < 2 or is_depthwise:
+        return False
+    if grid.node not in layer.predecessors():  # rearranged, so any two may be neighbours
+        return bool(np.abs(weight).max(initial=0) > 64)
+    order = weight_order(layer, layer.op_type, weight.ndim)
+    rows = weight.transpose(order).reshape(weight.shape[order[0]], -1)
+    return bool(np.abs(rows[:, :-1:2] + rows[:, 1::2]).max(initial=0) > 128)
+
+
+def command(
+    files: Files = None,
+    input: Input = None,
+    output: Output = None,
+    uint8_weights: Annotated[
+        bool, typer.Option("--uint8_weights", help="Store weights unsigned, for x86 without VNNI.")
+    ] = False,
+    external_data: ExternalData = False,
+    shapes: InputShapes = None,
+) -> None:
+    """Convert an NPU model's int8 biases to int32, keeping their real values."""
+    show(
+        lambda: convert_a8w8_npu_to_a8w8_cpu(
+            *two_paths(files, input, output),
+            uint8_weights=uint8_weights,
+            external_data=external_data,
+            shapes=parse_shapes(shapes),
+        )
+    )
+
+
+if __name__ == "__main__":
+    run_command(command)

@@ -1,0 +1,182 @@
+"""Quantizing on random data, to try a model's speed and size before any samples exist."""
+
+import re
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+import onnx_ir as ir
+import typer
+
+from quantline.api.conversion import Result, convert_options
+from quantline.api.flags import shape_options
+from quantline.errors import QuantlineError, did_you_mean
+from quantline.files import shown, unwritable
+from quantline.graph.io import load_model, open_model, weight_files
+from quantline.progress import Progress
+from quantline.report.console import NOT_GOOD_ENOUGH, print_labelled, terminal
+from quantline.report.terminal import print_summary, print_verdict
+from quantline.tools._command import ExternalData, Files, parse_shapes, run_command, two_paths
+from quantline.tools._converter import PathLike, Shapes
+
+Subgraph = tuple[Sequence[str], Sequence[str]]  # its first nodes, and its last
+
+_PER_TENSOR = {"weight_granularity": "tensor"}
+PRESETS: dict[str, dict[str, str]] = {
+    "XINT8": {"target": "ryzenai"},
+    "A8W8": {"target": "bpu", **_PER_TENSOR},
+    "A16W8": {"target": "bpu", "activation_dtype": "int16", **_PER_TENSOR},
+    "S8S8_AAWS": {"target": "cpu", "activation_dtype": "int8", **_PER_TENSOR},
+    "U8S8_AAWS": {"target": "cpu", **_PER_TENSOR},
+    "U16S8_AAWS": {"target": "cpu", "activation_dtype": "uint16", **_PER_TENSOR},
+    "U8U8_AAWA": {"target": "cpu", "weight_dtype": "uint8", **_PER_TENSOR},
+}
+_FLOAT_FORMATS = ("FP16", "BF16", "BFP16")
+
+
+def random_quantize(
+    input: PathLike,
+    output: PathLike,
+    config: str = "XINT8",
+    *,
+    exclude_nodes: Sequence[str] = (),
+    exclude_subgraphs: Sequence[Subgraph] = (),
+    external_data: bool = False,
+    shapes: Shapes | None = None,
+    progress: Progress | None = None,
+) -> Result:
+    """Quantize in the scheme that `config` names. The verdict is `unverified`.
+
+    The plan and the report go beside `output`. `shapes` fixes the written model's inputs.
+    """
+    source, output, preset = Path(input), Path(output), _preset(config)
+    data = output.with_name(f"{output.name}.data")
+    own_files = {path.resolve() for path in (source, *weight_files(open_model(source)))}
+    if output.resolve() in own_files or (external_data and data.resolve() in own_files):
+        raise QuantlineError(f"{shown(output)} would replace the input. Choose another output.")
+
+    options: dict[str, object] = {"onnx_model": source, "calibration_type": "skip"}
+    options |= PRESETS[preset]
+    sizes = [f"{name}:{'x'.join(map(str, shape))}" for name, shape in (shapes or {}).items()]
+    options |= shape_options(source, None, (), sizes)
+    if exclude_nodes:
+        options["exclude"] = list(exclude_nodes)
+    if exclude_subgraphs:
+        parts = {
+            f"excluded_{n}": {"inputs": list(starts), "outputs": list(ends), "qtype": "float32"}
+            for n, (starts, ends) in enumerate(exclude_subgraphs, 1)
+        }
+        options["quant_config"] = {"subgraph_config": parts}
+    notes = ["U8U8_AAWA: the uint8 weights are symmetric, around 128."] * (preset == "U8U8_AAWA")
+    result = convert_options(options, output, progress or Progress(), notes)
+    if external_data:
+        _move_weights(output, data)
+    return result
+
+
+def _preset(config: str) -> str:
+    name = config.strip().upper()
+    if name in _FLOAT_FORMATS:
+        raise QuantlineError(
+            f"--config {config} is a float format, which needs no calibration. "
+            f"Use `quantline tools convert_fp32_to_{name.lower()}`."
+        )
+    if name not in PRESETS:
+        raise QuantlineError(
+            f"--config {config} has no counterpart in Quantline.{did_you_mean(name, PRESETS)} "
+            f"Use one of {', '.join(PRESETS)}; or `quantline quantize -u`, with a target."
+        )
+    return name
+
+
+def _move_weights(path: Path, data: Path) -> None:
+    try:
+        with tempfile.TemporaryDirectory(prefix=".partial", dir=path.parent) as folder:
+            staged = Path(folder) / path.name
+            ir.save(load_model(path), staged, format="protobuf", external_data=data.name)
+            for file in sorted(Path(folder).iterdir(), key=lambda file: file == staged):
+                file.replace(path.with_name(file.name))  # the weights before their model
+    except OSError as error:
+        raise unwritable(data, error) from error
+
+
+def _split(text: str, separator: str) -> list[str]:
+    return [name for part in text.split(separator) if (name := part.strip(" '\""))]
+
+
+def _parse_subgraph(text: str) -> Subgraph:
+    match = re.fullmatch(r"\[(.+?)\]\s*[,:]\s*\[(.+)\]", text) or re.fullmatch(
+        r"([^:]+):([^:]+)", text
+    )
+    if not match or not (_split(match[1], ",") and _split(match[2], ",")):
+        raise QuantlineError(
+            f'--exclude_subgraphs {text}: write each as "[first, …], [last, …]", '
+            "with the names of nodes, and a semicolon between two subgraphs."
+        )
+    return _split(match[1], ","), _split(match[2], ",")
+
+
+def command(
+    files: Files = None,
+    input: Annotated[
+        Path | None,
+        typer.Option("--input", "--input_model", "--input_model_path", help="The float model."),
+    ] = None,
+    output: Annotated[
+        Path | None,
+        typer.Option(
+            *("--output", "--output_model", "--quant_model", "--quantized_model_path"),
+            help="The model to write.",
+        ),
+    ] = None,
+    config: Annotated[str, typer.Option(help=f"One of {', '.join(PRESETS)}.")] = "XINT8",
+    nodes: Annotated[
+        str,
+        typer.Option(
+            "--exclude_nodes",
+            metavar='"NAME;…"',
+            help="Node names, globs or operator types to leave in float.",
+        ),
+    ] = "",
+    subgraphs: Annotated[
+        str,
+        typer.Option(
+            "--exclude_subgraphs",
+            metavar='"[FIRST,…],[LAST,…];…"',
+            help="Leave in float all from the first nodes to the last.",
+        ),
+    ] = "",
+    external_data: ExternalData = False,
+    shapes: Annotated[
+        list[str] | None,
+        typer.Option(
+            "-m", "--set-input-shape", metavar='"INPUT:(1,3,…)"', help="Fix an input's shape."
+        ),
+    ] = None,
+) -> None:
+    """Quantize on random data. The result shows speed and size, and says nothing of accuracy."""
+    with terminal() as progress:
+        source, written = two_paths(files, input, output)
+        result = random_quantize(
+            source,
+            written,
+            config,
+            exclude_nodes=_split(nodes, ";"),
+            exclude_subgraphs=[_parse_subgraph(text) for text in _split(subgraphs, ";")],
+            external_data=external_data,
+            shapes=parse_shapes(shapes),
+            progress=progress,
+        )
+    if result.report:
+        print_summary(progress.console, result.report)
+    print_labelled(progress.console, "Warning", "yellow", result.warnings)
+    print_labelled(progress.console, "Model", "default", [shown(written)])
+    if result.report:
+        print_verdict(progress.console, result.report)
+    if not result.ok:
+        raise typer.Exit(NOT_GOOD_ENOUGH)
+
+
+if __name__ == "__main__":
+    run_command(command)
