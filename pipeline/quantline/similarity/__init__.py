@@ -1,0 +1,1 @@
+"""How alike two folders of images or arrays are."""
