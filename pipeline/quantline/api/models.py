@@ -3,15 +3,18 @@
 from contextlib import closing
 from pathlib import Path
 
+import onnx_ir as ir
+
 from quantline.config.starter import starter_config
 from quantline.data.archive import Archives
 from quantline.data.listing import holds_images
 from quantline.errors import QuantlineError
 from quantline.files import shown, write_atomically
+from quantline.formats.retype import widen_float16
 from quantline.graph.interface import declared_inputs, fix_shapes, quantized_node, require_float32
-from quantline.graph.io import load_model
+from quantline.graph.io import load_model, serialize
 from quantline.graph.simplify import simplified
-from quantline.graph.standardize import as_runnable, standardize, with_opset
+from quantline.graph.standardize import standardize, with_opset
 from quantline.quantize.placement import place
 from quantline.quantize.plan import Choices, NodePlan
 from quantline.runtime.session import Session
@@ -23,8 +26,7 @@ def write_starter_config(model_path: Path, data: Path | None, output: Path) -> l
     """Returns what the user has to do next."""
     if output.exists():
         raise QuantlineError(f"{shown(output)} exists, and is kept. Choose another name with -o.")
-    model = load_model(model_path)
-    require_float32(model, model_path)
+    model = _float_model(model_path)
     with closing(Archives()) as archives:
         has_images = data is not None and holds_images(archives.folder(data))
     inputs = declared_inputs(model, model_path)
@@ -49,10 +51,16 @@ def broken_rules(model_path: Path, target_name: str) -> list[str] | None:
 
 def preview_placement(model_path: Path, target_name: str) -> dict[str, NodePlan]:
     """What the target would quantize, before any search."""
-    target, model = load_target(target_name), load_model(model_path)
-    require_float32(model, model_path)
-    Session(as_runnable(model, model_path), shown(model_path), optimize=False)
-    standardize(model)
+    target, model = load_target(target_name), _float_model(model_path)
+    Session(serialize(model), shown(model_path), optimize=False)
     fix_shapes(model, declared_inputs(model, model_path))
     model = simplified(with_opset(model, target.min_opset), target.max_opset)
     return place(model, target, Choices()).nodes
+
+
+def _float_model(path: Path) -> ir.Model:
+    model = load_model(path)
+    standardize(model)
+    widen_float16(model)
+    require_float32(model, path)
+    return model

@@ -6,6 +6,13 @@ from typing import NamedTuple, TypeVar
 from quantline.config.schema import Config, InputParameters
 
 _Item = TypeVar("_Item")
+_NEED_INTEGERS = (
+    "input_dtype",
+    "output_dtype",
+    "remove_node_type",
+    "remove_node_name",
+    "layer_out_dump",
+)
 _COLOUR = ("rgb", "bgr", "yuv444", "nv12")
 _RUNS_AS = {"rgb": _COLOUR, "bgr": _COLOUR, "yuv444": ("yuv444", "nv12")}
 
@@ -45,6 +52,14 @@ def find_conflicts(config: Config) -> Iterator[Conflict]:
         )
     if images.src_dir in calibration.cal_data_dir:
         yield Conflict("src_dir", "this is also cal_data_dir. Write the samples to another folder.")
+    for key in () if config.is_integer else _NEED_INTEGERS:
+        if config.is_set(key) and str(config.value(key)) not in ("float32", "False", "()"):
+            precision = config.quantization_parameters.precision
+            yield Conflict(
+                key, f"this needs precision int8, not {precision}. Remove one of the two."
+            )
+    if not config.is_integer and calibration.calibration_type == "load":
+        yield Conflict("calibration_type", "load needs precision int8. Remove one of the two.")
     if both := [name for name in calibration.run_on_bpu if name in calibration.run_on_cpu]:
         yield Conflict("run_on_bpu", f"{both[0]} is in run_on_cpu too. Keep it in one of the two.")
     if (

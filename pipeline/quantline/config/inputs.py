@@ -86,8 +86,7 @@ def _resolve(config: Config, index: int, spec: InputSpec) -> InputSpec:
     runtime_type = item_for(keys.input_type_rt, index) or train_type
     layout = item_for(keys.input_layout_train, index) or layout_of(shape)
     norm = item_for(keys.norm_type, index) or "data_mean_and_scale"
-    has_images = not set(keys.input_type_train) <= {"featuremap", None}
-    if has_images and train_type == "featuremap":  # a lone value is meant for the images
+    if keys.has_images and train_type == "featuremap":  # a lone value is meant for the images
         lone = {
             key: ()
             for key in ("mean_value", "scale_value", "std_value")

@@ -32,7 +32,7 @@ from quantline.targets.schema import ActivationType, BackendName, WeightType
 
 NormType = Literal["no_preprocess", "data_mean", "data_scale", "data_mean_and_scale"]
 ColourRange = Literal["regular", "bt601_video"]
-RawType = Literal["float32", "float64", "uint8", "int8", "int16", "int32", "int64"]
+RawType = Literal["float32", "float16", "float64", "uint8", "int8", "int16", "int32", "int64"]
 CalibrationType = Literal[
     "default",
     "mix",
@@ -52,6 +52,7 @@ QuantType = Literal["static", "dynamic"]
 Granularity = Literal["channel", "tensor"]
 BoundaryType = Literal["float32", "int8", "uint8"]
 Removable = Literal["Quantize", "Dequantize", "Transpose", "Cast", "Reshape", "Softmax"]
+NumberFormat = Literal["int8", "bf16", "bfp16", "fp16"]
 Device = Literal["cpu", "cuda"]
 DebugMode = Literal["dump_calibration_data"]
 LogLevel = Literal["debug", "info", "warning", "error"]
@@ -158,6 +159,10 @@ class InputParameters(Section):
     """The batch of the written model. Each sample still holds a batch of 1."""
 
     @property
+    def has_images(self) -> bool:
+        return not set(self.input_type_train) <= {"featuremap", None}
+
+    @property
     def per_input(self) -> dict[str, tuple[Any, ...]]:
         return {key: values for key, values in self if isinstance(values, tuple)}
 
@@ -231,6 +236,8 @@ class QuantizationParameters(Section):
     """Whether MatMul and Gemm find their ranges at run time. Unset: the search decides."""
     plan: ConfigPath | None = None
     """A saved _plan.json to replay in place of a search."""
+    precision: Annotated[NumberFormat, choice(NumberFormat)] = "int8"
+    """A float format in place of int8."""
     activation_dtype: Annotated[ActivationType, choice(ActivationType)] | None = None
     """The type of activations, among those that the target accepts."""
     weight_dtype: Annotated[WeightType, choice(WeightType)] = "int8"
@@ -278,6 +285,9 @@ class Config(Section):
     def is_set(self, key: str) -> bool:
         return key in self._origins
 
+    def value(self, key: str) -> object:
+        return getattr(getattr(self, SECTION_OF[key]), key)
+
     def but(self, **keys: object) -> "Config":
         """A copy with other values, already parsed, for these keys."""
         sections = {
@@ -296,6 +306,10 @@ class Config(Section):
     @property
     def reads_images(self) -> bool:
         return bool(self.preprocess_parameters.src_dir or self.calibration_parameters.preprocess_on)
+
+    @property
+    def is_integer(self) -> bool:
+        return self.quantization_parameters.precision == "int8"
 
     @property
     def uses_random_data(self) -> bool:

@@ -30,6 +30,15 @@ def resolve_wishes(config: Config) -> tuple[Config, Wishes, list[str]]:
 
     This opens `quant_config` if it is a file.
     """
+    if not config.is_integer:
+        unset: dict[str, object] = {
+            "plan": None,
+            "quant_config": None,
+            "optimization": (),
+            "node_info": {},
+            "run_on_bpu": (),
+        }
+        config = config.but(**unset, quant_type=None, weight_dtype="int8", activation_dtype=None)
     calibration = config.calibration_parameters
     words = calibration.optimization
     given = _quant_config(config)

@@ -1,5 +1,6 @@
 """Small questions about a graph, and small changes to it."""
 
+import copy
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -66,6 +67,12 @@ class Builder:
             self._taken.update(map(name_of, (*graph.inputs, *graph.initializers.values())))
             for node in graph:
                 self._taken.update([name_of(node), *map(name_of, node.outputs)])
+
+    def within(self, graph: ir.Graph) -> "Builder":
+        """For a subgraph of the same model."""
+        builder = copy.copy(self)
+        builder.graph = graph
+        return builder
 
     def free_name(self, wanted: str) -> str:
         name, count = wanted, 1

@@ -16,14 +16,21 @@ _MIN_IR_VERSION = 7  # initializers need not be inputs, and opset 13 is allowed
 def standardize(model: ir.Model) -> None:
     """Inline functions, make constants initializers, and give every node a name of its own."""
     model.ir_version = max(model.ir_version, _MIN_IR_VERSION)
-    if model.functions:
-        passes.InlinePass()(model)
+    inline_functions(model)
     model.graph.sort()
     name_nodes(model)
     passes.RemoveInitializersFromInputsPass()(model)
     passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
     passes.RemoveUnusedNodesPass()(model)
     passes.RemoveUnusedOpsetsPass()(model)
+
+
+def inline_functions(model: ir.Model) -> None:
+    if model.functions:
+        passes.InlinePass()(model)
+        name_nodes(model)
+        passes.NameFixPass()(model)  # the inliner overlooks the names inside subgraphs
+        passes.RemoveUnusedOpsetsPass()(model)
 
 
 def name_nodes(model: ir.Model) -> None:

@@ -12,7 +12,15 @@ FORMAT_VERSION = 1
 # int8 and int16 read quantized inputs of that width. dynamic quantizes its input by that input's
 # own range. int8_weights and int4_weights store such weights and compute in float.
 Precision = Literal[
-    "int8", "int16", "dynamic", "int8_weights", "int4_weights", "float16", "float32"
+    "int8",
+    "int16",
+    "dynamic",
+    "int8_weights",
+    "int4_weights",
+    "bfloat16",
+    "bfp16",
+    "float16",
+    "float32",
 ]
 STATIC_PRECISIONS = ("int8", "int16")
 INTEGER_PRECISIONS = (*STATIC_PRECISIONS, "dynamic")

@@ -7,6 +7,13 @@ from quantline.config.schema import Config
 from quantline.quantize.plan import INTEGER_PRECISIONS
 from quantline.report.schema import Judgement, Measurements
 
+_SIMULATED = "is simulated in float32 here, so the latency says nothing about hardware that has it."
+_FLOAT_FORMAT_NOTES = {
+    "bf16": f"bfloat16 {_SIMULATED}",
+    "bfp16": f"BFP16 {_SIMULATED} The file does not shrink.",
+    "fp16": "onnxruntime's CPU kernels compute most float16 nodes in float32. Hardware that does "
+    "not will be faster, and a little less accurate, than measured here.",
+}
 _SLOWER = 0.95  # closer to 1 than this is timing noise
 
 
@@ -48,7 +55,12 @@ def judge(measured: Measurements, config: Config, warnings: list[str]) -> Judgem
 
 def _remedies(verdict: Verdict, config: Config) -> list[str]:
     limits, method = config.quantization_parameters, config.calibration_parameters.calibration_type
-    if verdict not in ("degraded", "broken") or limits.plan or method == "load":
+    if (
+        verdict not in ("degraded", "broken")
+        or limits.plan
+        or method == "load"
+        or not config.is_integer
+    ):
         return []
     if limits.output_dtype != "float32":
         return [
@@ -76,7 +88,10 @@ def _cautions(measured: Measurements, config: Config) -> list[str]:
             "There are too few samples to hold any back, so accuracy was measured on samples that "
             "also set the ranges, and may be optimistic. Use 30 or more."
         )
-    if measured.integer_mac_share == 0 and config.quantization_parameters.weight_dtype != "int4":
+    settings = config.quantization_parameters
+    if not config.is_integer:
+        cautions.append(_FLOAT_FORMAT_NOTES[settings.precision])
+    elif measured.integer_mac_share == 0 and settings.weight_dtype != "int4":
         layers = Counter(
             node.reason
             for node in measured.nodes

@@ -13,6 +13,7 @@ from quantline.quantize.planner import tensors_to_observe
 from quantline.runtime.host import has_cuda
 from quantline.stages.cache import Outcome
 from quantline.stages.choices import effort_of, initial_choices
+from quantline.stages.float_format import tensors_at_stake
 from quantline.stages.job import Job
 from quantline.tune.effort import thinned
 
@@ -23,7 +24,10 @@ def calibrate(job: Job) -> Outcome:
         job.samples = thinned(job.samples, job.workload.total)
     if job.config.model_parameters.debug_mode:
         dump_samples(job.samples.fit, job.files.fed_samples)
-    tensors = tensors_to_observe(job.model, job.target, job.choices)
+    if job.config.is_integer:
+        tensors = tensors_to_observe(job.model, job.target, job.choices)
+    else:
+        tensors = tensors_at_stake(job)
     device = job.config.calibration_parameters.calibration_device
     reads = (file_digest(job.files.optimized), tensors, [s.digest for s in job.samples.fit], device)
     writes = (job.files.statistics,)

@@ -14,12 +14,14 @@ from quantline.files import digest, file_digest, shown, write_atomically
 from quantline.graph.editing import name_of
 from quantline.graph.io import serialize
 from quantline.graph.layers import find_layers
+from quantline.graph.stamp import stamp
 from quantline.quantize.emit import Emitted
 from quantline.quantize.plan import Choices, Plan, Step
 from quantline.runtime.host import cpu_name
 from quantline.runtime.session import QUANTIZED, Session
 from quantline.stages.cache import Outcome, code_digest
 from quantline.stages.choices import brief_for, effort_of, graph_digest, read_plan
+from quantline.stages.float_format import in_float_format
 from quantline.stages.interface import (
     changes_interface,
     dump_layers,
@@ -53,7 +55,7 @@ def quantize(job: Job) -> Outcome:
         [sample.digest for sample in job.samples.fit],
         [sample.digest for sample in job.samples.choose] if searches else None,
         (settings.effort, brief_for(job), cpu_name()) if searches else settings.plan,
-        job.wishes.equalize,
+        (job.wishes.equalize, settings.precision),
         job.target.model_dump(),
         job.choices.model_dump(),
     )
@@ -79,9 +81,14 @@ def plain_model(job: Job) -> Path:
 
 def _quantize(job: Job, reads: str) -> Quantized:
     statistics = load_statistics(job.files.statistics)
-    workshop = Workshop(job.model, statistics, _search_target(job), job.samples.fit, job.progress)
-    choices, steps, how = _decide(job, workshop, reads)
-    plan, emitted = workshop.build(choices)
+    if job.config.is_integer:
+        workshop = Workshop(
+            job.model, statistics, _search_target(job), job.samples.fit, job.progress
+        )
+        choices, steps, how = _decide(job, workshop, reads)
+        plan, emitted = workshop.build(choices)
+    else:
+        (plan, emitted), steps, how = in_float_format(job, statistics), [], "no search"
     plan = plan.model_copy(
         update={
             "graph": graph_digest(job.model),
@@ -93,7 +100,7 @@ def _quantize(job: Job, reads: str) -> Quantized:
     for name, node in plan.nodes.items():
         _LOG.debug("%s: %s, as %s", name, node.precision, node.reason)
     warnings = _write(job, emitted, plan) + _unloaded(job, plan)
-    counts = Counter(plan.nodes[name].precision for name in workshop.layers)
+    counts = Counter(plan.nodes[name].precision for name in find_layers(job.model))
     layers = ", ".join(f"{count} {precision}" for precision, count in counts.most_common())
     return Quantized(
         summary=f"layers: {layers or 'none'}; {how}",
@@ -115,7 +122,8 @@ def _search_target(job: Job) -> Target:
 
 def _write(job: Job, emitted: Emitted, plan: Plan) -> list[str]:
     files, warnings = job.files, []
-    contents = {plain_model(job): serialize(emitted.model)}
+    is_changed = plain_model(job) == files.unpeeled
+    contents = {files.unpeeled: serialize(emitted.model)} if is_changed else {}
     if changes_interface(job.config):
         peeled = peel_interface(job, emitted, plan)
         warnings = list(idle_interface_keys(job, peeled))
@@ -125,8 +133,8 @@ def _write(job: Job, emitted: Emitted, plan: Plan) -> list[str]:
         results = node_results(job.model, plan)
         names = [results.get(name, name_of(c.output)) for name, c in find_layers(job.model).items()]
         dump_layers(emitted, {name: len(job.workload.shapes[name]) for name in names})
-    if files.quantized not in contents:
-        contents[files.quantized] = serialize(emitted.model)
+    stamp(emitted.model)
+    contents[files.quantized] = serialize(emitted.model)
     onnx.checker.check_model(contents[files.quantized])
     Session(contents[files.quantized], QUANTIZED)
 

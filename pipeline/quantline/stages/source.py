@@ -11,6 +11,7 @@ from quantline.config.schema import Config
 from quantline.config.wishes import Wishes
 from quantline.errors import QuantlineError, did_you_mean
 from quantline.files import shown
+from quantline.formats.retype import widen_float16
 from quantline.graph.editing import name_of
 from quantline.graph.interface import quantized_node, require_float32
 from quantline.graph.io import load_model, serialize
@@ -44,6 +45,9 @@ def load_source(config: Config) -> Source:
     runnable, node_count = as_runnable(model, path), len(model.graph)
     standardize(model)
     nodes = list(model.graph.all_nodes())
+    keys = config.input_parameters  # what converts the inputs does so in float32
+    adapts = keys.has_images or any((keys.mean_value, keys.scale_value, keys.std_value))
+    is_half = widen_float16(model, keep_interface=not adapts)
     tensors = frozenset(name_of(value) for node in model.graph for value in node.outputs)
     cuts = [
         name for name in settings.output_nodes if name in {*tensors, *map(name_of, model.graph)}
@@ -55,7 +59,7 @@ def load_source(config: Config) -> Source:
     require_float32(model, path)
     return Source(
         model,
-        serialize(model) if cuts or trained else runnable,
+        serialize(model) if cuts or trained or is_half else runnable,
         node_count,
         frozenset(map(name_of, nodes)),
         frozenset(node.op_type for node in nodes),

@@ -147,7 +147,7 @@ def _nodes(job: Job, plan: Plan) -> list[NodeReport]:
 
 def _integer_nodes(job: Job, plan: Plan) -> set[str]:
     """As onnxruntime runs the model, where that is the target's runtime; else as it is written."""
-    if not job.target.runs_in_onnxruntime:
+    if not (job.target.runs_in_onnxruntime and job.config.is_integer):
         return {name for name, node in plan.nodes.items() if node.precision in INTEGER_PRECISIONS}
     kernels = integer_kernel_names(job.files.quantized, QUANTIZED)
     return {name for name in plan.nodes if job.integer_weights.get(name, name) in kernels}

@@ -30,6 +30,9 @@ Output = Annotated[
 ExternalData = Annotated[
     bool, typer.Option("--save_as_external_data", help="Put the weights in <output>.data.")
 ]
+Bfloat16Format = Annotated[
+    str, typer.Option("--format", help="with_cast, vitisqdq, customqdq, simulate_bf16 or bf16.")
+]
 InputShapes = Annotated[
     list[str] | None,
     typer.Option(

@@ -9,20 +9,23 @@ from pathlib import Path
 import numpy as np
 import onnx
 import onnx_ir as ir
-from onnx_ir.passes import common as passes
 
 from quantline.analysis.compare import is_numeric
 from quantline.analysis.slices import OutputError
 from quantline.data.random import RandomReader
 from quantline.errors import QuantlineError
 from quantline.files import shown, unwritable
+from quantline.formats.functions import PAIR_NAMES
+from quantline.graph.editing import name_of
 from quantline.graph.interface import declared_inputs
-from quantline.graph.io import open_model, weight_files
+from quantline.graph.io import load_model, model_bytes, open_model, serialize, weight_files
+from quantline.graph.standardize import inline_functions
 from quantline.runtime.session import RuntimeRefusal, Session
 from quantline.signature import Array, Feed, InputSpec
 
 PathLike = str | os.PathLike[str]
 Shapes = Mapping[str, Sequence[int]]
+_MAX_PROBED_BYTES = 2**30  # all tensors of a run are held at once
 _TRIED_SIDES = (64, 48, 224)  # for an image's dynamic height and width
 
 
@@ -95,11 +98,27 @@ def convert_file(
     return Converted(output, (*inlined, *done.changes), tuple(drift), (*done.notes, *notes))
 
 
+def peaks_on_random_input(source: Path, shapes: Shapes) -> dict[str, float]:
+    """The largest finite size in each float32 tensor; nothing if the model cannot be run."""
+    model = open_model(source)
+    reference, _ = _reference(model, source, shapes)
+    if reference is None or model_bytes(source) > _MAX_PROBED_BYTES:
+        return {}
+    model = load_model(source)
+    names = [name_of(value) for node in model.graph for value in node.outputs if value.name]
+    tensors = Session(serialize(model, names), shown(source), optimize=False).run(reference[0])
+    return {
+        name: float(np.abs(array[np.isfinite(array)]).max(initial=0))
+        for name, array in tensors.items()
+        if isinstance(array, np.ndarray) and array.dtype == np.float32
+    }
+
+
 def _inline(model: ir.Model) -> list[str]:
+    if any(function.domain in PAIR_NAMES for function in model.functions.values()):
+        return []  # these stand for a vendor's operators, which must keep their names
     count = len(model.functions)
-    if count:
-        passes.InlinePass()(model)
-        passes.RemoveUnusedOpsetsPass()(model)
+    inline_functions(model)
     return [f"Inlined {count} local function(s)."] * bool(count)
 
 
@@ -156,7 +175,8 @@ def _require_valid(staged: Path, source: Path) -> None:
 
 
 def _drift(staged: Path, done: Change, feed: Feed, expected: dict[str, Array]) -> list[Drift]:
-    fed = {name: done.to_input(name, array) for name, array in feed.items()}
+    types = {value.name: value.dtype.numpy() for value in done.model.graph.inputs if value.dtype}
+    fed = {name: done.to_input(name, array).astype(types[name]) for name, array in feed.items()}
     actual = done.run(staged, fed) if done.run else Session(staged, "the converted model").run(fed)
     drift = []
     for name, reference in expected.items():

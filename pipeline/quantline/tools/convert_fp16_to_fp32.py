@@ -1,0 +1,100 @@
+"""Convert a float16 model to float32."""
+
+from collections.abc import Sequence
+from typing import Annotated
+
+import onnx_ir as ir
+import typer
+
+from quantline.errors import QuantlineError, did_you_mean
+from quantline.formats.retype import retype
+from quantline.graph.editing import name_of
+from quantline.quantize.selection import nodes_between
+from quantline.tools import _float_formats as formats
+from quantline.tools._command import (
+    ExternalData,
+    Files,
+    Input,
+    InputShapes,
+    Output,
+    parse_shapes,
+    run_command,
+    show,
+    two_paths,
+)
+from quantline.tools._converter import Change, Converted, PathLike, Shapes, convert_file
+
+
+def convert_fp16_to_fp32(
+    input: PathLike,
+    output: PathLike,
+    subgraphs_to_include: Sequence[str] = (),
+    *,
+    save_as_external_data: bool = False,
+    shapes: Shapes | None = None,
+) -> Converted:
+    """With `subgraphs_to_include`, each `starts:ends`, only those nodes change."""
+    return convert_file(
+        input,
+        output,
+        lambda model: _widen(model, subgraphs_to_include),
+        external_data=save_as_external_data,
+        shapes=shapes,
+    )
+
+
+def _widen(model: ir.Model, parts: Sequence[str]) -> Change:
+    formats.require_kind(model, ir.DataType.FLOAT16, "fp32")
+    included = {
+        name for text in parts for part in text.split(";") for name in _between(model, part)
+    }
+    keep = {node for node in model.graph if node.name not in included} if parts else set()
+    done = retype(model, ir.DataType.FLOAT16, ir.DataType.FLOAT, keep, keep_interface=bool(parts))
+    reasons = dict.fromkeys(keep, "they are outside the given subgraphs")
+    return Change(model, formats.retyped_lines(done, "float32", "float16", reasons))
+
+
+def _between(model: ir.Model, part: str) -> list[str]:
+    known = set(map(name_of, model.graph))
+    cuts = [(part[:at], part[at + 1 :]) for at, letter in enumerate(part) if letter == ":"]
+    sides = [[[name.strip(" []") for name in side.split(",")] for side in cut] for cut in cuts]
+    for starts, ends in sides:  # a node's name may hold colons too
+        if {*starts, *ends} <= known and (found := nodes_between(model, starts, ends)):
+            return found
+    unknown = [name for side in (sides[0] if sides else ()) for name in side if name not in known]
+    cause = (
+        f"there is no node {unknown[0]!r}.{did_you_mean(unknown[0], known)}"
+        if unknown
+        else "it holds no path."
+    )
+    raise QuantlineError(f"The subgraph {part!r}: {cause} Write it as first_node:last_node.")
+
+
+def command(
+    files: Files = None,
+    input: Input = None,
+    output: Output = None,
+    parts: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--subgraphs_to_include",
+            metavar="STARTS:ENDS",
+            help="Only the nodes from these to those; names separated by commas. Repeatable.",
+        ),
+    ] = None,
+    external: ExternalData = False,
+    shapes: InputShapes = None,
+) -> None:
+    """Convert a float16 model to float32."""
+    show(
+        lambda: convert_fp16_to_fp32(
+            *two_paths(files, input, output),
+            parts or (),
+            save_as_external_data=external,
+            shapes=parse_shapes(shapes),
+        )
+    )
+
+
+if __name__ == "__main__":
+    run_command(command)
