@@ -361,6 +361,17 @@ def test_external_data_stays_external_and_the_input_stays_whole(tmp_path, monkey
     assert snapshot(source) == before
 
 
+def test_a_constant_in_external_data_is_carried_along(tmp_path):
+    model = build("(float[2] x) => (float[2] y) { y = Constant<value = float[2] {1, 2}>() }")
+    model.graph.node[0].attribute[0].t.CopyFrom(
+        onnx.numpy_helper.from_array(np.float32([1, 2]), "c")
+    )
+    external = {"save_as_external_data": True, "convert_attribute": True, "size_threshold": 0}
+    onnx.save(model, tmp_path / "m.onnx", **external)
+    result = convert_fp32_to_fp16(tmp_path / "m.onnx", tmp_path / "elsewhere" / "m.onnx")
+    assert run(result.path, {"x": np.float32([0, 0])})[0].tolist() == [1, 2]
+
+
 def test_a_model_of_the_wrong_kind_is_told(convert, half, project):
     job = project(residual_net(), count=2)
     job.convert()

@@ -7,14 +7,15 @@ from quantline.errors import QuantlineError
 
 if TYPE_CHECKING:
     from quantline.api.compiling import load
-    from quantline.api.conversion import Result, convert
+    from quantline.api.conversion import convert
     from quantline.api.inspection import io_quantization
     from quantline.api.model import Model, from_onnx
+    from quantline.report.outcome import Result
 
 __all__ = ["Model", "QuantlineError", "Result", "convert", "from_onnx", "io_quantization", "load"]
 _MODULES = {
     "Model": "api.model",
-    "Result": "api.conversion",
+    "Result": "report.outcome",
     "convert": "api.conversion",
     "from_onnx": "api.model",
     "io_quantization": "api.inspection",

@@ -3,36 +3,17 @@
 import os
 import tempfile
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 from quantline.config.load import config_from_options, load_config
 from quantline.config.schema import Config
 from quantline.errors import QuantlineError
 from quantline.progress import Progress
-from quantline.report.schema import Report
+from quantline.report.outcome import Result
 from quantline.stages.files import OutputFiles
 from quantline.stages.job import Job
 from quantline.stages.runner import run_stages
-
-
-@dataclass(frozen=True)
-class Result:
-    """What a conversion made. What `until` stopped short of is None."""
-
-    model_path: Path | None
-    report_path: Path | None
-    report: Report | None
-    warnings: tuple[str, ...]
-
-    @property
-    def verdict(self) -> str | None:
-        return self.report.verdict if self.report else None
-
-    @property
-    def ok(self) -> bool:
-        """False if the verdict is `broken` or a limit in the config was missed."""
-        return not self.report or (self.verdict != "broken" and not self.report.missed_limits)
 
 
 def convert(

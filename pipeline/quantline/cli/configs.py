@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from quantline.cli.shell import app, finish
+from quantline.cli.shell import app
 from quantline.errors import QuantlineError
 from quantline.files import shown
 from quantline.report.console import print_labelled, terminal
@@ -35,6 +35,7 @@ def convert(
     """Quantize and verify the model that CONFIG describes."""
     with terminal() as progress:
         from quantline.api.conversion import convert_config
+        from quantline.report.outcome import finish
 
         result = convert_config(config, overrides or (), until, force, progress)
     finish(progress.console, result)

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from quantline.cli.shell import app, finish
+from quantline.cli.shell import app
 from quantline.report.console import terminal
 
 _NO_EFFECT = {
@@ -106,6 +106,7 @@ def quantize(
     with terminal() as progress:
         from quantline.api.conversion import convert_options
         from quantline.api.flags import data_options, shape_options
+        from quantline.report.outcome import finish
 
         options: dict[str, object] = {"onnx_model": model, "target": target, "effort": effort}
         options |= data_options(data or (), use_random)

@@ -1,7 +1,7 @@
 """Keys of the Horizon format that are recognized but not acted on."""
 
 ALIASES = {"layout": "input_layout_train"}
-SECTIONS = ("evaluation_parameters", "custom_op")
+SECTIONS = ("custom_op",)
 
 # These steer the vendor's compiler, so ignoring them cannot change the quantized model.
 NO_EFFECT = frozenset(

@@ -250,10 +250,21 @@ class QuantizationParameters(Section):
     """The type in which the written model gives its float outputs."""
     exclude: Names = ()
     """Node names, globs or operator types to leave in float."""
+    max_accuracy_drop: float | None = Field(default=None, ge=0)
+    """In percentage points of the evaluation's metric. Exit 3 above it."""
     min_cosine: float | None = Field(default=None, ge=-1, le=1)
     """The least cosine of any slice of an output. Exit 3 below it."""
     min_sqnr_db: float | None = None
     """The least SQNR of any slice of an output. Exit 3 below it."""
+
+
+class EvaluationParameters(Section):
+    data_dir: Annotated[tuple[ConfigPath, ...], PER_INPUT] = ()
+    """Images or samples to evaluate on, in the forms of cal_data_dir. They never calibrate."""
+    labels: ConfigPath | None = None
+    """A file of `file label` lines. Without one, class folders give the labels."""
+    metric: str | None = None
+    """top1, top5, detections, or your own module:function."""
 
 
 class CompilerParameters(Section):
@@ -269,6 +280,7 @@ class Config(Section):
     preprocess_parameters: PreprocessParameters = PreprocessParameters()
     calibration_parameters: CalibrationParameters = CalibrationParameters()
     quantization_parameters: QuantizationParameters = QuantizationParameters()
+    evaluation_parameters: EvaluationParameters = EvaluationParameters()
     compiler_parameters: CompilerParameters = CompilerParameters()
 
     _name: str = PrivateAttr("options")

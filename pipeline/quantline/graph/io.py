@@ -1,6 +1,6 @@
 """Models to and from files."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import onnx
@@ -22,6 +22,7 @@ def load_model(path: Path) -> ir.Model:
             f"{shown(path)} has over 2 GB of weights, which is not supported. "
             "Split the model and convert the parts."
         )
+    load_attribute_tensors(model)
     try:
         model = ir.external_data.load_to_model(model) if external else model
         _decode_weights(model)
@@ -87,10 +88,27 @@ def _decode_weights(model: ir.Model) -> None:
             value.const_value = ir.Tensor(value.const_value.numpy(), name=value.name)
 
 
+def load_attribute_tensors(model: ir.Model) -> None:
+    """Such as a Constant's value. Saving would otherwise still refer to the source's file."""
+    for node, name, tensor in list(_external_attributes(model)):
+        try:
+            node.attributes[name] = ir.AttrTensor(name, ir.tensor(tensor.numpy().copy()))
+        except (OSError, ValueError) as error:
+            raise QuantlineError(
+                f"Cannot read the value of {node.name or node.op_type}: {error}. "
+                "Keep the model's data file in the model's folder."
+            ) from error
+
+
+def _external_attributes(model: ir.Model) -> Iterator[tuple[ir.Node, str, ir.ExternalTensor]]:
+    for graph in (model.graph, *model.functions.values()):
+        for node in graph.all_nodes():
+            for name, item in node.attributes.items():
+                if isinstance(item.value, ir.ExternalTensor):
+                    yield node, name, item.value
+
+
 def _external_tensors(model: ir.Model) -> list[ir.ExternalTensor]:
-    return [
-        value.const_value
-        for graph in model.graphs()
-        for value in graph.initializers.values()
-        if isinstance(value.const_value, ir.ExternalTensor)
-    ]
+    stored = [v.const_value for graph in model.graphs() for v in graph.initializers.values()]
+    external = [tensor for tensor in stored if isinstance(tensor, ir.ExternalTensor)]
+    return external + [tensor for _, _, tensor in _external_attributes(model)]

@@ -88,6 +88,7 @@ class Step(Record):
     kept: bool
     reason: str
     sqnr_db: float | None = None
+    relative_time: float | None = None  # of the float model's, in the same trials
     choice: str = "nodes"  # the field of `Choices` that it sets
 
 

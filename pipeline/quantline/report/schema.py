@@ -1,6 +1,6 @@
 """The contents of `_report.json`."""
 
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import BaseModel
 
@@ -21,6 +21,7 @@ class OutputReport(SliceReport):
     compared: bool  # false if it was empty, zero or not finite in both models on every sample
     judged: bool  # whether the verdict depends on it
     worst_slice: SliceReport
+    sqnr_interval_db: tuple[float, float] | None = None  # 95%, for new data like the samples
 
 
 class NodeReport(BaseModel):
@@ -32,7 +33,88 @@ class NodeReport(BaseModel):
     macs: int
     integer_kernel: bool | None  # None for nodes with no products
     cosine: float | None
-    sqnr_db: float | None
+    sqnr_db: float | None  # of its result, with all the error that it inherits
+    scale: float | None = None  # of its result if that is quantized, else of its input
+    clipped: float | None = None  # the share of that tensor's values outside its range
+    # If only this node were quantized: the outputs' SQNR, and its share of all nodes' noise.
+    own_sqnr_db: float | None = None
+    own_share: float | None = None
+
+
+class TensorReport(BaseModel):
+    """One of the tensors whose rounding does the most harm."""
+
+    name: str
+    node: str
+    dtype: str
+    chosen_range: tuple[float, float]
+    seen_range: tuple[float, float]  # `counts` are equal bins over it
+    counts: list[int]
+    clipped: float
+    channel_ranges: list[tuple[float, float]]  # neighbours are merged down to 128 at most
+    channels: int
+
+
+class Finding(BaseModel):
+    kind: Literal[
+        "dead_slice",
+        "saturation",
+        "dominant_nodes",
+        "clipping",
+        "samples",
+        "float_nodes",
+        "no_speedup",
+    ]
+    title: str
+    detail: str
+    nodes: list[str] = []
+    snippet: str | None = None  # YAML to paste; only if it was measured to help
+    measured: str | None = None  # what it gave
+
+
+class Thumbnail(BaseModel):
+    """What the model was fed, decoded as the config declares it."""
+
+    input: str
+    sample: str
+    jpeg_base64: str
+    caption: str
+
+
+class Port(BaseModel):
+    name: str
+    dtype: str
+    shape: list[int | str | None] | None
+    scale: float | list[float] | None  # a float port has that of the pair behind it
+    zero_point: int | list[int] | None
+    layout: str | None = None
+    content: str | None = None  # such as "bgr pixels, 0-255"
+
+
+class Figure(BaseModel):
+    """A metric in percent, or in the unit of the user's own. Intervals are 95%."""
+
+    name: str
+    float_value: float | None  # None where the metric is agreement with the float model
+    value: float
+    interval: tuple[float, float]
+    drop: float
+    drop_interval: tuple[float, float]
+
+
+class ChangedSample(BaseModel):
+    sample: str
+    sqnr_db: float
+    label: str | None
+    float_answer: str
+    answer: str
+
+
+class Evaluation(BaseModel):
+    samples: int
+    figures: list[Figure]  # max_accuracy_drop judges the first
+    changed_most: list[ChangedSample]
+    warnings: list[str] = []
 
 
 class Sizes(BaseModel):
@@ -69,6 +151,11 @@ class Measurements(BaseModel):
     violations: list[str]  # of the target's rules
     search: list[Step]
     nodes: list[NodeReport]
+    tensors: list[TensorReport] = []
+    findings: list[Finding] = []  # the weightiest first
+    thumbnails: list[Thumbnail] = []
+    model_inputs: list[Port] = []
+    model_outputs: list[Port] = []
 
 
 class StageTime(BaseModel):
@@ -86,6 +173,7 @@ class Judgement(BaseModel):
 
 
 class Report(Measurements, Judgement):
+    evaluation: Evaluation | None = None
     target: str
     target_note: str
     model: str

@@ -1,6 +1,7 @@
 """The summary that a conversion prints."""
 
 import re
+import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 
 from rich.console import Console
@@ -9,11 +10,12 @@ from rich.table import Table
 from rich.text import Text
 
 from quantline.quantize.plan import NodePlan
-from quantline.report.console import literal
+from quantline.report.console import literal, print_labelled
 from quantline.report.schema import Report
 from quantline.targets.schema import Activations, Target
 
 _WORST_LAYERS = 5
+_FINDINGS = 3
 _NAME_WIDTH = 42
 _COLOURS = {"good": "green", "degraded": "yellow", "broken": "red", "unverified": "yellow"}
 
@@ -31,6 +33,14 @@ def print_summary(console: Console, report: Report) -> None:
         f"on {latency.threads} thread of {latency.cpu}{elsewhere}. {report.target_note}"
     )
     console.print(Padding(literal(method.strip(), "dim"), (1, 0, 1, 2), expand=False))
+
+
+def print_findings(console: Console, report: Report) -> None:
+    for finding in report.findings[:_FINDINGS]:
+        print_labelled(console, "Finding", "magenta", [f"{finding.title}. {finding.detail}"])
+        if finding.snippet:
+            console.print(literal(f"  {finding.measured}"), soft_wrap=True)
+            console.print(literal(textwrap.indent(finding.snippet, "    "), "bold"), soft_wrap=True)
 
 
 def print_verdict(console: Console, report: Report) -> None:

@@ -18,8 +18,17 @@ from quantline.files import shown, unwritable
 from quantline.formats.functions import PAIR_NAMES
 from quantline.graph.editing import name_of
 from quantline.graph.interface import declared_inputs
-from quantline.graph.io import load_model, model_bytes, open_model, serialize, weight_files
+from quantline.graph.io import (
+    load_attribute_tensors,
+    load_model,
+    model_bytes,
+    open_model,
+    serialize,
+    weight_files,
+)
+from quantline.graph.stamp import stamp
 from quantline.graph.standardize import inline_functions
+from quantline.io_quant import STAMP_KEY
 from quantline.runtime.session import RuntimeRefusal, Session
 from quantline.signature import Array, Feed, InputSpec
 
@@ -78,7 +87,10 @@ def convert_file(
         raise QuantlineError(f"{shown(output)} would replace the input. Choose another output.")
     expected, notes = _reference(model, source, shapes or {})
     inlined = _inline(model)
+    load_attribute_tensors(model)
     done = change(model)
+    if STAMP_KEY in done.model.metadata_props:
+        stamp(done.model)
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".partial", dir=output.parent) as folder:
@@ -129,7 +141,7 @@ def _reference(
     try:
         specs, session = (
             declared_inputs(model, source),
-            Session(source, shown(source), optimize=False),
+            Session(source, shown(source)),
         )
     except QuantlineError as error:
         return None, [f"The outputs were not compared. {error}"]

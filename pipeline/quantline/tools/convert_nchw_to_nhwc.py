@@ -9,8 +9,6 @@ import onnx_ir as ir
 from quantline.errors import QuantlineError
 from quantline.graph.editing import Builder, attribute, is_op, name_of
 from quantline.graph.qdq import grid_before, grid_of, is_dequantizer, is_quantizer
-from quantline.graph.stamp import stamp
-from quantline.io_quant import STAMP_KEY
 from quantline.signature import Array, Layout
 from quantline.tools._command import (
     ExternalData,
@@ -75,8 +73,6 @@ def _channels_last(model: ir.Model) -> Change:
         new = _take_nhwc(value, builder) if value in inputs else _give_nhwc(value, builder)
         changes.append(f"{before} is now {new.shape}.")
     graph.sort()
-    if STAMP_KEY in model.metadata_props:
-        stamp(model)
 
     def transposed(name: str, array: Array, order: Sequence[int]) -> Array:
         return np.ascontiguousarray(array.transpose(order)) if name in names else array

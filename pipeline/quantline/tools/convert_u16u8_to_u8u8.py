@@ -9,9 +9,7 @@ from onnx_ir.passes import common as passes
 from quantline.errors import QuantlineError
 from quantline.graph.editing import Builder, is_op, name_of
 from quantline.graph.qdq import Grid, grid_of, is_dequantizer, is_quantizer
-from quantline.graph.stamp import stamp
 from quantline.graph.standardize import opset_of
-from quantline.io_quant import STAMP_KEY
 from quantline.signature import Array
 from quantline.tools._command import (
     ExternalData,
@@ -77,8 +75,6 @@ def _narrow(model: ir.Model) -> Change:
     notes += [f"{name} is now uint8, with a new scale and zero point." for name in inputs + outputs]
     if signed := [label(g.node) for g in grids if g.dtype == "int16" and g.node.graph is not None]:
         notes.append(f"Left int16 as it was, in {some(signed)}.")
-    if STAMP_KEY in model.metadata_props:
-        stamp(model)
     return Change(
         model,
         changes + bias_changes,

@@ -9,14 +9,14 @@ from typing import Annotated
 import onnx_ir as ir
 import typer
 
-from quantline.api.conversion import Result, convert_options
+from quantline.api.conversion import convert_options
 from quantline.api.flags import shape_options
 from quantline.errors import QuantlineError, did_you_mean
 from quantline.files import shown, unwritable
 from quantline.graph.io import load_model, open_model, weight_files
 from quantline.progress import Progress
-from quantline.report.console import NOT_GOOD_ENOUGH, print_labelled, terminal
-from quantline.report.terminal import print_summary, print_verdict
+from quantline.report.console import terminal
+from quantline.report.outcome import Result, finish
 from quantline.tools._command import ExternalData, Files, parse_shapes, run_command, two_paths
 from quantline.tools._converter import PathLike, Shapes
 
@@ -168,14 +168,7 @@ def command(
             shapes=parse_shapes(shapes),
             progress=progress,
         )
-    if result.report:
-        print_summary(progress.console, result.report)
-    print_labelled(progress.console, "Warning", "yellow", result.warnings)
-    print_labelled(progress.console, "Model", "default", [shown(written)])
-    if result.report:
-        print_verdict(progress.console, result.report)
-    if not result.ok:
-        raise typer.Exit(NOT_GOOD_ENOUGH)
+    finish(progress.console, result)
 
 
 if __name__ == "__main__":
