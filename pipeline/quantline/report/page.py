@@ -1,0 +1,78 @@
+"""`_report.html`: one self-contained file, drawn from the report alone."""
+
+import base64
+import hashlib
+from functools import cache
+from importlib.resources import files
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
+
+from quantline.analysis.metrics import DEGRADED_DB, GOOD_DB, verdict_for
+from quantline.report import page_plots, page_text
+from quantline.report.page_code import python_snippet
+from quantline.report.schema import NodeReport, Report
+
+_RANKED_NODES = 10
+_ADVICE = {
+    "good": "Fit to ship",
+    "degraded": "Check it on your own task before you ship",
+    "broken": "Do not ship",
+    "unverified": "Do not ship until it is measured on real data",
+}
+
+
+def render_page(report: Report) -> str:
+    style, script = _asset("page.css"), _asset("page.js")
+    misses_limit = bool(report.missed_limits) and report.verdict != "broken"
+    template = _environment().get_template("page.html")
+    return template.render(
+        report=report,
+        style=Markup(style),
+        script=Markup(script),
+        policy=(
+            f"default-src 'none'; img-src data:; style-src {_digest(style)}; "
+            f"script-src {_digest(script)}; base-uri 'none'; form-action 'none'"
+        ),
+        tone="broken" if misses_limit else report.verdict,
+        advice="Do not ship: it misses a limit" if misses_limit else _ADVICE[report.verdict],
+        worst_output=min(
+            (output for output in report.outputs if output.judged and output.compared),
+            key=lambda output: output.worst_slice.sqnr_db,
+            default=None,
+        ),
+        ranking=_ranking(report.nodes),
+        code=python_snippet(report),
+        plots=page_plots,
+        verdict_for=verdict_for,
+        good_db=GOOD_DB,
+        degraded_db=DEGRADED_DB,
+    )
+
+
+def _ranking(nodes: list[NodeReport]) -> list[NodeReport]:
+    noisy = [node for node in nodes if node.own_share]
+    return sorted(noisy, key=lambda node: -(node.own_share or 0))[:_RANKED_NODES]
+
+
+def _asset(name: str) -> str:
+    return (files("quantline.report") / "templates" / name).read_text(encoding="utf-8")
+
+
+def _digest(source: str) -> str:
+    """The policy admits our own style and script by their hashes, and nothing else."""
+    return f"'sha256-{base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()}'"
+
+
+@cache
+def _environment() -> Environment:
+    environment = Environment(
+        loader=PackageLoader("quantline.report"),
+        autoescape=True,
+        finalize=page_text.visible,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters.update(page_text.FILTERS)
+    return environment
