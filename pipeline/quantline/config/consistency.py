@@ -72,6 +72,13 @@ def find_conflicts(config: Config) -> Iterator[Conflict]:
             "images need either transformers or input_type_train (such as rgb). Add one.",
             ("transformers", "input_type_train"),
         )
+    has_limit = config.quantization_parameters.max_accuracy_drop is not None
+    if has_limit and not config.evaluation_parameters.data_dir:
+        yield Conflict(
+            "max_accuracy_drop",
+            "there is nothing to measure it on. Add data_dir under evaluation_parameters.",
+            ("data_dir",),
+        )
     if len(set(inputs.input_name)) < len(inputs.input_name):
         yield Conflict("input_name", "an input is named twice. Name each once.")
     for index in input_indices(inputs):

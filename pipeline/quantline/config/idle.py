@@ -25,7 +25,8 @@ _DECIDED_BY_A_PLAN = (
 
 def find_idle_keys(config: Config) -> Iterator[str]:
     """A warning for each."""
-    for key, reason in (_inputs(config) | _samples(config) | _quantization(config)).items():
+    idle = _inputs(config) | _samples(config) | _quantization(config) | _evaluation(config)
+    for key, reason in idle.items():
         if config.is_set(key):
             yield config.about(key, f"no effect, because {reason}.")
     if (made := _colours_made(config)) and config.input_parameters.input_type_train == (
@@ -80,7 +81,9 @@ def _samples(config: Config) -> dict[str, str]:
     idle: dict[str, str] = {}
     if not config.reads_images:
         reason = "no images are read without src_dir or preprocess_on: true"
-        idle |= dict.fromkeys(("transformers", "read_mode", "max_samples"), reason)
+        may_evaluate_images = bool(config.evaluation_parameters.data_dir)
+        chain = () if may_evaluate_images else ("transformers", "read_mode")
+        idle |= dict.fromkeys((*chain, "max_samples"), reason)
     elif not config.preprocess_parameters.transformers:
         idle |= dict.fromkeys(("read_mode", "cal_data_normalized"), "there are no transformers")
     if calibration.preprocess_on:
@@ -89,6 +92,15 @@ def _samples(config: Config) -> dict[str, str]:
         reason = "calibration_type is skip, so the samples are random"
         idle |= dict.fromkeys(("cal_data_dir", "src_dir", "cal_data_type"), reason)
     return idle
+
+
+def _evaluation(config: Config) -> dict[str, str]:
+    settings = config.evaluation_parameters
+    if not settings.data_dir:
+        return dict.fromkeys(("labels", "metric"), "there is no data_dir to evaluate on")
+    if settings.metric == "detections":
+        return {"labels": "detections compares with the float model's boxes"}
+    return {}
 
 
 def _quantization(config: Config) -> dict[str, str]:

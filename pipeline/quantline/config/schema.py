@@ -15,6 +15,7 @@ from pydantic import (
 )
 
 from quantline.config.chain import Step, parse_chain
+from quantline.config.plugins import is_reference
 from quantline.config.quant_config import read_quant_config
 from quantline.config.rules import as_mapping, parse_node_info, parse_optimization
 from quantline.config.values import (
@@ -27,6 +28,7 @@ from quantline.config.values import (
     split_names,
     split_words,
 )
+from quantline.errors import did_you_mean
 from quantline.signature import Layout, RuntimeType, TrainType
 from quantline.targets.schema import ActivationType, BackendName, WeightType
 
@@ -67,6 +69,7 @@ RawTypes = Annotated[tuple[Annotated[RawType, choice(RawType)] | None, ...], PER
 ChannelValues = Annotated[tuple[tuple[float, ...] | None, ...], CHANNEL_VALUES]
 Names = Annotated[tuple[str, ...], BeforeValidator(split_names)]
 _WORDS = BeforeValidator(split_words)
+_METRICS = ("top1", "top5", "detections")
 
 
 class Section(BaseModel):
@@ -251,7 +254,7 @@ class QuantizationParameters(Section):
     exclude: Names = ()
     """Node names, globs or operator types to leave in float."""
     max_accuracy_drop: float | None = Field(default=None, ge=0)
-    """In percentage points of the evaluation's metric. Exit 3 above it."""
+    """In percentage points of the evaluation's metric. Exit 3 above it; no aim of the search."""
     min_cosine: float | None = Field(default=None, ge=-1, le=1)
     """The least cosine of any slice of an output. Exit 3 below it."""
     min_sqnr_db: float | None = None
@@ -265,6 +268,18 @@ class EvaluationParameters(Section):
     """A file of `file label` lines. Without one, class folders give the labels."""
     metric: str | None = None
     """top1, top5, detections, or your own module:function."""
+
+    @field_validator("metric")
+    @classmethod
+    def _known_metric(cls, metric: str) -> str:
+        if is_reference(metric.strip()):
+            return metric.strip()
+        if (name := re.sub(r"[\s_-]", "", metric.lower())) not in _METRICS:
+            raise ValueError(
+                f"{metric!r} is not a metric.{did_you_mean(name, _METRICS)} "
+                f"Use {', '.join(_METRICS)}, or your own function as module:function."
+            )
+        return name
 
 
 class CompilerParameters(Section):

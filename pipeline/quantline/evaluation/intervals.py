@@ -1,0 +1,53 @@
+"""95% confidence intervals, for new data like the samples."""
+
+import math
+
+import numpy as np
+
+from quantline.signature import Array
+
+Interval = tuple[float, float]
+_Z = 1.959964
+_STUDENT = {1: 12.706, 2: 4.303, 3: 3.182, 4: 2.776}  # where the series below is too coarse
+
+
+def wilson(share: float, count: float) -> Interval:
+    """Unlike share ± 1.96 σ, it keeps a width when every sample is right."""
+    centre = share + _Z**2 / (2 * count)
+    spread = _Z * math.sqrt(share * (1 - share) / count + (_Z / (2 * count)) ** 2)
+    scale = 1 + _Z**2 / count
+    return max(0.0, (centre - spread) / scale), min(1.0, (centre + spread) / scale)
+
+
+def paired_shares(lost: int, gained: int, count: int) -> Interval:
+    """For (lost − gained) / count. One more of each keeps a width when no answer changed."""
+    loss, gain = (lost + 1) / (count + 2), (gained + 1) / (count + 2)
+    spread = _Z * math.sqrt((loss + gain - (loss - gain) ** 2) / (count + 2))
+    return max(-1.0, loss - gain - spread), min(1.0, loss - gain + spread)
+
+
+def pooled_share(hits: Array, totals: Array) -> Interval:
+    """For Σ hits / Σ totals. One sample's boxes or pixels fail together, so they count for less:
+    as the number of independent trials that would have the ratio's variance.
+    """
+    total, samples = float(totals.sum()), int(np.count_nonzero(totals))
+    share = float(hits.sum()) / total
+    variance = float(np.sum((hits - share * totals) ** 2)) / total**2
+    if samples < 2 or variance < 1e-24:
+        return wilson(share, samples)
+    return wilson(share, min(total, share * (1 - share) / variance))
+
+
+def mean_interval(values: Array) -> Interval:
+    """Student's t, with its quantile from the Cornish-Fisher series."""
+    mean, freedom = float(values.mean()), len(values) - 1
+    if not freedom:
+        return mean, mean
+    quantile = _STUDENT.get(freedom) or (
+        _Z
+        + (_Z**3 + _Z) / (4 * freedom)
+        + (5 * _Z**5 + 16 * _Z**3 + 3 * _Z) / (96 * freedom**2)
+        + (3 * _Z**7 + 19 * _Z**5 + 17 * _Z**3 - 15 * _Z) / (384 * freedom**3)
+    )
+    spread = quantile * float(values.std(ddof=1)) / math.sqrt(len(values))
+    return mean - spread, mean + spread

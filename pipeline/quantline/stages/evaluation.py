@@ -1,0 +1,161 @@
+"""Evaluation on `data_dir`, for `evaluate` and for a conversion's report."""
+
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import replace
+
+from quantline.config.plugins import is_reference, source_digest
+from quantline.config.schema import Config
+from quantline.data.archive import Archives
+from quantline.errors import QuantlineError
+from quantline.evaluation.dataset import Dataset, list_all, list_inputs
+from quantline.evaluation.labels import Labels, folder_labels, read_labels
+from quantline.evaluation.metrics import choose_metric
+from quantline.evaluation.scoring import score
+from quantline.files import file_digest, shown
+from quantline.report.schema import Evaluation
+from quantline.runtime.session import Runner, Session
+from quantline.stages.cache import Outcome
+from quantline.stages.interface import changes_interface
+from quantline.stages.job import Job
+from quantline.stages.preprocess import list_folders
+from quantline.stages.source import load_source
+
+
+class Evaluated(Outcome):
+    evaluation: Evaluation
+
+
+def check_evaluation(job: Job) -> None:
+    """Scores one sample with the user's own model. Errors name their key already."""
+    config = job.config
+    if not config.evaluation_parameters.data_dir:
+        return
+    with unpacking() as archives:
+        if not job.inputs:  # the model has a problem of its own
+            with _about(config, "data_dir"):
+                for folder in config.evaluation_parameters.data_dir:
+                    list_all(archives.folder(folder))
+            return
+        dataset, labels = _open(job, archives)
+        model = Session(load_source(config).runnable, shown(config.model_parameters.onnx_model))
+        with _about(config, "data_dir"):
+            outputs = dataset.first_outputs(model)
+        with _about(config, _deciding_key(config)):
+            metric = choose_metric(config, labels, outputs)
+            list(metric.scores(dataset.items[0], outputs, outputs))
+
+
+def evaluate_job(job: Job) -> Evaluation | None:
+    """It needs the stages up to quantize."""
+    return evaluated(job).evaluation if job.config.evaluation_parameters.data_dir else None
+
+
+def evaluated(job: Job, float_only: bool = False) -> Evaluated:
+    config, files = job.config, job.files
+    images, metric = config.preprocess_parameters, config.evaluation_parameters.metric or ""
+    models = [files.original]
+    if not float_only:
+        steps = [files.input_steps, files.output_steps] * changes_interface(config)
+        models += [files.quantized, *steps]
+    with unpacking() as archives:
+        dataset, labels = _open(job, archives)
+        references = [metric, *(step.name for step in images.transformers)]
+        reads = (
+            list(map(file_digest, models)),
+            [(item.name, *map(file_digest, item.paths)) for item in dataset.items],
+            list(map(archives.as_named, dataset.notes)),
+            {name: label.words for name, label in labels.by_item.items()},
+            (config.evaluation_parameters, config.quantization_parameters.max_accuracy_drop),
+            (job.inputs, images.model_dump(mode="json"), config.calibration_parameters),
+            [source_digest(name, config.folder) for name in references if is_reference(name)],
+            [s.digest for s in (*job.samples.fit, *job.samples.choose, *job.samples.report)],
+        )
+
+        def compute() -> Evaluated:
+            calibration = set() if float_only else _calibration_contents(job, archives)
+            inferences = dataset.run(open_models(job, float_only))
+            tracked = job.progress.track(inferences, len(dataset.items), "evaluating")
+            evaluation = score(tracked, config, labels, calibration)
+            notes = map(archives.as_named, dict.fromkeys(dataset.notes))
+            evaluation.warnings += [note for note in notes if note not in job.warnings]
+            folders = "; ".join(map(shown, config.evaluation_parameters.data_dir))
+            summary = f"{evaluation.samples} samples in {folders}"
+            return Evaluated(summary=summary, evaluation=evaluation)
+
+        name = "evaluate_float" if float_only else "evaluate"
+        return job.cache.run(name, reads, (), Evaluated, compute)
+
+
+def missed_drop(evaluation: Evaluation | None, config: Config) -> list[str]:
+    limit = config.quantization_parameters.max_accuracy_drop
+    if limit is None or evaluation is None:
+        return []
+    if not evaluation.figures:
+        return [f"max_accuracy_drop is {limit:g}, but the evaluation could measure nothing."]
+    figure = evaluation.figures[0]
+    if figure.drop <= limit + 1e-9:  # 1 of 100 must meet a limit of 1
+        return []
+    low, high = figure.drop_interval
+    return [
+        f"max_accuracy_drop is {limit:g}, but {figure.name} drops by {figure.drop:.3g} "
+        f"(95% interval {low:.3g} to {high:.3g})."
+    ]
+
+
+def open_models(job: Job, float_only: bool) -> list[Runner]:
+    from quantline.stages.verify import written_model  # verify may import this module
+
+    # A model with trained pairs is simulated exactly; its fused kernels could saturate.
+    float_model = Session(job.files.original, "the float model", optimize=not job.loaded_tensors)
+    return [float_model] if float_only else [float_model, written_model(job)]
+
+
+@contextmanager
+def unpacking() -> Iterator[Archives]:
+    """A job's own archives are closed with its last stage, so these are apart from them."""
+    with closing(Archives()) as archives:
+        try:
+            yield archives
+        except QuantlineError as error:
+            raise QuantlineError(archives.as_named(str(error))) from error
+
+
+@contextmanager
+def _about(config: Config, key: str) -> Iterator[None]:
+    try:
+        yield
+    except QuantlineError as error:
+        raise QuantlineError(config.about(key, str(error))) from error
+
+
+def _deciding_key(config: Config) -> str:
+    metric = config.evaluation_parameters.metric
+    keys = ("labels", "metric") if metric in ("top1", "top5") else ("metric", "labels")
+    return next((key for key in keys if config.value(key)), "data_dir")
+
+
+def _open(job: Job, archives: Archives) -> tuple[Dataset, Labels]:
+    config, settings = job.config, job.config.evaluation_parameters
+    with _about(config, "data_dir"):
+        listings = list_inputs(list(map(archives.folder, settings.data_dir)), job.inputs)
+        dataset = Dataset(config, job.inputs, [listing.files for listing in listings])
+    dataset.notes += [note for listing in listings for note in listing.notes]
+    if not settings.labels or settings.metric == "detections":
+        return dataset, folder_labels(dataset.items)
+    with _about(config, "labels"):
+        labels = read_labels(archives.folder(settings.labels), dataset.items)
+    if missing := [item.name for item in dataset.items if item.name not in labels.by_item]:
+        dataset.notes.append(
+            f"{len(missing)} of {len(dataset.items)} files have no label in "
+            f"{shown(settings.labels)} and are left out, first {missing[0]}."
+        )
+        dataset.items = [item for item in dataset.items if item.name in labels.by_item]
+    return dataset, labels
+
+
+def _calibration_contents(job: Job, archives: Archives) -> set[str]:
+    if job.config.uses_random_data:
+        return set()
+    listings = list_folders(replace(job, archives=archives))
+    return Dataset(job.config, job.inputs, [listing.files for listing in listings]).contents()
