@@ -7,7 +7,7 @@ PIP_INSTALL := -m pip install --quiet --disable-pip-version-check --constraint c
 
 help:
 	@echo "make convert CONFIG=resnet.yaml  Convert; CONFIG is a path, or a name in configs/"
-	@echo "make test                        Run the tests"
+	@echo "make test                        Run the tests; those of the HTML report need chromium on PATH"
 	@echo "make compilers                   Add TensorRT-RTX, TVM, OpenVINO and PyAV to .venv (Linux)"
 	@echo "make lint                        Run ruff, mypy and the import rules"
 	@echo "make bench PHOTOS=DIR            Compare with other quantizers on real models"
