@@ -237,7 +237,7 @@ def test_a_full_report_shows_every_section(show):
         "verdict totals outputs findings evaluation warnings error nodes ranges samples search "
         "contract run"
     )
-    assert re.search(r"30\.5 to 33\.5.*head\[4:\]\s+−150\.0 dB", page.inner_text("#outputs"))
+    assert re.search(r"(?s)30\.5 to 33\.5.*head\[4:\]\s+−150\.0 dB", page.inner_text("#outputs"))
     assert page.locator("#ranking .name").all_inner_texts() == ["head", "conv10"]
     assert page.locator("#search circle").count() == 2
     assert page.evaluate("document.images[0].naturalWidth") == 16

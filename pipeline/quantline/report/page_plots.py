@@ -37,6 +37,15 @@ class Axis:
         first, last = math.floor(low / step), math.ceil(high / step)
         return cls(first * step, max(last, first + 1) * step, step, upward)
 
+    @classmethod
+    def close_around(cls, values: Iterable[float], *, upward: bool = False) -> "Axis":
+        """With round ticks, but no empty stretch before the first value or after the last."""
+        finite = [value for value in values if math.isfinite(value)] or [0.0]
+        wide, margin = cls.over(finite, upward=upward, steps=6), (max(finite) - min(finite)) / 25
+        return (
+            cls(min(finite) - margin, max(finite) + margin, wide.step, upward) if margin else wide
+        )
+
     def at(self, value: float) -> float:
         share = min(1.0, max(0.0, (value - self.low) / (self.high - self.low)))
         return round(100 * (1 - share if self.upward else share), 2)
@@ -130,7 +139,7 @@ def histogram(tensor: TensorReport) -> Plot | None:
     low, high = tensor.seen_range
     if not any(tensor.counts) or not math.isfinite(high - low):
         return None
-    x = Axis.over([*tensor.seen_range, *tensor.chosen_range])
+    x = Axis.close_around([*tensor.seen_range, *tensor.chosen_range])
     decades = max(1, math.ceil(math.log10(max(tensor.counts))))
     y = DecadeAxis(-0.5, decades, math.ceil(decades / 4), upward=True)  # a count of 1 still shows
     width = (high - low) / len(tensor.counts)
@@ -147,7 +156,9 @@ def channel_ranges(tensor: TensorReport) -> Plot | None:
         return None
     channels = max(tensor.channels, len(ranges))
     x = Axis(0, channels, Axis.over([0, channels], least_step=1).step)
-    y = Axis.over([*tensor.chosen_range, *(end for ends in ranges for end in ends)], upward=True)
+    y = Axis.close_around(
+        [*tensor.chosen_range, *(end for ends in ranges for end in ends)], upward=True
+    )
     width = channels / len(ranges)
     bars = (
         f"M{x.at((place + 0.1) * width)} {y.at(low)}V{y.at(high)}"

@@ -27,7 +27,7 @@ def visible(value: object) -> object:
 def number(value: float | None, form: str = ".4g") -> str:
     if value is None or math.isnan(value):
         return MISSING
-    return format(value, "z" + form).replace("-", "−")
+    return format(value, "z" + form).replace("-", "−").replace("e+", "e")
 
 
 def decibels(value: float | None) -> str:
