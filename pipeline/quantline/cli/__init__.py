@@ -8,7 +8,7 @@ from quantline.report.console import tolerate_any_encoding
 __all__ = ["app", "main"]
 
 # Each registers its commands, and `--help` lists them in this order.
-for _module in ("configs", "quantize", "compile", "inspect", "compare", "tools"):
+for _module in ("configs", "quantize", "evaluation", "compile", "inspect", "compare", "tools"):
     import_module(f"{__name__}.{_module}")
 
 

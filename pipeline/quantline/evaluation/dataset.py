@@ -97,9 +97,9 @@ class Dataset:
         ):
             peaks = np.maximum(peaks, peak)
             yield from inferences[: len(self.items) - number * size]
-        for reader, peak, path in zip(self._readers, peaks, self.items[0].paths, strict=True):
+        for reader, highest, path in zip(self._readers, peaks, self.items[0].paths, strict=True):
             try:
-                check_brightness(reader.spec, float(peak), path.parent)
+                check_brightness(reader.spec, float(highest), path.parent)
             except QuantlineError as doubt:  # one dark photo is a fair thing to try
                 self.notes.append(str(doubt))
 

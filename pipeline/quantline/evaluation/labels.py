@@ -111,7 +111,7 @@ class _Finder:
         key = parts[0].casefold()
         stem = re.sub(r"\.[a-z]\w{0,7}$", "", key)
         ranked: dict[tuple[int, bool], list[Item]] = defaultdict(list)
-        for item, own in self._by_name.get(key) or self._by_name.get(stem, ()):
+        for item, own in self._by_name.get(key) or self._by_name.get(stem) or []:
             agree = [a == b for a, b in zip(parts[1:], own[1:], strict=False)]
             ranked[[*agree, False].index(False), own[0] == parts[0]].append(item)
         if not ranked:

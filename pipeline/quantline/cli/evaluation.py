@@ -1,0 +1,86 @@
+"""The commands that run a config's models on the user's data."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from quantline.cli.configs import ConfigFile, Overrides
+from quantline.cli.shell import app
+from quantline.files import shown
+from quantline.report.console import NOT_GOOD_ENOUGH, literal, print_labelled, terminal
+
+FloatOnly = Annotated[bool, typer.Option("--float", help="Run the float model alone.")]
+_SHOWN_WITH_DUMP = 3
+
+
+@app.command()
+def infer(
+    config: ConfigFile,
+    files: Annotated[
+        list[Path],
+        typer.Argument(
+            metavar="FILE...",
+            help="Images, tensor files, folders or zips. For several inputs, one each or .npz.",
+        ),
+    ],
+    overrides: Overrides = None,
+    float_only: FloatOnly = False,
+    dump: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="Save the outputs in DIR/float and DIR/quantized."),
+    ] = None,
+) -> None:
+    """Run samples through the float and the quantized model of CONFIG."""
+    with terminal() as progress:
+        from quantline.api.evaluation import dump_folders, infer_files
+        from quantline.evaluation.inference import views
+        from quantline.report.evaluation import print_table
+
+        console, count = progress.console, 0
+        for inference in infer_files(
+            config,
+            overrides or (),
+            files,
+            float_only,
+            dump,
+            progress,
+            lambda note: print_labelled(console, "Note", "cyan", [note]),
+        ):
+            count += 1
+            if dump and count > _SHOWN_WITH_DUMP:
+                continue
+            console.print(literal(f"\n{inference.item.name}", "bold"), end="", soft_wrap=True)
+            models = ("Float", "Quantized")[: len(inference.outputs)]
+            for view in views(inference):
+                print_table(console, (view.title, *models), view.rows, align=False)
+    if dump:
+        folders = " and ".join(map(shown, dump_folders(dump, float_only)))
+        console.print()
+        print_labelled(console, "Outputs", "default", [f"{count} sample(s) in {folders}"])
+
+
+@app.command()
+def evaluate(
+    config: ConfigFile, overrides: Overrides = None, float_only: FloatOnly = False
+) -> None:
+    """Score the float and the quantized model on the data_dir of CONFIG."""
+    with terminal() as progress:
+        from quantline.api.evaluation import evaluate_config
+        from quantline.report.evaluation import print_evaluation
+
+        console = progress.console
+        result = evaluate_config(
+            config,
+            overrides or (),
+            float_only,
+            progress,
+            lambda note: print_labelled(console, "Note", "cyan", [note]),
+        )
+    print_evaluation(console, result.evaluation, float_only)
+    console.print()
+    print_labelled(console, "Warning", "yellow", result.warnings)
+    print_labelled(console, "Evaluation", "default", [shown(result.path)])
+    print_labelled(console, "Limit missed", "red", result.missed_limits)
+    if result.missed_limits:
+        raise typer.Exit(NOT_GOOD_ENOUGH)
