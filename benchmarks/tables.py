@@ -35,6 +35,10 @@ def _row(result: ToolResult, other_shape: str | None) -> dict[str, str]:
     return {
         "Tool": f"{result.tool} {REUSED_MARK}" if result.reused else result.tool,
         "SQNR dB": "failed" if result.failure else _cell(score and score.sqnr_db, "{:.1f}"),
+        "Reported dB": _cell(conversion and conversion.reported_db, "{:.1f}"),
+        "Its interval": _cell(
+            conversion and conversion.reported_interval_db, "{0[0]:.1f} to {0[1]:.1f}"
+        ),
         "Unpadded dB": _cell(score and score.unpadded_sqnr_db, "{:.1f}"),
         "Kept": _cell(score and score.decisions_kept, "{:.1%}"),
         "Top-1": _cell(score and score.top1, "{:.1%}"),

@@ -29,6 +29,8 @@ class Conversion:
     verdict: str | None = None
     integer_mac_share: float | None = None
     violations: int | None = None
+    reported_db: float | None = None
+    reported_interval_db: list[float] | None = None
 
 
 def convert(tool: Tool, folder: ModelFolder, is_transformer: bool, limits: Limits) -> Conversion:
@@ -51,6 +53,8 @@ def convert(tool: Tool, folder: ModelFolder, is_transformer: bool, limits: Limit
         summary = json.loads(report.read_text(encoding="utf-8"))
         conversion.verdict = summary.get("verdict")
         conversion.integer_mac_share = summary.get("integer_mac_share")
+        conversion.reported_db = summary["outputs"][0]["sqnr_db"]
+        conversion.reported_interval_db = summary["outputs"][0]["sqnr_interval_db"]
         conversion.violations = len(summary["violations"])
     return conversion
 

@@ -1,6 +1,7 @@
 """Cosine and SQNR from running sums, and the verdict."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -46,6 +47,22 @@ class Energy:
         if not 0 < norms < math.inf:
             return float(self.noise == 0)
         return float(np.clip((self.signal + self.candidate - self.noise) / (2 * norms), -1, 1))
+
+
+def sqnr_interval(samples: Sequence[Energy]) -> tuple[float, float] | None:
+    """Where the SQNR of more such data lies, with 95% confidence: Student's t on the jackknife."""
+    from scipy.special import stdtrit
+
+    signal, noise = (np.array([getattr(e, part) for e in samples]) for part in ("signal", "noise"))
+    count = len(samples)
+    with np.errstate(all="ignore"):
+        whole = 10 * np.log10(signal.sum() / noise.sum())
+        without_one = 10 * np.log10((signal.sum() - signal) / (noise.sum() - noise))
+    if count < 3 or not np.isfinite(without_one).all():
+        return None
+    margin = stdtrit(count - 1, 0.975) * math.sqrt((count - 1) * without_one.var())
+    low, high = np.clip([whole - margin, whole + margin], -LIMIT_DB, LIMIT_DB)
+    return float(low), float(high)
 
 
 def holds_labels(output: Array) -> bool:

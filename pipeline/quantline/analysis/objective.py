@@ -26,6 +26,7 @@ _FLOOR = 10 ** (-LIMIT_DB / 10)
 @dataclass(frozen=True)
 class Score:
     noise: Array  # [samples, slices, (all values, decisive values)], relative to the signal
+    relative_time: float | None = None
 
     @property
     def sqnr_db(self) -> float:

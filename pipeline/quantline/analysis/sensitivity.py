@@ -39,8 +39,12 @@ def measure_changes(
     samples: Sequence[Sample],
     objective: Objective,
     progress: Progress,
+    loss_of: Callable[[Array], float] = np.mean,
 ) -> Array:
-    """The loss of each change on each sample: [changes, samples]."""
+    """The loss of each change on each sample: [changes, samples].
+
+    `loss_of` reduces one sample's row of a `Score`.
+    """
     cuts = {change.tensor for change in changes}
     readers = {name for change in changes for name in change.readers or ()}
     cuts |= {name_of(node.outputs[0]) for node in model.graph if node.name in readers}
@@ -48,7 +52,7 @@ def measure_changes(
 
     def losses() -> Iterator[float]:
         for sample in samples:
-            yield from ordered_map(partial(runner.loss, runner.run(sample)), changes)
+            yield from map(loss_of, ordered_map(partial(runner.noise, runner.run(sample)), changes))
 
     found = progress.track(losses(), len(changes) * len(samples), "measuring sensitivity")
     return np.reshape(list(found), (len(samples), len(changes))).T
@@ -73,7 +77,7 @@ class _Runner:
             tensors |= _run(self.sessions[position], segment, tensors)
         return tensors
 
-    def loss(self, clean: dict[str, Array], change: Change) -> float:
+    def noise(self, clean: dict[str, Array], change: Change) -> Array:
         tensors, name, weights = dict(clean), change.tensor, change.weights()
         distorted = {name: change.distort(clean[name])} if change.distort else {}
         for segment, session in zip(self.segments, self.sessions, strict=True):
@@ -84,7 +88,7 @@ class _Runner:
             elif any(inputs[name_of(v)] is not clean[name_of(v)] for v in segment.inputs):
                 tensors |= _run(session, segment, inputs)
         outputs = tensors | distorted if change.readers is None else tensors
-        return float(self.objective.noise(clean, outputs).mean())
+        return self.objective.noise(clean, outputs)
 
 
 def _open(segment: Segment, examples: Mapping[str, Array], weights: Mapping[str, Array]) -> Session:

@@ -30,16 +30,18 @@ class Slice:
 
 
 class OutputError:
-    """Running sums for each index of each axis, so memory does not grow with the samples."""
+    """Running sums for each index of each axis; of each sample, only three numbers stay."""
 
     def __init__(self, name: str, judged: bool = True) -> None:
         self.name, self.judged = name, judged
         self.total = Energy()
+        self.by_sample: list[Energy] = []
         self._sums: dict[int, Array] | None = None  # rows: signal, candidate, noise
         self._extremes: dict[int, Array] = {}  # rows: the reference's −minimum, maximum
 
     def add(self, reference: Array, candidate: Array) -> None:
-        self.total += Energy.between(reference, candidate)
+        self.by_sample.append(Energy.between(reference, candidate))
+        self.total += self.by_sample[-1]
         reference, candidate = aligned(reference, candidate)
         if not reference.size:
             return

@@ -13,7 +13,7 @@ from quantline.progress import Progress
 from quantline.report.outcome import Result
 from quantline.stages.files import OutputFiles
 from quantline.stages.job import Job
-from quantline.stages.runner import run_stages
+from quantline.stages.runner import run_foreign, run_stages
 
 
 def convert(
@@ -91,3 +91,14 @@ def _result(job: Job) -> Result:
         report=job.report,
         warnings=tuple(job.warnings),
     )
+
+
+def verify_model(
+    options: Mapping[str, object], quantized: Path, prefix: Path, progress: Progress
+) -> Result:
+    """The report for any tool's model, as `<prefix>_report.json` and `.html`."""
+    config, warnings = config_from_options(options)
+    files = replace(
+        OutputFiles.under(prefix.absolute().parent, prefix.name), quantized=quantized.absolute()
+    )
+    return _result(run_foreign(config, warnings, files, progress))

@@ -88,7 +88,7 @@ def summarize(tensor: Array, channel_axes: Iterable[int] = ()) -> TensorStatisti
     high = float((known.high if known else values).max())
     if not (math.isfinite(low) and math.isfinite(high)):
         return replace(summarize(values[np.isfinite(values)]), not_finite=True)
-    stride = _stride(values.size)
+    stride = stride_for(values.size, _HISTOGRAM_VALUES)
     histogram = Histogram.of(values[::stride], stride)
     return TensorStatistics(low, high, 1, Fraction(low), Fraction(high), histogram, channels, False)
 
@@ -103,9 +103,9 @@ def _by_channel(tensor: Array, axis: int) -> Channels:
     return Channels(low, high, total, squares, tensor.size // size)
 
 
-def _stride(size: int) -> int:
+def stride_for(size: int, wanted: int) -> int:
     """Sharing no factor with the size, it visits all rows, columns and channels alike."""
-    stride = -(-size // _HISTOGRAM_VALUES)
+    stride = -(-size // wanted)
     while math.gcd(stride, size) > 1:
         stride += 1
     return stride

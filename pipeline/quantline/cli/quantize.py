@@ -1,4 +1,4 @@
-"""`quantize`: a conversion from flags, which are those of onnx2quant."""
+"""The commands that need no config. Their flags are those of onnx2quant."""
 
 from pathlib import Path
 from typing import Annotated
@@ -115,4 +115,40 @@ def quantize(
             options["weight_granularity"] = "channel" if per_channel else "tensor"
         output = output or Path(f"{model.stem}_quant.onnx")
         result = convert_options(options, output, progress, notes, keys or ())
+    finish(progress.console, result)
+
+
+@app.command()
+def verify(
+    float_model: Annotated[Path, typer.Argument(metavar="FLOAT", help="The float ONNX model.")],
+    quantized: Annotated[Path, typer.Argument(metavar="QUANT", help="What any tool made of it.")],
+    data: Annotated[
+        list[str],
+        typer.Option(
+            "-c",
+            metavar='"INPUT;DIR"',
+            help="An input's name and its samples, once for each input.",
+        ),
+    ],
+    prefix: Annotated[
+        Path | None,
+        typer.Option(
+            "-o",
+            "--output",
+            metavar="PREFIX",
+            help="Writes PREFIX_report.json and .html. [default: beside QUANT]",
+        ),
+    ] = None,
+    target: Annotated[str, typer.Option(help="The target whose rules are checked.")] = "cpu",
+    min_sqnr_db: Annotated[float | None, typer.Option(help="Exit 3 below it.")] = None,
+) -> None:
+    """Write the report for a model from any quantizer."""
+    with terminal() as progress:
+        from quantline.api.conversion import verify_model
+        from quantline.api.flags import data_options
+        from quantline.report.outcome import finish
+
+        options = {"onnx_model": float_model, "target": target, "min_sqnr_db": min_sqnr_db}
+        prefix = prefix or quantized.with_name(f"{quantized.stem}_verify")
+        result = verify_model(options | data_options(data, False), quantized, prefix, progress)
     finish(progress.console, result)

@@ -101,7 +101,7 @@ def load_attribute_tensors(model: ir.Model) -> None:
 
 
 def _external_attributes(model: ir.Model) -> Iterator[tuple[ir.Node, str, ir.ExternalTensor]]:
-    for graph in (model.graph, *model.functions.values()):
+    for graph in (model.graph, *(function.graph for function in model.functions.values())):
         for node in graph.all_nodes():
             for name, item in node.attributes.items():
                 if isinstance(item.value, ir.ExternalTensor):

@@ -1,7 +1,5 @@
 """From measurements to the verdict, the missed limits and the warnings that they call for."""
 
-from collections import Counter
-
 from quantline.analysis.metrics import DEGRADED_DB, GOOD_DB, Verdict, verdict_for
 from quantline.config.schema import Config
 from quantline.quantize.plan import INTEGER_PRECISIONS
@@ -14,10 +12,11 @@ _FLOAT_FORMAT_NOTES = {
     "fp16": "onnxruntime's CPU kernels compute most float16 nodes in float32. Hardware that does "
     "not will be faster, and a little less accurate, than measured here.",
 }
-_SLOWER = 0.95  # closer to 1 than this is timing noise
 
 
-def judge(measured: Measurements, config: Config, warnings: list[str]) -> Judgement:
+def judge(
+    measured: Measurements, config: Config, warnings: list[str], is_foreign: bool
+) -> Judgement:
     limits = config.quantization_parameters
     judged = [output for output in measured.outputs if output.judged]
     worst = min((output.worst_slice for output in judged), key=lambda s: s.sqnr_db)
@@ -49,7 +48,9 @@ def judge(measured: Measurements, config: Config, warnings: list[str]) -> Judgem
         verdict=verdict,
         verdict_reason=reason,
         missed_limits=missed,
-        warnings=warnings + _cautions(measured, config) + _remedies(verdict, config),
+        warnings=warnings
+        + _cautions(measured, config, is_foreign)
+        + _remedies(verdict, config) * (not is_foreign),
     )
 
 
@@ -62,10 +63,6 @@ def _remedies(verdict: Verdict, config: Config) -> list[str]:
         or not config.is_integer
     ):
         return []
-    if limits.output_dtype != "float32":
-        return [
-            "output_dtype gives each output one 8-bit scale, which may be the cause. Try without."
-        ]
     if limits.effort == "fast":
         return ["effort: fast tries no recovery. Use the default effort for a better result."]
     if limits.min_sqnr_db is None:
@@ -73,7 +70,7 @@ def _remedies(verdict: Verdict, config: Config) -> list[str]:
     return []
 
 
-def _cautions(measured: Measurements, config: Config) -> list[str]:
+def _cautions(measured: Measurements, config: Config, is_foreign: bool) -> list[str]:
     cautions = [
         f"{output.name} was empty, zero or not finite on every report sample, so its figures say "
         "nothing. Use samples on which the model finds something."
@@ -83,24 +80,17 @@ def _cautions(measured: Measurements, config: Config) -> list[str]:
     cautions += [f"The model breaks a rule of its target. {v}" for v in measured.violations]
     if config.uses_random_data:
         cautions.append("Random data says nothing of accuracy. Calibrate on real samples to ship.")
+    elif is_foreign:
+        cautions.append(
+            "If these samples also calibrated the model, its figures may be optimistic."
+        )
     elif not measured.samples.held_out:
         cautions.append(
             "There are too few samples to hold any back, so accuracy was measured on samples that "
             "also set the ranges, and may be optimistic. Use 30 or more."
         )
-    settings = config.quantization_parameters
     if not config.is_integer:
-        cautions.append(_FLOAT_FORMAT_NOTES[settings.precision])
-    elif measured.integer_mac_share == 0 and settings.weight_dtype != "int4":
-        layers = Counter(
-            node.reason
-            for node in measured.nodes
-            if node.macs and node.precision not in INTEGER_PRECISIONS
-        )
-        cause = layers.most_common(1)[0][0] if layers else "no layer has an integer kernel"
-        cautions.append(f"Nothing is computed in integers. The commonest reason: {cause}.")
-    elif measured.latency.is_target and measured.latency.speedup < _SLOWER:
-        cautions.append("On this machine the quantized model is slower than the float one.")
+        cautions.append(_FLOAT_FORMAT_NOTES[config.quantization_parameters.precision])
     unfused = [
         n.name
         for n in measured.nodes

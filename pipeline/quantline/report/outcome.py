@@ -8,6 +8,7 @@ from rich.console import Console
 
 from quantline.files import shown
 from quantline.report.console import NOT_GOOD_ENOUGH, print_labelled
+from quantline.report.evaluation import print_evaluation
 from quantline.report.schema import Report
 from quantline.report.terminal import print_findings, print_summary, print_verdict
 
@@ -32,10 +33,13 @@ class Result:
 
 
 def finish(console: Console, result: Result) -> None:
+    told = ""
     if result.report:
         print_summary(console, result.report)
-        print_findings(console, result.report)
-    print_labelled(console, "Warning", "yellow", result.warnings)
+        if result.report.evaluation:
+            print_evaluation(console, result.report.evaluation)
+        told = print_findings(console, result.report)
+    print_labelled(console, "Warning", "yellow", (w for w in result.warnings if w not in told))
     if result.model_path:
         print_labelled(console, "Model", "default", [shown(result.model_path)])
     if result.report_path:

@@ -26,7 +26,7 @@ def print_summary(console: Console, report: Report) -> None:
             console.print()
             console.print(Padding(table, (0, 0, 0, 2), expand=False))
     samples, latency = report.samples, report.latency
-    role = "held-out" if samples.held_out else "calibration"
+    role = "held-out" if samples.held_out else "calibration" if samples.fit else "given"
     elsewhere = "" if latency.is_target else f", which says nothing about {report.target}"
     method = (
         f"Accuracy on {samples.report} {role} sample(s) of {samples.total}; latency in onnxruntime "
@@ -35,12 +35,14 @@ def print_summary(console: Console, report: Report) -> None:
     console.print(Padding(literal(method.strip(), "dim"), (1, 0, 1, 2), expand=False))
 
 
-def print_findings(console: Console, report: Report) -> None:
+def print_findings(console: Console, report: Report) -> str:
+    """Returns their details, so that no warning among them is told twice."""
     for finding in report.findings[:_FINDINGS]:
         print_labelled(console, "Finding", "magenta", [f"{finding.title}. {finding.detail}"])
         if finding.snippet:
             console.print(literal(f"  {finding.measured}"), soft_wrap=True)
             console.print(literal(textwrap.indent(finding.snippet, "    "), "bold"), soft_wrap=True)
+    return " ".join(finding.detail for finding in report.findings[:_FINDINGS])
 
 
 def print_verdict(console: Console, report: Report) -> None:
@@ -134,10 +136,15 @@ def _outputs(report: Report) -> Table:
     rows = []
     for output in report.outputs:
         label = output.name if output.judged else f"{output.name} (labels; not in the verdict)"
-        rows.append((label, f"{output.cosine:.5f}", f"{output.sqnr_db:.1f} dB"))
+        interval = (
+            "{:.1f} to {:.1f}".format(*output.sqnr_interval_db) if output.sqnr_interval_db else ""
+        )
+        rows.append((label, f"{output.cosine:.5f}", f"{output.sqnr_db:.1f} dB", interval))
         if (part := output.worst_slice).name != output.name:
-            rows.append((f"  worst: {part.name}", f"{part.cosine:.5f}", f"{part.sqnr_db:.1f} dB"))
-    return _table(("Output", "Cosine", "SQNR"), rows, text_columns=1)
+            rows.append(
+                (f"  worst: {part.name}", f"{part.cosine:.5f}", f"{part.sqnr_db:.1f} dB", "")
+            )
+    return _table(("Output", "Cosine", "SQNR", "95% interval"), rows, text_columns=1)
 
 
 def _search(report: Report) -> Table:
@@ -146,11 +153,17 @@ def _search(report: Report) -> Table:
 
 
 def _worst_layers(report: Report) -> Table:
-    layers = [
-        (node.sqnr_db, node) for node in report.nodes if node.macs and node.sqnr_db is not None
-    ]
+    blamed = sorted(
+        (n for n in report.nodes if n.own_share), key=lambda node: -(node.own_share or 0)
+    )
     rows = [
-        (_tail(node.name), node.op_type, node.precision, f"{node.cosine:.5f}", f"{sqnr_db:.1f} dB")
-        for sqnr_db, node in sorted(layers, key=lambda pair: pair[0])[:_WORST_LAYERS]
+        (
+            _tail(node.name),
+            node.op_type,
+            node.precision,
+            f"{node.own_share:.0%}",
+            f"{node.own_sqnr_db:.1f} dB",
+        )
+        for node in blamed[:_WORST_LAYERS]
     ]
-    return _table(("Worst layers (error so far)", "Type", "Precision", "Cosine", "SQNR"), rows, 3)
+    return _table(("Causes of the error", "Type", "Precision", "Share", "On its own"), rows, 3)

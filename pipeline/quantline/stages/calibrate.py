@@ -18,6 +18,10 @@ from quantline.stages.job import Job
 from quantline.tune.effort import thinned
 
 
+class Calibrated(Outcome):
+    sample_notes: list[str]
+
+
 def calibrate(job: Job) -> Outcome:
     job.choices = initial_choices(job)
     if effort_of(job.config) == "fast":
@@ -31,10 +35,14 @@ def calibrate(job: Job) -> Outcome:
     device = job.config.calibration_parameters.calibration_device
     reads = (file_digest(job.files.optimized), tensors, [s.digest for s in job.samples.fit], device)
     writes = (job.files.statistics,)
-    return job.cache.run("calibrate", reads, writes, Outcome, lambda: _calibrate(job, tensors))
+    outcome = job.cache.run(
+        "calibrate", reads, writes, Calibrated, lambda: _calibrate(job, tensors)
+    )
+    job.sample_notes += outcome.sample_notes
+    return outcome
 
 
-def _calibrate(job: Job, tensors: Mapping[str, list[int]]) -> Outcome:
+def _calibrate(job: Job, tensors: Mapping[str, list[int]]) -> Calibrated:
     wants_cuda = job.config.calibration_parameters.calibration_device == "cuda"
     on_cuda = wants_cuda and has_cuda()
     statistics = collect(job.model, tensors, job.samples.fit, job.progress, on_cuda)
@@ -50,9 +58,10 @@ def _calibrate(job: Job, tensors: Mapping[str, list[int]]) -> Outcome:
             "Calibration fell back to the CPU, as onnxruntime's CUDA provider did not start. It "
             "needs onnxruntime-gpu in place of onnxruntime, CUDA, cuDNN and an NVIDIA GPU."
         )
+    notes = []
     if not job.config.uses_random_data:
-        warnings += normalization_warnings(load_model(job.files.original), job.samples.fit[:4])
+        notes = list(normalization_warnings(load_model(job.files.original), job.samples.fit[:4]))
     summary = (
         f"{len(statistics)} tensors over {len(job.samples.fit)} samples" + ", on CUDA" * on_cuda
     )
-    return Outcome(summary=summary, warnings=warnings)
+    return Calibrated(summary=summary, warnings=warnings + notes, sample_notes=notes)

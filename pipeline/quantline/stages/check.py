@@ -15,6 +15,7 @@ from quantline.signature import InputSpec, shape_text
 from quantline.stages.cache import Outcome
 from quantline.stages.choices import read_plan
 from quantline.stages.compile import check_compiler
+from quantline.stages.evaluation import check_evaluation
 from quantline.stages.job import Job
 from quantline.stages.preprocess import list_folders
 from quantline.stages.source import load_source, unknown_names
@@ -45,6 +46,7 @@ def check(job: Job) -> Outcome:
         job.target = configured_target(job.config, job.wishes)
         check_compiler(job.config, job.target)
     if source:
+        job.node_names = source.node_names
         problems += unknown_names(source, config, job.wishes)
         with collecting():
             job.inputs = resolve_inputs(job.config, declared_inputs(source.model, path))
@@ -55,9 +57,15 @@ def check(job: Job) -> Outcome:
         with collecting("plan"):
             read_plan(plan)
     if any(output and path.resolve() == output.resolve() for output in astuple(job.files)):
-        problems.append(f"An output would replace {shown(path)}. Write it under another name.")
+        same = f"Both models are {shown(path)}. Give the float one, then the quantized one."
+        problems.append(
+            same
+            if job.is_foreign
+            else f"An output would replace {shown(path)}. Write it under another name."
+        )
     if problems or not source:
         raise QuantlineError("\n".join(problems))
+    check_evaluation(job)
     inputs = "; ".join(map(_describe, job.inputs))
     summary = f"{path.name}, opset {opset_of(source.model)}, takes {inputs}"
     return Outcome(summary=summary, warnings=warnings)

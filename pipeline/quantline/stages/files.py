@@ -20,6 +20,15 @@ class OutputFiles:
     log: Path
     records: Path  # a folder, for the stage cache
 
+    @property
+    def page(self) -> Path:
+        return self.report.with_suffix(".html")
+
+    def remove_report(self) -> None:
+        """Before the model that it describes is replaced."""
+        for path in (self.page, self.report):
+            path.unlink(missing_ok=True)
+
     @classmethod
     def under(cls, folder: Path, prefix: str) -> "OutputFiles":
         return cls(

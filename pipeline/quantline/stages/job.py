@@ -28,11 +28,14 @@ class Job:
     cache: StageCache
     warnings: list[str]
     times: list[StageTime] = field(default_factory=list)
+    sample_notes: list[str] = field(default_factory=list)  # those warnings that fault the samples
+    is_foreign: bool = False  # another tool quantized the model
     archives: Archives = field(default_factory=Archives)
 
     # check
     wishes: Wishes = field(init=False)
     target: Target = field(init=False)
+    node_names: frozenset[str] = field(init=False)
     inputs: list[InputSpec] = field(init=False)
     # preprocess
     samples: Split = field(init=False)
@@ -57,4 +60,4 @@ class Job:
 
     @cached_property
     def workload(self) -> Workload:
-        return measure_workload(self.model, self.samples.fit)
+        return measure_workload(self.model, self.samples.fit or self.samples.report)

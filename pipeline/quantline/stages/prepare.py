@@ -91,7 +91,7 @@ def _prepare(job: Job) -> Prepared:
             f"{shown(path)} gives other outputs at opset {opset_of(original)}. "
             "Export it again with that opset or a later one."
         )
-    job.files.report.unlink(missing_ok=True)
+    job.files.remove_report()
     if source.with_pairs:  # the result has to match what was trained, rounding and all
         original, _ = _adapted(job, source.with_pairs, oracle)
     save_model(original, job.files.original)

@@ -117,7 +117,7 @@ def _read_samples(job: Job) -> Outcome:
             "Listing the transformers used in training is more faithful."
         )
     survey = survey_samples(sources, job.progress)
-    job.samples = split_samples(survey.samples)
+    job.samples, job.sample_notes = split_samples(survey.samples), list(survey.notes)
     folders = "; ".join(map(shown, calibration.cal_data_dir))
     summary = f"{len(survey.samples)} samples {action} {folders}"
     return Outcome(summary=summary, warnings=warnings + survey.notes, cached=cached)

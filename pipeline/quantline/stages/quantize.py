@@ -138,8 +138,8 @@ def _write(job: Job, emitted: Emitted, plan: Plan) -> list[str]:
     onnx.checker.check_model(contents[files.quantized])
     Session(contents[files.quantized], QUANTIZED)
 
-    # These describe the model that is being replaced.
-    for path in (files.report, files.input_steps, files.output_steps):
+    files.remove_report()
+    for path in (files.input_steps, files.output_steps):
         path.unlink(missing_ok=True)
     for path, content in contents.items():
         write_atomically(path, content)

@@ -1,19 +1,26 @@
-"""report: the verdict, and `_report.json`."""
+"""report: the verdict, the evaluation, `_report.json` and `_report.html`."""
 
 import platform
 
 from quantline.files import shown, write_atomically
 from quantline.report.judge import judge
+from quantline.report.page import render_page
 from quantline.report.schema import Report
 from quantline.stages.cache import Outcome, versions
+from quantline.stages.evaluation import evaluate_job, missed_drop
 from quantline.stages.job import Job
 
 
 def report(job: Job) -> Outcome:
-    judgement = judge(job.measurements, job.config, job.warnings)
+    evaluation = evaluate_job(job)
+    missed = missed_drop(evaluation, job.config) if evaluation else []
+    judgement = judge(job.measurements, job.config, job.warnings, job.is_foreign)
+    judgement.missed_limits += missed
+    judgement.warnings += evaluation.warnings if evaluation else []
     job.report = Report(
         **dict(judgement),
         **dict(job.measurements),
+        evaluation=evaluation,
         target=job.target.name,
         target_note=job.target.note,
         model=job.files.quantized.name,
@@ -22,5 +29,6 @@ def report(job: Job) -> Outcome:
         config=job.config.model_dump(mode="json"),
     )
     write_atomically(job.files.report, job.report.model_dump_json(indent=1))
+    write_atomically(job.files.page, render_page(job.report))
     added = judgement.warnings[len(job.warnings) :]
-    return Outcome(summary=shown(job.files.report), warnings=added)
+    return Outcome(summary=f"{shown(job.files.report)} and .html", warnings=added)

@@ -14,6 +14,7 @@ from quantline.stages.calibrate import calibrate
 from quantline.stages.check import check
 from quantline.stages.compile import compile
 from quantline.stages.files import OutputFiles
+from quantline.stages.foreign import verify_foreign
 from quantline.stages.job import Job
 from quantline.stages.log import logging_to
 from quantline.stages.prepare import prepare
@@ -56,6 +57,23 @@ def run_stages(
                 break
         if job.report:
             _LOG.info("Verdict: %s (%s)", job.report.verdict, job.report.verdict_reason)
+    return job
+
+
+def run_foreign(config: Config, warnings: list[str], files: OutputFiles, progress: Progress) -> Job:
+    """`files.quantized` is another tool's model. Only the report is written."""
+    job = Job(
+        config,
+        files,
+        progress,
+        StageCache(files.records, force=True),
+        list(warnings),
+        is_foreign=True,
+    )
+    stages = {"check": check, "preprocess": preprocess, "verify": verify_foreign, "report": report}
+    with closing(job.archives), logging_to(None, config.model_parameters.log_level):
+        for name, stage in stages.items():
+            _run_stage(job, name, stage)
     return job
 
 

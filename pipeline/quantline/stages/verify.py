@@ -1,36 +1,31 @@
-"""verify: runs the written model in stock onnxruntime, beside the float one."""
+"""verify: runs the written model in stock onnxruntime, beside the float one, and diagnoses it."""
 
-import math
+from functools import cache
 
-from quantline.analysis.compare import compare_nodes, compare_outputs
-from quantline.analysis.slices import OutputError
+from quantline.calibrate.storage import load_statistics
+from quantline.diagnosis.findings import Case, find
+from quantline.diagnosis.nodes import examine
+from quantline.diagnosis.remedies import Remedies, Trial
+from quantline.diagnosis.subject import Subject
+from quantline.diagnosis.weights import find_written
 from quantline.files import file_digest
-from quantline.graph.io import load_model, model_bytes
+from quantline.graph.io import load_model, serialize
 from quantline.quantize.equalize import equalize
-from quantline.quantize.plan import INTEGER_PRECISIONS, Plan
-from quantline.report.schema import (
-    Latency,
-    Measurements,
-    NodeReport,
-    OutputReport,
-    SampleCounts,
-    Sizes,
-    SliceReport,
-)
+from quantline.quantize.plan import FLOAT_PRECISIONS, INTEGER_PRECISIONS, Choices, Plan
+from quantline.report.schema import Measurements
 from quantline.runtime.framed import Framed
-from quantline.runtime.host import cpu_name
+from quantline.runtime.host import cpu_name, saturates
 from quantline.runtime.kernels import integer_kernel_names
 from quantline.runtime.session import QUANTIZED, Session
-from quantline.runtime.timing import median_latencies
 from quantline.stages.cache import Outcome
-from quantline.stages.choices import read_plan
+from quantline.stages.choices import effort_of, read_plan
 from quantline.stages.interface import changes_interface
 from quantline.stages.job import Job
+from quantline.stages.measure import compared, few_samples, measurements, timed, worst_db
 from quantline.stages.quantize import plain_model
-from quantline.targets.conformance import violations
-from quantline.tune.effort import affordable
+from quantline.tune.workshop import Workshop
 
-_NODE_BUDGET = 1e10  # an inner tensor has thousands of values, so few samples settle its error
+_BLAME_BUDGETS = {"fast": 2e10, "default": 1e11, "max": 5e11}
 
 
 class Verified(Outcome):
@@ -38,18 +33,13 @@ class Verified(Outcome):
 
 
 def verify(job: Job) -> Outcome:
-    files, samples = job.files, job.samples
+    files, samples, config = job.files, job.samples, job.config
     reads = (
-        [
-            file_digest(path)
-            for path in (files.original, files.optimized, files.quantized, files.plan)
-        ],
-        [
-            [sample.digest for sample in role]
-            for role in (samples.fit, samples.choose, samples.report)
-        ],
-        job.config.model_parameters.onnx_model.stat().st_size,
-        (cpu_name(), job.target.model_dump()),
+        [file_digest(p) for p in (files.original, files.optimized, files.quantized, files.plan)],
+        [[s.digest for s in role] for role in (samples.fit, samples.choose, samples.report)],
+        config.model_parameters.onnx_model.stat().st_size,
+        (cpu_name(), job.target.model_dump(), job.sample_notes),
+        config.quantization_parameters.model_dump(include={"exclude", "min_sqnr_db", "plan"}),
     )
     outcome = job.cache.run("verify", reads, (), Verified, lambda: _verify(job))
     job.measurements = outcome.measurements
@@ -66,83 +56,70 @@ def written_model(job: Job, threads: int | None = None) -> Session | Framed:
 
 
 def _verify(job: Job) -> Verified:
-    files, samples = job.files, job.samples
-    errors = compare_outputs(
-        # A model with trained pairs is simulated exactly; its fused kernels could saturate.
-        Session(files.original, "the float model", optimize=not job.loaded_tensors),
-        written_model(job),
-        samples.report,
+    config, plan, settings = job.config, read_plan(job.files.plan), job.config.model_parameters
+    outputs = compared(job, _reference(job), written_model(job))
+    written, feed = written_model(job, threads=1), job.workload.feed
+    if isinstance(written, Framed):
+        feed, written = written.model_feed(feed), written.model
+    latency = timed(job, _timed_float(job), written, feed)
+    del written
+
+    # Equalized tensors are compared with their equalized float form.
+    reference, quantized = (
+        equalize(job.model, plan.choices.equalized).model,
+        load_model(plain_model(job)),
+    )
+    subject = Subject(
+        reference,
+        quantized,
+        plan,
+        job.integer_tensors,
+        few_samples(job),
+        job.workload.extended_to(reference),
         job.progress,
     )
-    plan = read_plan(files.plan)
-    nodes = _nodes(job, plan)
-    total_macs = sum(node.macs for node in nodes)
-    settings = job.config.model_parameters
-    float_bytes = model_bytes(files.original if settings.output_nodes else settings.onnx_model)
-    quantized_bytes = files.quantized.stat().st_size
-    measurements = Measurements(
-        outputs=[_output(error) for error in errors],
-        integer_mac_share=sum(node.macs for node in nodes if node.integer_kernel)
-        / (total_macs or 1),
-        sizes=Sizes(
-            float_bytes=float_bytes,
-            quantized_bytes=quantized_bytes,
-            ratio=quantized_bytes / float_bytes,
-        ),
-        latency=_latency(job),
-        samples=SampleCounts(
-            total=samples.total,
-            fit=len(samples.fit),
-            choose=len(samples.choose),
-            report=len(samples.report),
-            held_out=samples.held_out,
-        ),
-        violations=violations(load_model(files.quantized), job.target),
-        search=plan.steps,
-        nodes=nodes,
+    weights = {
+        name: weight
+        for name, weight in (
+            find_written(reference, quantized) if config.is_integer else {}
+        ).items()
+        if plan.nodes[name].precision not in FLOAT_PRECISIONS
+    }
+    budget = _BLAME_BUDGETS[effort_of(config)]
+    examination = examine(subject, weights, _integer_nodes(job, plan), job.absorbed, budget)
+    source = job.files.original if settings.output_nodes else settings.onnx_model
+    measured = measurements(job, outputs, latency, examination, source).model_copy(
+        update={"search": plan.steps}
     )
-    return Verified(
-        summary=f"{len(samples.report)} samples in onnxruntime", measurements=measurements
-    )
-
-
-def _output(error: OutputError) -> OutputReport:
-    worst = error.worst()
-    return OutputReport(
-        name=error.name,
-        cosine=error.total.cosine,
-        sqnr_db=error.total.sqnr_db,
-        compared=bool(error.total.signal or error.total.noise),
-        judged=error.judged,
-        finite=math.isfinite(error.total.candidate),
-        worst_slice=SliceReport(
-            name=worst.label, cosine=worst.energy.cosine, sqnr_db=worst.energy.sqnr_db
-        ),
-    )
-
-
-def _nodes(job: Job, plan: Plan) -> list[NodeReport]:
-    samples = job.samples.report[: min(affordable(_NODE_BUDGET, job.workload.total, 2), 8)]
-    # Equalized tensors are compared with their equalized float form.
-    reference = equalize(job.model, plan.choices.equalized).model
-    quantized = load_model(plain_model(job))
-    errors = compare_nodes(reference, quantized, plan, job.integer_tensors, samples, job.progress)
-    macs = job.workload.macs
-    integer = _integer_nodes(job, plan)
-    return [
-        NodeReport(
-            name=name,
-            op_type=node.op_type,
-            precision=node.precision,
-            reason=node.reason,
-            absorbed=job.absorbed.get(name, []),
-            macs=macs.get(name, 0),
-            integer_kernel=name in integer if name in macs else None,
-            cosine=errors[name].cosine if name in errors else None,
-            sqnr_db=errors[name].sqnr_db if name in errors else None,
+    if not config.uses_random_data:
+        may_saturate = saturates() and bool(
+            job.loaded_weights or not (plan.choices.limit_pairs or plan.choices.unsigned_weights)
         )
-        for name, node in plan.nodes.items()
-    ]
+        exact = Session(plain_model(job), QUANTIZED, optimize=False) if may_saturate else None
+        case = Case(
+            subject,
+            examination,
+            measured,
+            job.sample_notes,
+            _remedies(job, plan, measured),
+            expects_integers=config.is_integer
+            and config.quantization_parameters.weight_dtype != "int4",
+            host_saturates=saturates(),
+            unfused_db=worst_db(compared(job, _reference(job), exact)) if exact else None,
+        )
+        measured = measured.model_copy(update={"findings": find(case)})
+    return Verified(
+        summary=f"{len(job.samples.report)} samples in onnxruntime", measurements=measured
+    )
+
+
+def _reference(job: Job) -> Session:
+    """A model with trained pairs is simulated exactly, as its fused kernels could saturate."""
+    return Session(job.files.original, "the float model", optimize=not job.loaded_tensors)
+
+
+def _timed_float(job: Job) -> Session:
+    return Session(job.files.optimized, "the float model", threads=1)
 
 
 def _integer_nodes(job: Job, plan: Plan) -> set[str]:
@@ -153,20 +130,29 @@ def _integer_nodes(job: Job, plan: Plan) -> set[str]:
     return {name for name in plan.nodes if job.integer_weights.get(name, name) in kernels}
 
 
-def _latency(job: Job) -> Latency:
-    feed, written = job.workload.feed, written_model(job, threads=1)
-    own = (
-        (written.model, written.model_feed(feed))
-        if isinstance(written, Framed)
-        else (written, feed)
-    )
-    float_model = Session(job.files.optimized, "the float model", threads=1)
-    float_ms, quantized_ms = median_latencies([(float_model, feed), own])
-    return Latency(
-        float_ms=float_ms,
-        quantized_ms=quantized_ms,
-        speedup=float_ms / quantized_ms,
-        threads=1,
-        cpu=cpu_name(),
-        is_target=job.target.runs_here,
-    )
+def _remedies(job: Job, plan: Plan, measured: Measurements) -> Remedies | None:
+    if not job.config.is_integer or job.config.quantization_parameters.plan:
+        return None  # the keys that a remedy sets would have no effect
+    is_timed, macs = measured.latency.is_target, job.workload.macs
+
+    @cache
+    def workshop() -> Workshop:
+        statistics = load_statistics(job.files.statistics)
+        return Workshop(job.model, statistics, job.target, job.samples.fit, job.progress)
+
+    def attempt(choices: Choices) -> Trial:
+        tried, emitted = workshop().build(choices)
+        content = serialize(emitted.model)
+        outputs = compared(job, _reference(job), Session(content, QUANTIZED))
+        integer = sum(
+            n for name, n in macs.items() if tried.nodes[name].precision in INTEGER_PRECISIONS
+        )
+        speedup = None
+        if is_timed:
+            candidate = Session(content, QUANTIZED, threads=1)
+            speedup = timed(job, _timed_float(job), candidate, job.workload.feed).speedup
+        return Trial(worst_db(outputs), integer / (sum(macs.values()) or 1), speedup)
+
+    speedup = measured.latency.speedup if is_timed else None
+    now = Trial(worst_db(measured.outputs), measured.integer_mac_share, speedup)
+    return Remedies(job.config, plan.choices, now, attempt, job.node_names)

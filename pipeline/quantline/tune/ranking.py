@@ -1,29 +1,27 @@
 """Ranks tensors and weights by the output error that rounding each one causes."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 
 import numpy as np
 import onnx_ir as ir
 
+from quantline.analysis.rounding import on_grid, rounding_change, tensor_rounders
 from quantline.analysis.sensitivity import Change, measure_changes
 from quantline.calibrate.methods import METHODS
 from quantline.data.samples import Sample
 from quantline.graph.editing import name_of
 from quantline.graph.layers import Layer, find_layers
-from quantline.quantize.grid import MIN_SCALE, dequantize, quantize, tensor_plan
-from quantline.quantize.plan import INTEGER_PRECISIONS, Choices, TensorPlan
+from quantline.quantize.grid import tensor_plan
+from quantline.quantize.plan import INTEGER_PRECISIONS, Choices
 from quantline.quantize.planner import measured_range
 from quantline.quantize.weights import RoundedWeight
 from quantline.signature import Array
-from quantline.targets.schema import Activations
 from quantline.tune.effort import affordable
 from quantline.tune.recovery import keep_if_better
 from quantline.tune.structure import find_heads
 from quantline.tune.trials import Trials
 from quantline.tune.workshop import Draft
-
-_DYNAMIC = Activations(dtype="uint8", symmetric=False)  # as DynamicQuantizeLinear defines it
 
 
 def tensor_losses(trials: Trials, choices: Choices, only_free: bool) -> dict[str, float]:
@@ -34,22 +32,16 @@ def tensor_losses(trials: Trials, choices: Choices, only_free: bool) -> dict[str
     draft = trials.workshop.draft(choices)
     plan, layers = draft.plan, find_layers(draft.model)
     values = ir.convenience.create_value_mapping(draft.model.graph)
-    rounders = {
-        name: partial(_on_grid, tensor)
-        for name, tensor in plan.tensors.items()
-        if tensor.source not in ("derived", "constant")
-    }
-    for name, layer in layers.items():
-        if plan.nodes[name].precision == "dynamic":
-            rounder = _by_row if name in choices.per_row else _by_own_range
-            rounders.setdefault(name_of(layer.input), partial(rounder))
+    rounders = tensor_rounders(draft.model, plan)
     heads = find_heads(draft.model, trials.workload)
     for name, layer in layers.items() if only_free else ():
         if name not in heads and plan.nodes[name].precision in INTEGER_PRECISIONS:
             for tensor in map(name_of, (layer.input, layer.output)):
                 planned = plan.tensors.get(tensor)
                 rounders.pop((planned and planned.derived_from) or tensor, None)
-    changes = [_rounding(draft, values[name], rounder) for name, rounder in rounders.items()]
+    changes = [
+        rounding_change(draft.plan, values[name], rounder) for name, rounder in rounders.items()
+    ]
     budget = trials.effort.sensitivity / (8 if only_free else 1)
     return dict(
         zip(rounders, _measure(trials, draft, changes, budget, least=1).tolist(), strict=True)
@@ -71,7 +63,7 @@ def try_mixed_ranges(trials: Trials, choices: Choices, tensors: Iterable[str]) -
             grid = tensor_plan(
                 *measured_range(value, draft.statistics, activations, trial), activations
             )
-            changes.append(_rounding(draft, value, partial(_on_grid, grid)))
+            changes.append(rounding_change(draft.plan, value, partial(on_grid, grid)))
     losses = _measure(trials, draft, changes, trials.effort.sensitivity / 2, least=2)
     picked = {
         name: methods[int(row.argmin())]
@@ -107,31 +99,6 @@ def _measure(
     # A sample on which the model is unstable reacts to any change; it counts as a typical one.
     totals = losses.sum(axis=0) + 1e-30
     return np.asarray((losses * np.minimum(1, np.median(totals) / totals)).mean(axis=1))
-
-
-def _on_grid(tensor: TensorPlan, array: Array) -> Array:
-    return np.asarray(dequantize(quantize(array, tensor), tensor))
-
-
-def _by_own_range(array: Array) -> Array:
-    finite = array[np.isfinite(array)]
-    return _on_grid(tensor_plan(finite.min(initial=0), finite.max(initial=0), _DYNAMIC), array)
-
-
-def _by_row(array: Array) -> Array:
-    peaks = np.abs(array).max(axis=-1, keepdims=True) + MIN_SCALE
-    return np.asarray(_by_own_range(array / peaks) * peaks)
-
-
-def _rounding(draft: Draft, value: ir.Value, distort: Callable[[Array], Array]) -> Change:
-    nodes = draft.plan.nodes
-    producer = nodes.get(name_of(value.producer()))
-    readers = [name_of(node) for node in value.consumers()]
-    rounding = [n for n in readers if n in nodes and nodes[n].precision in INTEGER_PRECISIONS]
-    for_all = (producer and producer.integer_output) or (
-        rounding == readers and not value.is_graph_output()
-    )
-    return Change(name_of(value), distort, None if for_all else frozenset(rounding))
 
 
 def _constants(layer: Layer, weight: RoundedWeight) -> dict[str, Array]:

@@ -1,6 +1,9 @@
 """Scores and times choices by running the real quantized model, and keeps an account."""
 
 import logging
+import statistics
+import time
+from collections import defaultdict
 from collections.abc import Collection, Sequence
 
 import numpy as np
@@ -45,25 +48,28 @@ class Trials:
         self.held_out = split.choose[:count]
         self.all = [*split.choose, *(split.fit if split.held_out else ())][:count]
         session = Session(serialize(workshop.model), "the float model")
-        outputs = ordered_map(lambda sample: session.run(sample.feed()), self.all)
+        self._seconds: dict[str | None, list[float]] = defaultdict(list)  # None is the float model
+        outputs = ordered_map(lambda sample: self._timed_run(session, sample, None), self.all)
         self._references = list(workshop.progress.track(outputs, len(self.all), "running in float"))
         self.objective = Objective(self._references)
         self._noise: dict[str, list[Array]] = {}
 
     def score(self, choices: Choices, samples: Sequence[Sample]) -> Score:
         """`samples` is `held_out` or `all`; the first is a prefix of the second."""
-        rows = self._noise.setdefault(digest(choices.model_dump()), [])
+        key = digest(choices.model_dump())
+        rows = self._noise.setdefault(key, [])
         if len(rows) < len(samples):
             session = self._open(choices)
 
             def noise(index: int) -> Array:
-                outputs = session.run(samples[index].feed())
+                outputs = self._timed_run(session, samples[index], key)
                 return self.objective.noise(self._references[index], outputs)
 
             missing = range(len(rows), len(samples))
             found = ordered_map(noise, missing)
             rows += self.workshop.progress.track(found, len(missing), f"trial {len(self._noise)}")
-        return Score(np.array(rows[: len(samples)]))
+        own, plain = (statistics.median(self._seconds[k][: len(samples)]) for k in (key, None))
+        return Score(np.array(rows[: len(samples)]), round(own / plain, 3))
 
     def gain(self, choices: Choices, baseline: Choices) -> tuple[float, float]:
         """In dB on the held-out samples, with its standard error."""
@@ -84,7 +90,17 @@ class Trials:
         self, name: str, kept: bool, reason: str, score: Score | None = None, choice: str = "nodes"
     ) -> None:
         sqnr_db = None if score is None else round(score.sqnr_db, 2)
-        self.steps.append(Step(name=name, kept=kept, reason=reason, sqnr_db=sqnr_db, choice=choice))
+        relative_time = None if score is None else score.relative_time
+        self.steps.append(
+            Step(
+                name=name,
+                kept=kept,
+                reason=reason,
+                sqnr_db=sqnr_db,
+                relative_time=relative_time,
+                choice=choice,
+            )
+        )
         _LOG.info("%s %s: %s; %s dB", "Kept" if kept else "Dropped", name, reason, sqnr_db)
 
     def withdraw(self, steps: slice, reason: str, choices: Collection[str] | None = None) -> None:
@@ -95,6 +111,13 @@ class Trials:
             else step
             for step in self.steps[steps]
         ]
+
+    def _timed_run(self, session: Session, sample: Sample, key: str | None) -> dict[str, Array]:
+        """These times are only shown. They are too rough to steer by, as runs overlap."""
+        feed, start = sample.feed(), time.perf_counter()
+        outputs = session.run(feed)
+        self._seconds[key].append(time.perf_counter() - start)
+        return outputs
 
     def _open(self, choices: Choices, threads: int | None = None) -> Session:
         content = serialize(self.workshop.build(choices)[1].model)

@@ -1,0 +1,82 @@
+"""The report's table of nodes, and its worst tensors."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+from quantline.analysis.compare import compare_nodes, node_results
+from quantline.analysis.rounding import tensor_rounders
+from quantline.diagnosis.blame import Blame, assign_blame
+from quantline.diagnosis.subject import Subject
+from quantline.diagnosis.survey import Seen, describe, survey_tensors
+from quantline.diagnosis.weights import Written
+from quantline.graph.editing import name_of
+from quantline.report.schema import NodeReport, TensorReport
+
+_WORST_TENSORS = 6
+
+
+@dataclass(frozen=True)
+class Examination:
+    nodes: list[NodeReport]
+    tensors: list[TensorReport]
+    blames: list[Blame]
+    seen: dict[str, Seen]
+
+
+def examine(
+    subject: Subject,
+    weights: Mapping[str, Written],
+    in_integers: Collection[str],
+    absorbed: Mapping[str, Sequence[str]],
+    budget: float,
+) -> Examination:
+    model, plan, macs = subject.float_model, subject.plan, subject.workload.macs
+    errors = {}
+    if subject.quantized:
+        errors = compare_nodes(
+            model,
+            subject.quantized,
+            plan,
+            subject.integer_tensors,
+            subject.samples,
+            subject.progress,
+        )
+    rounders = tensor_rounders(model, plan)
+    seen = survey_tensors(subject, rounders) if rounders else {}
+    blames = assign_blame(subject, rounders, seen, weights, budget)
+    own, total = {blame.node: blame for blame in blames}, sum(blame.noise for blame in blames)
+    results = node_results(model, plan)
+
+    nodes = []
+    for node in model.graph:
+        name, planned = name_of(node), plan.nodes[name_of(node)]
+        read = [name_of(node.inputs[position]) for position in planned.inputs]
+        tensor = next((t for t in (results.get(name, ""), *read) if t in plan.tensors), None)
+        grid = plan.tensors.get(tensor or "")
+        watched = seen.get((grid and grid.derived_from) or tensor or "")
+        nodes.append(
+            NodeReport(
+                name=name,
+                op_type=planned.op_type,
+                precision=planned.precision,
+                reason=planned.reason,
+                absorbed=list(absorbed.get(name, ())),
+                macs=macs.get(name, 0),
+                integer_kernel=name in in_integers if name in macs else None,
+                cosine=errors[name].cosine if name in errors else None,
+                sqnr_db=errors[name].sqnr_db if name in errors else None,
+                scale=grid.scale if grid else None,
+                clipped=watched.clipped if watched else None,
+                own_sqnr_db=own[name].sqnr_db if name in own else None,
+                own_share=own[name].noise / total if name in own and total else None,
+            )
+        )
+    harm = [
+        (noise, t, b.node)
+        for b in blames
+        for t, noise in b.tensor_noise.items()
+        if t in plan.tensors
+    ]
+    worst = sorted(harm, reverse=True)[:_WORST_TENSORS]
+    tensors = [describe(t, node, seen[t], plan.tensors[t]) for _, t, node in worst]
+    return Examination(nodes, tensors, blames, seen)
