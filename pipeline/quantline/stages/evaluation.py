@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from dataclasses import replace
+from copy import copy
 
 from quantline.config.plugins import is_reference, source_digest
 from quantline.config.schema import Config
@@ -157,5 +157,7 @@ def _open(job: Job, archives: Archives) -> tuple[Dataset, Labels]:
 def _calibration_contents(job: Job, archives: Archives) -> set[str]:
     if job.config.uses_random_data:
         return set()
-    listings = list_folders(replace(job, archives=archives))
+    reopened = copy(job)
+    reopened.archives = archives
+    listings = list_folders(reopened)
     return Dataset(job.config, job.inputs, [listing.files for listing in listings]).contents()
