@@ -14,7 +14,7 @@ from quantline.report.schema import NodeReport, TensorReport
 
 # Nodes that add no error sit at 150 dB, and would squeeze the others into a corner.
 CEILING_DB = 80.0
-_SAME_SPOT = (5.0, 6.0)  # the width and height of a point's label, in percent
+_SAME_SPOT = (2.5, 5.0)  # the width and height of a point's label, in percent
 
 
 @dataclass(frozen=True)
@@ -155,14 +155,14 @@ def channel_ranges(tensor: TensorReport) -> Plot | None:
     if len(ranges) < 2:
         return None
     channels = max(tensor.channels, len(ranges))
-    x = Axis(0, channels, Axis.over([0, channels], least_step=1).step)
+    x = Axis(-0.5, channels - 0.5, Axis.over([0, channels], least_step=1).step)
     y = Axis.close_around(
         [*tensor.chosen_range, *(end for ends in ranges for end in ends)], upward=True
     )
     width = channels / len(ranges)
     bars = (
-        f"M{x.at((place + 0.1) * width)} {y.at(low)}V{y.at(high)}"
-        f"H{x.at((place + 0.9) * width)}V{y.at(low)}Z"
+        f"M{x.at(x.low + (place + 0.1) * width)} {y.at(low)}V{y.at(high)}"
+        f"H{x.at(x.low + (place + 0.9) * width)}V{y.at(low)}Z"
         for place, (low, high) in enumerate(ranges)
     )
     return Plot(x, y, area="".join(bars))
