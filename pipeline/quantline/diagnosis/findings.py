@@ -88,7 +88,7 @@ def _culprits(case: Case) -> Iterator[Finding]:
         title = f"{part.name} is dead, at {part.sqnr_db:.1f} dB"
         detail = (
             f"The whole output's cosine of {output.cosine:.4f} hides that. "
-        detail += f"The cause is {names[0]}: {causes}."
+            f"The cause is {names[0]}: {causes}."
         )
         yield Finding(kind="dead_slice", title=title, detail=detail, nodes=names, **_with(remedy))
         return
