@@ -70,7 +70,7 @@ def views(inference: Inference) -> list[OutputView]:
         ]
         if len(arrays) > 1 and reference.size and not holds_labels(reference):
             error = Energy.between(*arrays)
-            rows.append(("error", "", f"SQNR {error.sqnr_db:.1f} dB, cosine {error.cosine:.5f}"))
+            rows += [("SQNR", "", f"{error.sqnr_db:.1f} dB"), ("cosine", "", f"{error.cosine:.5f}")]
         found.append(OutputView(f"{name} {shape_text(reference.shape)}", rows))
     return found
 

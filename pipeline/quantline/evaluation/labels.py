@@ -14,7 +14,8 @@ from quantline.errors import QuantlineError
 from quantline.evaluation.dataset import Item
 from quantline.files import shown
 
-_WHOLE = re.compile(r"[-+]?\d{1,18}([.,]0{1,2})?")
+# Spreadsheets write 3,0 and numpy.savetxt writes 3.000e+00.
+_NUMBER = re.compile(r"[-+]?\d+(\.\d*|,0{1,2})?(e[-+]?\d+)?", re.IGNORECASE)
 _FILE_HEADERS = re.compile(r"(image|img|file|sample)?[ _-]?(path|name|file|filename|id)?")
 _LABEL_HEADERS = re.compile(r"(label|class|target|category)s?[ _-]?(index|idx|id)?")
 _DELIMITERS = "\t;,|"
@@ -33,9 +34,10 @@ class Label:
     def indices(self) -> list[int] | None:
         """None unless it is made of whole numbers."""
         words = self.text.split()
-        if not words or not all(map(_WHOLE.fullmatch, words)):
+        if not words or not all(map(_NUMBER.fullmatch, words)):
             return None
-        return [int(re.split(r"[.,]", word)[0]) for word in words]
+        values = [float(word.replace(",", ".")) for word in words]
+        return list(map(int, values)) if all(map(float.is_integer, values)) else None
 
 
 @dataclass(frozen=True)
@@ -83,7 +85,7 @@ def _text(path: Path) -> str:
 
 def _parts(name: str) -> list[str]:
     """From the file's name outwards."""
-    parts = re.split(r"[/\\]", unicodedata.normalize("NFC", name.strip(" \xa0\"'")))
+    parts = re.split(r"[/\\]", unicodedata.normalize("NFKC", name.strip(" \xa0\"'")))
     return [part for part in reversed(parts) if part not in ("", ".", "..")]
 
 

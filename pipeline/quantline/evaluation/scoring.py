@@ -51,7 +51,6 @@ def score(
     warnings = [*metric.notes, *metric.doubts(figures)]
     if isinstance(metric, Agreement) and not is_pair:
         figures = []
-        warnings = [note for note in metric.notes if "agreement" not in note]
         warnings.append(
             "The float model ran, but there is nothing to score it against. "
             "Give labels, class folders or your own metric."
