@@ -30,7 +30,7 @@ def test_the_flat_six_line_config_converts(job, monkeypatch):
     result = cli("convert", "config.yaml")
     assert result.exit_code == 0
     assert result.output.splitlines()[-1].startswith("Verdict: good")
-    for word in ("smaller", "Latency", "Cosine", "SQNR", "Worst layers", "Work in integers"):
+    for word in ("smaller", "Latency", "Cosine", "SQNR", "Causes of the error", "Work in integers"):
         assert word in result.output
     assert {path.name for path in job.output.glob("model*")} == {
         "model.log",

@@ -3,11 +3,17 @@
 import hashlib
 import json
 import os
+import re
+import shutil
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from pathlib import Path
 
 from quantline.errors import QuantlineError
+
+_REMEMBERED_BYTES = 2**28  # writing this much takes longer than one tick of any file clock
 
 
 @contextmanager
@@ -25,6 +31,27 @@ def replacing(path: Path) -> Iterator[Path]:
         raise unwritable(path, error) from error
 
 
+@contextmanager
+def staging(path: Path) -> Iterator[Path]:
+    """Yield a temporary folder beside `path`, from which finished files can be renamed."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(
+            f".{os.getpid()}.partial", f".{path.name}.", path.parent
+        ) as name:
+            yield Path(name)
+    except OSError as error:
+        raise unwritable(path, error) from error
+
+
+def remove_leftovers(path: Path) -> None:
+    """What a killed run left on its way to `path`. Only the holder of its lock may call this."""
+    pattern = re.compile(rf"\.{re.escape(path.name)}\.(\w+\.)?\d+\.partial")
+    for item in path.parent.glob(".*.partial"):
+        if pattern.fullmatch(item.name):
+            shutil.rmtree(item) if item.is_dir() else item.unlink()
+
+
 def unwritable(path: Path, error: OSError) -> QuantlineError:
     return QuantlineError(
         f"Cannot write {path}: {error.strerror}. "
@@ -39,12 +66,24 @@ def write_atomically(path: Path, content: bytes | str) -> None:
 
 def file_digest(path: Path) -> str:
     try:
-        with path.open("rb") as stream:
-            return hashlib.file_digest(stream, "sha256").hexdigest()
+        state = path.stat()
+        if state.st_size < _REMEMBERED_BYTES:
+            return _hashed(path)
+        return _remembered(path, state.st_ino, state.st_size, state.st_mtime_ns, state.st_ctime_ns)
     except OSError as error:
         raise QuantlineError(
             f"Cannot read {path}: {error.strerror}. Check the path and its permissions."
         ) from error
+
+
+def _hashed(path: Path) -> str:
+    with path.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
+
+
+@lru_cache(maxsize=32)
+def _remembered(path: Path, *state: int) -> str:
+    return _hashed(path)
 
 
 def digest(*parts: object) -> str:

@@ -17,6 +17,14 @@ RuntimeType = Literal["rgb", "bgr", "gray", "yuv444", "nv12", "featuremap"]
 Layout = Literal["NCHW", "NHWC"]
 
 
+@dataclass(frozen=True)
+class Detached:
+    """A large model to run: its graph, and the weights that the graph declares as external."""
+
+    graph: bytes
+    weights: dict[str, Array]
+
+
 def shape_text(shape: Sequence[int | None]) -> str:
     return "x".join("?" if size is None else str(size) for size in shape) or "a scalar"
 

@@ -6,10 +6,11 @@ import numpy as np
 import onnx_ir as ir
 
 from quantline.analysis.metrics import Energy, holds_labels
+from quantline.analysis.selections import paired
 from quantline.analysis.slices import OutputError
 from quantline.data.samples import Sample
-from quantline.graph.editing import name_of
-from quantline.graph.io import serialize
+from quantline.graph.editing import is_op, name_of
+from quantline.graph.io import runnable
 from quantline.parallel import ordered_map
 from quantline.progress import Progress
 from quantline.quantize.grid import dequantize
@@ -29,13 +30,18 @@ def judged_outputs(outputs: Mapping[str, Array]) -> list[str]:
 
 
 def compare_outputs(
-    reference: Runner, candidate: Runner, samples: Sequence[Sample], progress: Progress
+    reference: Runner,
+    candidate: Runner,
+    samples: Sequence[Sample],
+    progress: Progress,
+    selections: Sequence[Sequence[str]] = (),
 ) -> list[OutputError]:
-    """The error of each numeric output."""
+    """The error of each numeric output. `selections` are those of `find_selections`."""
 
     def run_both(sample: Sample) -> tuple[dict[str, Array], dict[str, Array]]:
         feed = sample.feed()
-        return reference.run(feed), candidate.run(feed)
+        expected = reference.run(feed)
+        return paired(expected, candidate.run(feed), selections)
 
     errors: dict[str, OutputError] = {}
     results = progress.track(ordered_map(run_both, samples), len(samples), "comparing outputs")
@@ -65,8 +71,8 @@ def compare_nodes(
     }
     tensors = list(dict.fromkeys(watched.values()))
     inside = {name: integer_tensors.get(name, name) for name in tensors}
-    reference = Session(serialize(float_model, tensors), "the float model")
-    candidate = Session(serialize(quantized_model, inside.values()), QUANTIZED)
+    reference = Session(runnable(float_model, tensors), "the float model")
+    candidate = Session(runnable(quantized_model, inside.values()), QUANTIZED)
 
     def measure(sample: Sample) -> dict[str, Energy]:
         feed = sample.feed()
@@ -90,7 +96,7 @@ def node_results(model: ir.Model, plan: Plan) -> dict[str, str]:
     results: dict[str, str] = {}
     for node in reversed(model.graph):
         planned = plan.nodes[name_of(node)]
-        if planned.precision != "float32":
+        if planned.precision != "float32" and not is_op(node, "If", "Loop", "Scan"):
             readers = node.outputs[0].consumers()
             reader = plan.nodes.get(name_of(readers[0])) if readers else None
             is_fused = reader is not None and reader.fused_into == node.name

@@ -14,6 +14,7 @@ import numpy as np
 
 from quantline.analysis.compare import judged_outputs
 from quantline.analysis.metrics import LIMIT_DB, aligned, holds_labels
+from quantline.analysis.selections import paired
 from quantline.analysis.slices import OutputError, Slice
 from quantline.signature import Array
 
@@ -80,7 +81,10 @@ def _all_wrong(output: Array) -> Array:
 
 
 class Objective:
-    def __init__(self, references: Sequence[Outputs]) -> None:
+    def __init__(
+        self, references: Sequence[Outputs], selections: Sequence[Sequence[str]] = ()
+    ) -> None:
+        self._selections = selections
         self._parts: list[_Part] = []
         for name in judged_outputs(references[0]):
             error = OutputError(name)
@@ -102,7 +106,7 @@ class Objective:
     def noise(self, reference: Outputs, candidate: Outputs) -> Array:
         """One sample's row of a `Score`."""
         worst = 1 / _FLOOR
-        relative = self._energies(reference, candidate) / self._signal
+        relative = self._energies(*paired(reference, candidate, self._selections)) / self._signal
         return np.asarray(np.minimum(np.nan_to_num(relative, nan=worst), worst))
 
     def _energies(self, reference: Outputs, candidate: Outputs) -> Array:

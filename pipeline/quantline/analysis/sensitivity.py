@@ -92,7 +92,7 @@ class _Runner:
 
 
 def _open(segment: Segment, examples: Mapping[str, Array], weights: Mapping[str, Array]) -> Session:
-    return Session(segment.serialize(examples, weights), "a part of the model", pool_memory=False)
+    return Session(segment.runnable(examples, weights), "a part of the model", pool_memory=False)
 
 
 def _run(session: Session, segment: Segment, tensors: Mapping[str, Array]) -> dict[str, Array]:

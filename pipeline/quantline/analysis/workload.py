@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from quantline.data.samples import Sample
 from quantline.graph.editing import constant, name_of
-from quantline.graph.io import serialize
+from quantline.graph.io import runnable
 from quantline.graph.work import count_macs, with_shape_outputs
 from quantline.parallel import CORES
 from quantline.runtime.session import Session
@@ -46,7 +46,7 @@ class Workload:
 def measure_workload(model: ir.Model, samples: Sequence[Sample]) -> Workload:
     """On the first sample that gives every layer work; a filter in the model may pass nothing."""
     probe, outputs = with_shape_outputs(model)
-    content = serialize(probe, outputs.values())
+    content = runnable(probe, outputs.values())
     session = Session(content, "the float model", threads=CORES, optimize=False)
     constants = {name: constant(value) for name, value in model.graph.initializers.items()}
     seen = []

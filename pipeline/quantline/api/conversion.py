@@ -9,6 +9,7 @@ from pathlib import Path
 from quantline.config.load import config_from_options, load_config
 from quantline.config.schema import Config
 from quantline.errors import QuantlineError
+from quantline.files import digest
 from quantline.progress import Progress
 from quantline.report.outcome import Result
 from quantline.stages.files import OutputFiles
@@ -70,6 +71,7 @@ def convert_options(
         files = replace(
             OutputFiles.under(Path(scratch), "model"),
             quantized=output.absolute(),
+            lock=Path(tempfile.gettempdir(), f"quantline-{digest(output.resolve())[:16]}.lock"),
             plan=beside.plan,
             input_steps=beside.input_steps,
             output_steps=beside.output_steps,

@@ -14,6 +14,7 @@ from quantline.evaluation.inference import MODELS, Dump, datasets_of
 from quantline.files import write_atomically
 from quantline.progress import Progress
 from quantline.report.schema import Evaluation
+from quantline.runtime.session import operator_libraries
 from quantline.stages.evaluation import evaluated, missed_drop, open_models, unpacking
 from quantline.stages.files import OutputFiles
 from quantline.stages.job import Job
@@ -58,7 +59,7 @@ def evaluate_config(
         "missed_limits": missed,
         **evaluation.model_dump(mode="json"),
     }
-    written = settings.working_dir / f"{settings.output_model_file_prefix}_evaluation.json"
+    written = job.files.evaluation
     write_atomically(written, json.dumps(record, indent=1))
     return EvaluationResult(evaluation, written, missed, job.warnings + evaluation.warnings)
 
@@ -80,7 +81,7 @@ def infer_files(
         *config.evaluation_parameters.data_dir,
     ]
     config = config.but(data_dir=(), max_accuracy_drop=None)
-    with unpacking() as archives:
+    with unpacking() as archives, operator_libraries(config.model_parameters.custom_op_library):
         paths = list(map(archives.folder, files))
         # Before a conversion, which may take minutes.
         inputs = run_stages(config, warnings, _files(config), Progress(), "check").inputs

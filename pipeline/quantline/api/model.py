@@ -23,7 +23,7 @@ from quantline.data.datasets import save_dataset
 from quantline.errors import QuantlineError
 from quantline.files import shown, write_atomically
 from quantline.graph.interface import declared_inputs, quantized_node
-from quantline.graph.io import load_model, serialize
+from quantline.graph.io import load_model, save_model
 from quantline.graph.simplify import simplified
 from quantline.graph.standardize import opset_of, standardize
 from quantline.progress import Progress
@@ -67,7 +67,7 @@ def from_onnx(model: onnx.ModelProto | _Path) -> "Model":
         write_atomically(path, model.SerializeToString())
     elif isinstance(model, str | os.PathLike):
         origin = Path(model).resolve()
-        write_atomically(path, serialize(load_model(origin)))
+        save_model(load_model(origin), path)
     else:
         raise QuantlineError(
             f"from_onnx takes an onnx.ModelProto or a path, not a {type(model).__name__}. "
@@ -179,7 +179,7 @@ class Model:
         """Write the model as it is now. The file that it came from is never replaced."""
         if Path(path).resolve() == self._state.origin:
             raise QuantlineError(f"{shown(Path(path))} is the model's source. Choose another name.")
-        write_atomically(Path(path), serialize(self._graph()))
+        save_model(self._graph(), Path(path))
 
     def compile(
         self,

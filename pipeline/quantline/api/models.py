@@ -12,7 +12,7 @@ from quantline.errors import QuantlineError
 from quantline.files import shown, write_atomically
 from quantline.formats.retype import widen_float16
 from quantline.graph.interface import declared_inputs, fix_shapes, quantized_node, require_float32
-from quantline.graph.io import load_model, serialize
+from quantline.graph.io import load_model, runnable
 from quantline.graph.simplify import simplified
 from quantline.graph.standardize import standardize, with_opset
 from quantline.quantize.placement import place
@@ -52,7 +52,7 @@ def broken_rules(model_path: Path, target_name: str) -> list[str] | None:
 def preview_placement(model_path: Path, target_name: str) -> dict[str, NodePlan]:
     """What the target would quantize, before any search."""
     target, model = load_target(target_name), _float_model(model_path)
-    Session(serialize(model), shown(model_path), optimize=False)
+    Session(runnable(model), shown(model_path), optimize=False)
     fix_shapes(model, declared_inputs(model, model_path))
     model = simplified(with_opset(model, target.min_opset), target.max_opset)
     return place(model, target, Choices()).nodes

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from quantline.calibrate.statistics import Statistics, summarize
 from quantline.data.samples import Sample
 from quantline.files import shown
-from quantline.graph.io import serialize
+from quantline.graph.io import runnable
 from quantline.graph.saturation import Bounds, visible_range
 from quantline.parallel import ordered_map
 from quantline.progress import Progress
@@ -29,7 +29,7 @@ def observe_samples(
     """Each sample's tensors, reduced on the thread that computed them."""
     inputs = {value.name for value in model.graph.inputs}
     inner = [name for name in dict.fromkeys(tensors) if name not in inputs]
-    session = Session(serialize(model, inner), "the float model", cuda=cuda)
+    session = Session(runnable(model, inner), "the float model", cuda=cuda)
 
     def observe(sample: Sample) -> _Reduced:
         feed = sample.feed()

@@ -26,7 +26,7 @@ NO_EFFECT = frozenset(
 
 # Ignoring one of these would give a model other than the one asked for.
 _EXPORT = "Export the model to ONNX and set onnx_model."
-_PLUGINS = "Export the model with standard operators, and remove the key."
+_PLUGINS = "Give a library for onnxruntime as custom_op_library, and remove this key."
 UNSUPPORTED = {
     "caffe_model": _EXPORT,
     "prototxt": _EXPORT,

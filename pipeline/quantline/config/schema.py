@@ -91,6 +91,8 @@ class ModelParameters(Section):
     """Where the outputs go."""
     output_model_file_prefix: str = "model"
     """The start of the outputs' names."""
+    custom_op_library: Annotated[tuple[ConfigPath, ...], BeforeValidator(split_names)] = ()
+    """Libraries of custom operators for onnxruntime. Loading one runs its code."""
     output_nodes: Names = ()
     """Cut the model at these nodes."""
     layer_out_dump: bool = False

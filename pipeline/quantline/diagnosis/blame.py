@@ -10,12 +10,13 @@ import onnx_ir as ir
 from quantline.analysis.metrics import LIMIT_DB
 from quantline.analysis.objective import Objective
 from quantline.analysis.rounding import Rounder, rounding_change
+from quantline.analysis.selections import find_selections
 from quantline.analysis.sensitivity import Change, measure_changes
 from quantline.diagnosis.subject import Subject
 from quantline.diagnosis.survey import Seen, suspicion
 from quantline.diagnosis.weights import Written
 from quantline.graph.editing import name_of
-from quantline.graph.io import serialize
+from quantline.graph.io import runnable
 from quantline.quantize.plan import INTEGER_PRECISIONS, Plan
 from quantline.runtime.session import Session
 from quantline.tune.effort import affordable
@@ -68,8 +69,10 @@ def assign_blame(
     if not suspects:
         return []
     samples = subject.samples[: affordable(budget, cost * len(suspects), 1)]
-    session = Session(serialize(model), "the float model")
-    objective = Objective([session.run(sample.feed()) for sample in samples])
+    session = Session(runnable(model), "the float model")
+    objective = Objective(
+        [session.run(sample.feed()) for sample in samples], find_selections(model)
+    )
     del session
     changes = [change for *_, change in suspects]
     noises = measure_changes(

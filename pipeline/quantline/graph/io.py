@@ -8,24 +8,23 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from quantline.errors import QuantlineError
-from quantline.files import digest, file_digest, shown, write_atomically
+from quantline.files import digest, file_digest, shown, staging, write_atomically
+from quantline.graph import large
+from quantline.graph.large import is_heavy, is_large, without_weights
+from quantline.signature import Detached
 
 _MAX_BYTES = 2**31 - 2**24  # protobuf's limit, less room for the graph
 
 
 def load_model(path: Path) -> ir.Model:
-    """The model with all its weights in memory, including those in external files."""
+    """With its weights in memory; those of a large model stay mapped from their files."""
     model = open_model(path)
-    external = _external_tensors(model)
-    if path.stat().st_size + sum(tensor.nbytes for tensor in external) > _MAX_BYTES:
-        raise QuantlineError(
-            f"{shown(path)} has over 2 GB of weights, which is not supported. "
-            "Split the model and convert the parts."
-        )
     load_attribute_tensors(model)
+    is_mapped = is_large(model)
     try:
-        model = ir.external_data.load_to_model(model) if external else model
-        _decode_weights(model)
+        for graph in model.graphs():
+            for value in graph.initializers.values():
+                value.const_value = _loaded(value, stays_mapped=is_mapped and graph is model.graph)
     except (OSError, ValueError) as error:
         raise QuantlineError(
             f"Cannot read the weights of {shown(path)}: {error}. "
@@ -37,6 +36,12 @@ def load_model(path: Path) -> ir.Model:
 def model_digest(path: Path) -> str:
     """A hash of the model file and its external weights."""
     return digest([file_digest(file) for file in (path, *weight_files(open_model(path)))])
+
+
+def output_digest(path: Path) -> str:
+    """Of a file that we wrote, with the weights that `save_model` may have put beside it."""
+    data = path.with_name(f"{path.name}.data")
+    return digest([file_digest(file) for file in (path, data)[: 1 + data.is_file()]])
 
 
 def weight_files(model: ir.Model) -> list[Path]:
@@ -52,16 +57,46 @@ def model_bytes(path: Path) -> int:
 
 def serialize(model: ir.Model, expose: Iterable[str] = ()) -> bytes:
     """The model's bytes, with the named inner tensors as further outputs."""
+    tensors = [v.const_value for graph in model.graphs() for v in graph.initializers.values()]
+    if sum(tensor.nbytes for tensor in tensors if tensor is not None) > _MAX_BYTES:
+        raise QuantlineError(
+            "This step cannot take a model with over 2 GB of weights. Quantize it with "
+            "`quantline convert` first, or split it."
+        )
+    return _as_bytes(model, expose)
+
+
+def runnable(model: ir.Model, expose: Iterable[str] = ()) -> bytes | Detached:
+    """As `serialize`, for a session. A large model's weights are shared and not copied."""
+    with without_weights(model) as weights:
+        content = _as_bytes(model, expose)
+    return Detached(content, {n: t.numpy() for n, t in weights.items()}) if weights else content
+
+
+def runnable_file(path: Path) -> Path | bytes | Detached:
+    return runnable(load_model(path)) if model_bytes(path) > large.LARGE_BYTES else path
+
+
+def save_model(model: ir.Model, path: Path) -> None:
+    """A large model's weights go to `<path>.data`."""
+    if not is_large(model):
+        write_atomically(path, serialize(model))
+        return
+    data = path.with_name(f"{path.name}.data")
+    with staging(path) as folder:
+        ir.save(model, folder / path.name, format="protobuf", external_data=data.name)
+        path.unlink(missing_ok=True)  # it must never meet the weights of another model
+        (folder / data.name).replace(data)
+        (folder / path.name).replace(path)
+
+
+def _as_bytes(model: ir.Model, expose: Iterable[str]) -> bytes:
     proto = ir.to_proto(model)
     present = {output.name for output in proto.graph.output}
     proto.graph.output.extend(
         onnx.ValueInfoProto(name=name) for name in dict.fromkeys(expose) if name not in present
     )
     return bytes(proto.SerializeToString())
-
-
-def save_model(model: ir.Model, path: Path) -> None:
-    write_atomically(path, serialize(model))
 
 
 def open_model(path: Path) -> ir.Model:
@@ -78,14 +113,33 @@ def open_model(path: Path) -> ir.Model:
         raise QuantlineError(f"{shown(path)} is not a valid ONNX model. {remedy}") from error
     if not model.graph.outputs:
         raise QuantlineError(f"{shown(path)} holds no ONNX graph. {remedy}")
+    _require_inside(model, path)
     return model
 
 
-def _decode_weights(model: ir.Model) -> None:
-    """Otherwise every look at a weight would copy it out of the protobuf again."""
-    for value in model.graph.initializers.values():
-        if isinstance(value.const_value, ir.TensorProtoTensor) and value.dtype == ir.DataType.FLOAT:
-            value.const_value = ir.Tensor(value.const_value.numpy(), name=value.name)
+def _require_inside(model: ir.Model, path: Path) -> None:
+    """A model from a stranger must not make us read, and then copy, any other file."""
+    folder = path.absolute().parent
+    for tensor in _external_tensors(model):
+        tensor.base_dir = folder
+        location = str(tensor.location)
+        if "\0" in location or not (folder / location).resolve().is_relative_to(folder.resolve()):
+            raise QuantlineError(
+                f"{shown(path)} names {location!r} for its weights, which lies outside its folder "
+                "and is refused. Put the weights file itself beside the model."
+            )
+
+
+def _loaded(value: ir.Value, stays_mapped: bool) -> ir.TensorProtocol | None:
+    tensor = value.const_value
+    if isinstance(tensor, ir.ExternalTensor):
+        array = tensor.numpy()  # maps the file, which shows whether it is whole
+        if stays_mapped and is_heavy(tensor):
+            return ir.Tensor(array, name=value.name)
+        return ir.Tensor(array.copy(), tensor.dtype, name=value.name)
+    if isinstance(tensor, ir.TensorProtoTensor) and value.dtype == ir.DataType.FLOAT:
+        return ir.Tensor(tensor.numpy(), name=value.name)  # or every look would copy it again
+    return tensor
 
 
 def load_attribute_tensors(model: ir.Model) -> None:

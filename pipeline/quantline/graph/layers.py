@@ -127,6 +127,17 @@ def find_layers(model: ir.Model) -> dict[str, Layer]:
     return {layer.name: layer for layer in map(as_layer, model.graph) if layer}
 
 
+def inner_layers(node: ir.Node) -> list[Layer]:
+    """The products in the bodies of an If, Loop or Scan, at any depth."""
+    bodies = (a.as_graph() for a in node.attributes.values() if a.type == ir.AttributeType.GRAPH)
+    layers = (as_layer(inner) for body in bodies for inner in body.all_nodes())
+    return [
+        layer
+        for layer in layers
+        if layer and layer.node.op_type != "Gather" and np.isfinite(layer.weight).all()
+    ]
+
+
 def as_layer(node: ir.Node) -> Layer | None:
     if not is_op(node, "Conv", "ConvTranspose", "Gemm", "MatMul", "Gather"):
         return None

@@ -8,6 +8,8 @@ import onnx
 import onnx_ir as ir
 
 from quantline.graph.editing import name_of
+from quantline.graph.large import is_heavy, is_large, reference_to
+from quantline.signature import Detached
 
 
 @dataclass(frozen=True)
@@ -17,19 +19,25 @@ class Segment:
     inputs: list[ir.Value]
     constants: list[ir.Value]
     outputs: list[str]
+    shares_weights: bool
 
-    def serialize(
+    def runnable(
         self, examples: Mapping[str, object], replaced: Mapping[str, np.ndarray]
-    ) -> bytes:
+    ) -> bytes | Detached:
         """As a model of its own. Inputs take their types from `examples`, as inference may have
         left them unknown; `replaced` gives some constants other values."""
         graph = onnx.GraphProto(name="segment")
         graph.node.extend(map(ir.serde.serialize_node, self.nodes))
         graph.output.extend(onnx.ValueInfoProto(name=name) for name in self.outputs)
+        shared = {}
         for value in self.constants:
             assert value.const_value is not None
             array = replaced.get(name_of(value), value.const_value.numpy())
-            graph.initializer.append(onnx.numpy_helper.from_array(array, value.name))
+            if self.shares_weights and is_heavy(array):
+                shared[name_of(value)] = np.ascontiguousarray(array)
+                graph.initializer.append(reference_to(name_of(value), array))
+            else:
+                graph.initializer.append(onnx.numpy_helper.from_array(array, value.name))
         for value in self.inputs:
             example = examples[name_of(value)]
             if isinstance(example, np.ndarray):
@@ -38,7 +46,8 @@ class Segment:
             graph.input.append(ir.serde.serialize_value(value))
         opsets = [onnx.helper.make_opsetid(*item) for item in self.model.opset_imports.items()]
         proto = onnx.ModelProto(graph=graph, opset_import=opsets, ir_version=self.model.ir_version)
-        return bytes(proto.SerializeToString())
+        content = bytes(proto.SerializeToString())
+        return Detached(content, shared) if shared else content
 
 
 def split_after(model: ir.Model, tensors: Collection[str]) -> list[Segment]:
@@ -48,7 +57,7 @@ def split_after(model: ir.Model, tensors: Collection[str]) -> list[Segment]:
         groups[-1].append(node)
         if any(output.name in tensors for output in node.outputs):
             groups.append([])
-    needed = set(model.graph.outputs)
+    needed, shares = set(model.graph.outputs), is_large(model)
     segments = []
     for nodes in reversed(groups):
         made = {output for node in nodes for output in node.outputs}
@@ -57,7 +66,7 @@ def split_after(model: ir.Model, tensors: Collection[str]) -> list[Segment]:
         if outputs:
             inputs = [value for value in read if value.const_value is None]
             constants = [value for value in read if value.const_value is not None]
-            segments.append(Segment(model, nodes, inputs, constants, outputs))
+            segments.append(Segment(model, nodes, inputs, constants, outputs, shares))
             needed.update(inputs)
     return segments[::-1]
 

@@ -8,7 +8,9 @@ from onnx_ir.passes import common as passes
 
 from quantline.errors import QuantlineError
 from quantline.graph.editing import name_of
-from quantline.graph.io import serialize
+from quantline.graph.io import runnable
+from quantline.graph.large import is_large, put_back, without_weights
+from quantline.signature import Detached
 
 _MIN_IR_VERSION = 7  # initializers need not be inputs, and opset 13 is allowed
 
@@ -46,14 +48,14 @@ def name_nodes(model: ir.Model) -> None:
         seen.add(name_of(node))
 
 
-def as_runnable(model: ir.Model, path: Path) -> Path | bytes:
-    """The model's own file, unless it repeats node names, which onnxruntime refuses."""
+def as_runnable(model: ir.Model, path: Path) -> Path | bytes | Detached:
+    """The model's own file, unless it is large, or repeats names, which onnxruntime refuses."""
     names = [node.name for node in model.graph.all_nodes() if node.name]
-    if len(set(names)) == len(names):
+    if len(set(names)) == len(names) and not is_large(model):
         return path
     renamed = model.clone()
     name_nodes(renamed)
-    return serialize(renamed)
+    return runnable(renamed)
 
 
 def opset_of(model: ir.Model) -> int:
@@ -65,7 +67,8 @@ def with_opset(model: ir.Model, lowest: int) -> ir.Model:
     if opset_of(model) >= lowest:
         return model
     try:
-        proto = onnx.version_converter.convert_version(ir.to_proto(model), lowest)
+        with without_weights(model) as weights:
+            proto = onnx.version_converter.convert_version(ir.to_proto(model), lowest)
     except (
         RuntimeError,
         onnx.version_converter.ConvertError,
@@ -76,6 +79,7 @@ def with_opset(model: ir.Model, lowest: int) -> ir.Model:
             f"Export it again with opset {lowest} or later."
         ) from error
     raised = ir.from_proto(proto)
+    put_back(raised, weights)
     raised.metadata_props.update(model.metadata_props)
     raised.ir_version = max(
         raised.ir_version,

@@ -1,7 +1,7 @@
 """emit(graph, plan, weights): writes the plan into a copy of the graph as Q/DQ pairs."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_ir as ir
@@ -9,14 +9,14 @@ from onnx_ir.passes import common as passes
 
 from quantline.graph.editing import Builder, constant, name_of, sole_consumer, take_over
 from quantline.graph.halves import compute_in_float16
-from quantline.graph.layers import find_layers
+from quantline.graph.layers import find_layers, inner_layers
 from quantline.graph.saturation import clamp_bounds
 from quantline.quantize.bias import for_kernel
 from quantline.quantize.emit_weights import WeightWriter
 from quantline.quantize.grid import clamps_like, quantize
 from quantline.quantize.guards import Guards
 from quantline.quantize.plan import STATIC_PRECISIONS, Plan
-from quantline.quantize.weights import RoundedWeight
+from quantline.quantize.weights import RoundedWeight, WeightFormat, round_nearest
 from quantline.targets.schema import Target
 
 
@@ -76,6 +76,8 @@ class _Emitter:
                 writer.for_block_kernel(layer, weights[name])
                 self.guards.keep_fusable(layer)
         for node in list(graph):
+            if node.name in plan.nodes and plan.nodes[name_of(node)].precision == "int8_weights":
+                self._round_bodies(node, writer)
             self.guards.keep_operator_float(node)
         if self.target.pair_for_each_reader:
             self.guards.split_pairs()
@@ -85,6 +87,14 @@ class _Emitter:
         passes.RemoveUnusedNodesPass()(self.model)
         integer_tensors = {name: name_of(value) for name, value in self.guards.integer.items()}
         return Emitted(self.model, integer_tensors, integer_weights)
+
+    def _round_bodies(self, node: ir.Node, writer: WeightWriter) -> None:
+        """No run shows the tensors in a body, so its weights are rounded to nearest. They are
+        widened again in the outer graph: once, and not in every turn of a loop."""
+        form = WeightFormat(per_channel=self.plan.choices.per_channel)
+        for layer in inner_layers(node):
+            weight = round_nearest(layer, form.scales(layer.rows()), form)
+            writer.for_float_kernel(layer, replace(weight, bias=None))
 
     def _is_inside_kernel(self, value: ir.Value) -> bool:
         """Before a fused activation, only onnxruntime needs a pair to find its kernel."""

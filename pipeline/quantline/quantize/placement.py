@@ -12,7 +12,7 @@ import numpy as np
 import onnx_ir as ir
 
 from quantline.graph.editing import attribute, constant, is_op, name_of, sole_consumer
-from quantline.graph.layers import Layer, find_layers
+from quantline.graph.layers import Layer, find_layers, inner_layers
 from quantline.graph.saturation import clamp_bounds
 from quantline.quantize.plan import FLOAT_PRECISIONS, Choices, NodeChoice, NodePlan, Precision
 from quantline.targets.schema import LayerRule, OperatorRule, Target
@@ -142,6 +142,9 @@ class _Placer:
         rule, chosen = self._rule(node), self.chosen.get(name_of(node))
         if chosen:
             self._set(node, chosen.precision, chosen.reason)
+        elif count := len(inner_layers(node)):
+            reason = f"the {count} layer(s) in its body compute in float, with 8-bit weights"
+            self._set(node, "int8_weights", reason)
         elif (skip := self._skip_position(node)) is not None:
             self._set(node, "int8", "reads its skip branch as integers", inputs=(skip,))
             self.result.tensors.setdefault(_data_inputs(node, _BOTH)[skip], None)

@@ -6,6 +6,7 @@ from fnmatch import fnmatchcase
 import onnx_ir as ir
 
 from quantline.graph.editing import name_of
+from quantline.graph.layers import inner_layers
 
 
 def matches(pattern: str, names: Iterable[str]) -> bool:
@@ -15,11 +16,12 @@ def matches(pattern: str, names: Iterable[str]) -> bool:
 
 def select_nodes(model: ir.Model, pattern: str, absorbed: Mapping[str, Sequence[str]]) -> list[str]:
     """A fused node also answers to the names of the nodes that it absorbed. Failing all that, a
-    node answers to the name of its result."""
+    node answers to the name of its result. An If, Loop or Scan answers for the layers in it."""
     return [
         name_of(node)
         for node in model.graph
         if matches(pattern, (name_of(node), node.op_type, *absorbed.get(name_of(node), ())))
+        or matches(pattern, (n for c in inner_layers(node) for n in (c.name, c.node.op_type)))
     ] or [name_of(node) for node in model.graph if pattern in map(name_of, node.outputs)]
 
 

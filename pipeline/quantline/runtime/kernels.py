@@ -6,6 +6,7 @@ from pathlib import Path
 import onnx
 
 from quantline.runtime.session import Session
+from quantline.signature import Detached
 
 _INTEGER_PRODUCTS = frozenset(
     {
@@ -20,12 +21,12 @@ _INTEGER_PRODUCTS = frozenset(
 )
 
 
-def integer_kernel_names(model: bytes | Path, label: str) -> set[str]:
+def integer_kernel_names(model: bytes | Path | Detached, label: str) -> set[str]:
     """The names of the integer product kernels, and of all that they read."""
     with tempfile.TemporaryDirectory() as folder:
         fused = Path(folder) / "fused.onnx"
         Session(model, label, save_fused=fused)
-        nodes = onnx.load(fused).graph.node
+        nodes = onnx.load(fused, load_external_data=False).graph.node
     return {
         name
         for node in nodes

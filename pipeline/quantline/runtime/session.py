@@ -1,6 +1,8 @@
 """Running models in stock onnxruntime."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Protocol
 
@@ -8,16 +10,39 @@ import onnxruntime
 
 from quantline.errors import QuantlineError
 from quantline.parallel import CORES, WORKERS
-from quantline.signature import Array, Feed
+from quantline.signature import Array, Detached, Feed
 
 VERSION: str = onnxruntime.__version__
 QUANTIZED = "the quantized model"  # as a label: failing to load or run it is our bug
+_SAVED_WEIGHTS_KEY = "session.optimized_model_external_initializers_file_name"
 _CUDA = "CUDAExecutionProvider"
 _LEVELS = onnxruntime.GraphOptimizationLevel
 
 
 class RuntimeRefusal(QuantlineError):
     """onnxruntime would not load or run a model."""
+
+
+_libraries: list[Path] = []
+
+
+@contextmanager
+def operator_libraries(paths: Sequence[Path]) -> Iterator[None]:
+    """Every session that the block opens, on any thread, knows these libraries' operators."""
+    for path in paths:
+        try:
+            onnxruntime.SessionOptions().register_custom_ops_library(str(path))
+        except Exception as error:
+            raise QuantlineError(
+                f"custom_op_library: cannot load {path}: {_cause(error)} "
+                "Give a library of custom operators that was built for onnxruntime."
+            ) from error
+    _libraries.extend(paths)
+    try:
+        yield
+    finally:
+        for path in paths:
+            _libraries.remove(path)
 
 
 class Runner(Protocol):
@@ -33,7 +58,7 @@ class Session:
 
     def __init__(
         self,
-        model: bytes | Path,
+        model: bytes | Path | Detached,
         label: str,
         *,
         threads: int | None = None,
@@ -55,6 +80,19 @@ class Session:
         if save_fused:
             options.graph_optimization_level = _LEVELS.ORT_ENABLE_EXTENDED
             options.optimized_model_filepath = str(save_fused)
+            options.add_session_config_entry(_SAVED_WEIGHTS_KEY, f"{save_fused.name}.data")
+        for library in _libraries:
+            options.register_custom_ops_library(str(library))
+        if isinstance(model, Detached):
+            # Packing would hold a second copy of every weight.
+            options.add_session_config_entry("session.disable_prepacking", "1")
+            self._weights = list(
+                map(onnxruntime.OrtValue.ortvalue_from_numpy, model.weights.values())
+            )
+            options.add_external_initializers(list(model.weights), self._weights)
+            for name, weight in zip(model.weights, self._weights, strict=True):
+                options.add_initializer(name, weight)
+            model = model.graph
         providers: list[object] = ["CPUExecutionProvider"]
         if cuda and _CUDA in onnxruntime.get_available_providers():
             providers.insert(0, (_CUDA, {"use_tf32": "0"}))  # ranges should be those of float32
@@ -66,6 +104,11 @@ class Session:
             remedy = (
                 " Export the model again, with standard operators and an opset that it supports."
             )
+            if unknown := re.search(r"(\S+)\(-1\) is not a registered function/op", str(error)):
+                raise self._failure(
+                    f"{label} has the operator {unknown[1]}, which onnxruntime does not know. Give "
+                    "the library that defines it as custom_op_library, or export without it."
+                ) from error
             raise self._failure(
                 f"onnxruntime {VERSION} cannot load {label}: {_cause(error)}"
                 + remedy * (label != QUANTIZED)

@@ -10,6 +10,7 @@ from pydantic import BaseModel, ValidationError
 
 import quantline_transformers
 from quantline.files import digest, file_digest, write_atomically
+from quantline.graph.io import output_digest
 
 _LIBRARIES = ("quantline", "onnx", "onnxruntime", "onnx-ir", "onnxscript", "numpy")
 
@@ -68,12 +69,12 @@ class StageCache:
         if not self.force and path.is_file() and all(file.is_file() for file in writes):
             try:
                 record = _Record.model_validate_json(path.read_bytes())
-                if record.key == key and record.files == [file_digest(file) for file in writes]:
+                if record.key == key and record.files == [output_digest(file) for file in writes]:
                     return kind.model_validate(record.outcome | {"cached": True})
             except ValidationError:
                 pass  # a damaged record only costs a rerun
         outcome = compute()
-        files = [file_digest(file) for file in writes]
+        files = [output_digest(file) for file in writes]
         record = _Record(key=key, files=files, outcome=outcome.model_dump(mode="json"))
         write_atomically(path, record.model_dump_json())
         return outcome

@@ -6,9 +6,8 @@ from quantline.analysis.normalization import normalization_warnings
 from quantline.calibrate.collect import collect
 from quantline.calibrate.storage import save_statistics
 from quantline.data.dump import dump_samples
-from quantline.files import file_digest
 from quantline.graph.editing import name_of
-from quantline.graph.io import load_model
+from quantline.graph.io import load_model, output_digest
 from quantline.quantize.planner import tensors_to_observe
 from quantline.runtime.host import has_cuda
 from quantline.stages.cache import Outcome
@@ -33,7 +32,12 @@ def calibrate(job: Job) -> Outcome:
     else:
         tensors = tensors_at_stake(job)
     device = job.config.calibration_parameters.calibration_device
-    reads = (file_digest(job.files.optimized), tensors, [s.digest for s in job.samples.fit], device)
+    reads = (
+        output_digest(job.files.optimized),
+        tensors,
+        [s.digest for s in job.samples.fit],
+        device,
+    )
     writes = (job.files.statistics,)
     outcome = job.cache.run(
         "calibrate", reads, writes, Calibrated, lambda: _calibrate(job, tensors)

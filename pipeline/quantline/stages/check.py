@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import astuple
+from pathlib import Path
 
 from quantline.config.inputs import resolve_inputs
 from quantline.config.wishes import Wishes, resolve_wishes
 from quantline.errors import QuantlineError
 from quantline.files import shown
 from quantline.graph.interface import declared_inputs
+from quantline.graph.io import open_model, weight_files
 from quantline.graph.standardize import opset_of
 from quantline.runtime.session import Session
 from quantline.signature import InputSpec, shape_text
@@ -56,19 +57,34 @@ def check(job: Job) -> Outcome:
     if plan := config.quantization_parameters.plan:
         with collecting("plan"):
             read_plan(plan)
-    if any(output and path.resolve() == output.resolve() for output in astuple(job.files)):
-        same = f"Both models are {shown(path)}. Give the float one, then the quantized one."
-        problems.append(
-            same
-            if job.is_foreign
-            else f"An output would replace {shown(path)}. Write it under another name."
-        )
+    problems += _overwritten_inputs(job, bool(source))
     if problems or not source:
         raise QuantlineError("\n".join(problems))
     check_evaluation(job)
     inputs = "; ".join(map(_describe, job.inputs))
     summary = f"{path.name}, opset {opset_of(source.model)}, takes {inputs}"
     return Outcome(summary=summary, warnings=warnings)
+
+
+def _overwritten_inputs(job: Job, model_is_readable: bool) -> Iterator[str]:
+    config, path = job.config, job.config.model_parameters.onnx_model
+    if job.is_foreign:
+        if path.resolve() == job.files.quantized.resolve():
+            yield f"Both models are {shown(path)}. Give the float one, then the quantized one."
+        return
+    given = [path, *(weight_files(open_model(path)) if model_is_readable else ())]
+    calibration = config.calibration_parameters
+    others = (
+        config.evaluation_parameters.labels,
+        calibration.quant_config,
+        *calibration.cal_data_dir,
+    )
+    outputs = {output.resolve() for output in job.files.all()}
+    for item in (*given, *others):
+        if isinstance(item, Path) and item.resolve() in outputs:
+            yield f"An output would replace {shown(item)}. Write it under another name."
+    if job.files.quantized.suffix.lower() != ".onnx" and job.files.quantized.exists():
+        yield f"{shown(job.files.quantized)} exists and is no .onnx file. Choose another output."
 
 
 def _describe(spec: InputSpec) -> str:

@@ -13,6 +13,7 @@ from quantline.evaluation.labels import Labels, folder_labels, read_labels
 from quantline.evaluation.metrics import choose_metric
 from quantline.evaluation.scoring import score
 from quantline.files import file_digest, shown
+from quantline.graph.io import runnable_file
 from quantline.report.schema import Evaluation
 from quantline.runtime.session import Runner, Session
 from quantline.stages.cache import Outcome
@@ -107,7 +108,9 @@ def open_models(job: Job, float_only: bool) -> list[Runner]:
     from quantline.stages.verify import written_model  # verify may import this module
 
     # A model with trained pairs is simulated exactly; its fused kernels could saturate.
-    float_model = Session(job.files.original, "the float model", optimize=not job.loaded_tensors)
+    float_model = Session(
+        runnable_file(job.files.original), "the float model", optimize=not job.loaded_tensors
+    )
     return [float_model] if float_only else [float_model, written_model(job)]
 
 

@@ -1,6 +1,6 @@
 """Where a conversion's files go."""
 
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from pathlib import Path
 
 
@@ -17,16 +17,22 @@ class OutputFiles:
     fed_samples: Path  # a folder
     compiled: Path | None  # a folder; None skips compiling
     report: Path
+    evaluation: Path
     log: Path
+    lock: Path
     records: Path  # a folder, for the stage cache
 
     @property
     def page(self) -> Path:
         return self.report.with_suffix(".html")
 
+    def all(self) -> list[Path]:
+        paths = [path for path in (*astuple(self), self.page) if path is not None]
+        return paths + [p.with_name(f"{p.name}.data") for p in paths if p.suffix == ".onnx"]
+
     def remove_report(self) -> None:
         """Before the model that it describes is replaced."""
-        for path in (self.page, self.report):
+        for path in (self.page, self.report, self.evaluation):
             path.unlink(missing_ok=True)
 
     @classmethod
@@ -43,6 +49,8 @@ class OutputFiles:
             fed_samples=folder / f"{prefix}_calibration_data",
             compiled=folder / "compiled",
             report=folder / f"{prefix}_report.json",
+            evaluation=folder / f"{prefix}_evaluation.json",
+            lock=folder / ".stages" / "lock",  # one for all prefixes, as they share compiled/
             log=folder / f"{prefix}.log",
             records=folder / ".stages" / f"{prefix}_records",
         )

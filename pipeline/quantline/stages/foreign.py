@@ -15,14 +15,14 @@ from quantline.errors import QuantlineError
 from quantline.files import shown
 from quantline.graph.editing import name_of
 from quantline.graph.interface import fix_shapes, quantized_node
-from quantline.graph.io import load_model, serialize
+from quantline.graph.io import load_model, runnable
 from quantline.graph.passes.constants import fold_constants
 from quantline.graph.standardize import as_runnable, infer_shapes, standardize
 from quantline.quantize.plan import INTEGER_PRECISIONS, Plan
 from quantline.runtime.host import saturates
 from quantline.runtime.kernels import integer_kernel_names
 from quantline.runtime.session import Session
-from quantline.signature import Array, Feed
+from quantline.signature import Array, Detached, Feed
 from quantline.stages.cache import Outcome
 from quantline.stages.job import Job
 from quantline.stages.measure import compared, few_samples, measurements, timed, worst_db
@@ -83,14 +83,14 @@ def _verify(job: Job) -> Outcome:
     )
     job.samples = replace(job.samples, fit=(), choose=(), report=samples, held_out=False)
     quantized, source = load_model(path), load_source(job.config)
-    runnable, is_quantized = as_runnable(quantized, path), quantized_node(quantized) is not None
+    content, is_quantized = as_runnable(quantized, path), quantized_node(quantized) is not None
     standardize(quantized)
     job.model = _float_model(job, source.model)
     reference = Session(source.runnable, shown(float_path))
 
     def candidate(threads: int | None = None, optimize: bool = True) -> _Adapted:
         return _Adapted(
-            Session(runnable, shown(path), threads=threads, optimize=optimize), path, reference
+            Session(content, shown(path), threads=threads, optimize=optimize), path, reference
         )
 
     outputs, single = compared(job, reference, candidate()), candidate(threads=1)
@@ -114,7 +114,7 @@ def _verify(job: Job) -> Outcome:
         job.progress,
     )
     in_integers = _integer_nodes(
-        job, plan, serialize(quantized), {n: name_of(w.integers) for n, w in weights.items()}
+        job, plan, runnable(quantized), {n: name_of(w.integers) for n, w in weights.items()}
     )
     examination = examine(subject, weights, in_integers, {}, _BLAME_BUDGET)
     measured = measurements(job, outputs, latency, examination, float_path)
@@ -150,7 +150,9 @@ def _float_model(job: Job, model: ir.Model) -> ir.Model:
     return model
 
 
-def _integer_nodes(job: Job, plan: Plan, model: bytes, weight_names: dict[str, str]) -> set[str]:
+def _integer_nodes(
+    job: Job, plan: Plan, model: bytes | Detached, weight_names: dict[str, str]
+) -> set[str]:
     planned = {name for name, node in plan.nodes.items() if node.precision in INTEGER_PRECISIONS}
     if not job.target.runs_in_onnxruntime:
         return planned

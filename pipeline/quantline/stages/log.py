@@ -2,13 +2,24 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from quantline.errors import QuantlineError
 from quantline.files import unwritable
 
 _LOGGERS = ("quantline", "onnx_ir", "onnxscript")
+
+
+class _QuietHandler(logging.FileHandler):
+    """A full disk is told once, by the write that it stops, and not for every line of the log."""
+
+    def handleError(self, record: logging.LogRecord) -> None:
+        return
+
+    def close(self) -> None:
+        with suppress(OSError):
+            super().close()
 
 
 @contextmanager
@@ -18,7 +29,7 @@ def logging_to(path: Path | None, level_name: str) -> Iterator[None]:
     if path is not None:
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            handler = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
+            handler = _QuietHandler(path, encoding="utf-8", errors="backslashreplace")
         except OSError as error:
             raise unwritable(path, error) from error
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from quantline.analysis.compare import compare_outputs
 from quantline.analysis.metrics import sqnr_interval
+from quantline.analysis.selections import find_selections
 from quantline.analysis.slices import OutputError
 from quantline.data.samples import Sample
 from quantline.diagnosis.inputs import ports, thumbnails
@@ -37,7 +38,12 @@ def few_samples(job: Job) -> Sequence[Sample]:
 
 def compared(job: Job, reference: Runner, candidate: Runner) -> list[OutputReport]:
     return list(
-        map(_output, compare_outputs(reference, candidate, job.samples.report, job.progress))
+        map(
+            _output,
+            compare_outputs(
+                reference, candidate, job.samples.report, job.progress, find_selections(job.model)
+            ),
+        )
     )
 
 

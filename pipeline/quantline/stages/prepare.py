@@ -17,7 +17,7 @@ from quantline.graph.adapter import add_input_adapters
 from quantline.graph.batch import set_batch
 from quantline.graph.editing import absorbed_names, name_of
 from quantline.graph.interface import fix_shapes
-from quantline.graph.io import model_digest, save_model, serialize
+from quantline.graph.io import model_digest, runnable, save_model
 from quantline.graph.outputs import declare_outputs
 from quantline.graph.passes.constants import fold_constants
 from quantline.graph.simplify import simplified
@@ -148,7 +148,7 @@ class _Oracle:
         return joined([session.run(feed) for feed in sample.original_feeds()])
 
     def agreement(self, model: ir.Model) -> float:
-        session = Session(serialize(model), "the prepared model", threads=CORES)
+        session = Session(runnable(model), "the prepared model", threads=CORES)
         actual = [session.run(sample.feed()) for sample in self.samples]
         return LIMIT_DB if self.is_random else self._worst(actual)
 

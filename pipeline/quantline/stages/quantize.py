@@ -6,13 +6,14 @@ from contextlib import suppress
 from pathlib import Path
 
 import onnx
+import onnx_ir as ir
 
 from quantline.analysis.compare import node_results
 from quantline.calibrate.storage import load_statistics
 from quantline.errors import QuantlineError
-from quantline.files import digest, file_digest, shown, write_atomically
+from quantline.files import digest, shown, write_atomically
 from quantline.graph.editing import name_of
-from quantline.graph.io import serialize
+from quantline.graph.io import output_digest, runnable, save_model
 from quantline.graph.layers import find_layers
 from quantline.graph.stamp import stamp
 from quantline.quantize.emit import Emitted
@@ -51,7 +52,7 @@ def quantize(job: Job) -> Outcome:
     searches = settings.effort != "fast" and not settings.plan
     reads = digest(
         code_digest(),
-        [file_digest(path) for path in (files.optimized, files.statistics)],
+        [output_digest(path) for path in (files.optimized, files.statistics)],
         [sample.digest for sample in job.samples.fit],
         [sample.digest for sample in job.samples.choose] if searches else None,
         (settings.effort, brief_for(job), cpu_name()) if searches else settings.plan,
@@ -122,29 +123,33 @@ def _search_target(job: Job) -> Target:
 
 def _write(job: Job, emitted: Emitted, plan: Plan) -> list[str]:
     files, warnings = job.files, []
-    is_changed = plain_model(job) == files.unpeeled
-    contents = {files.unpeeled: serialize(emitted.model)} if is_changed else {}
+    models = {files.unpeeled: emitted.model.clone()} if plain_model(job) == files.unpeeled else {}
     if changes_interface(job.config):
         peeled = peel_interface(job, emitted, plan)
         warnings = list(idle_interface_keys(job, peeled))
-        contents[files.input_steps] = serialize(peeled.input_steps)
-        contents[files.output_steps] = serialize(peeled.output_steps)
+        models |= {files.input_steps: peeled.input_steps, files.output_steps: peeled.output_steps}
     if job.config.model_parameters.layer_out_dump:
         results = node_results(job.model, plan)
         names = [results.get(name, name_of(c.output)) for name, c in find_layers(job.model).items()]
         dump_layers(emitted, {name: len(job.workload.shapes[name]) for name in names})
     stamp(emitted.model)
-    contents[files.quantized] = serialize(emitted.model)
-    onnx.checker.check_model(contents[files.quantized])
-    Session(contents[files.quantized], QUANTIZED)
+    models[files.quantized] = emitted.model
+    _require_loadable(emitted.model)
 
     files.remove_report()
     for path in (files.input_steps, files.output_steps):
         path.unlink(missing_ok=True)
-    for path, content in contents.items():
-        write_atomically(path, content)
+    for path, model in models.items():
+        save_model(model, path)
     write_atomically(files.plan, plan.model_dump_json(indent=1))
     return warnings
+
+
+def _require_loadable(model: ir.Model) -> None:
+    content = runnable(model)
+    if isinstance(content, bytes):
+        onnx.checker.check_model(content)
+    Session(content, QUANTIZED)
 
 
 def _unloaded(job: Job, plan: Plan) -> list[str]:

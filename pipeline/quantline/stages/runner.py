@@ -1,14 +1,20 @@
 """Runs the stages in order, timing and logging each."""
 
+import errno
+import gc
 import logging
+import tempfile
 import time
-from collections.abc import Callable
-from contextlib import closing
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, nullcontext
+from pathlib import Path
 
 from quantline.config.schema import Config
 from quantline.errors import QuantlineError, did_you_mean
+from quantline.files import unwritable
 from quantline.progress import Progress
 from quantline.report.schema import StageTime
+from quantline.runtime.session import operator_libraries
 from quantline.stages.cache import Outcome, StageCache
 from quantline.stages.calibrate import calibrate
 from quantline.stages.check import check
@@ -16,6 +22,7 @@ from quantline.stages.compile import compile
 from quantline.stages.files import OutputFiles
 from quantline.stages.foreign import verify_foreign
 from quantline.stages.job import Job
+from quantline.stages.lock import holding
 from quantline.stages.log import logging_to
 from quantline.stages.prepare import prepare
 from quantline.stages.preprocess import preprocess
@@ -46,8 +53,7 @@ def run_stages(
             f"Use one of: {', '.join(STAGES)}."
         )
     job = Job(config, files, progress, StageCache(files.records, force), list(warnings))
-    log = None if until in _NEED_NO_WORKING_DIR else files.log
-    with closing(job.archives), logging_to(log, config.model_parameters.log_level):
+    with _surroundings(job, writes=until not in _NEED_NO_WORKING_DIR):
         _LOG.info("Config: %s", config.model_dump_json(exclude_defaults=True))
         for warning in warnings:
             _LOG.warning("%s", warning)
@@ -71,10 +77,22 @@ def run_foreign(config: Config, warnings: list[str], files: OutputFiles, progres
         is_foreign=True,
     )
     stages = {"check": check, "preprocess": preprocess, "verify": verify_foreign, "report": report}
-    with closing(job.archives), logging_to(None, config.model_parameters.log_level):
+    with _surroundings(job, writes=False):
         for name, stage in stages.items():
             _run_stage(job, name, stage)
     return job
+
+
+@contextmanager
+def _surroundings(job: Job, writes: bool) -> Iterator[None]:
+    settings = job.config.model_parameters
+    with (
+        closing(job.archives),
+        operator_libraries(settings.custom_op_library),
+        holding(job.files, job.progress) if writes else nullcontext(),
+        logging_to(job.files.log if writes else None, settings.log_level),
+    ):
+        yield
 
 
 def _run_stage(job: Job, name: str, stage: Callable[[Job], Outcome]) -> None:
@@ -84,6 +102,12 @@ def _run_stage(job: Job, name: str, stage: Callable[[Job], Outcome]) -> None:
         outcome = stage(job)
     except QuantlineError as error:
         raise QuantlineError(job.archives.as_named(str(error))) from error
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        raise unwritable(Path(error.filename or tempfile.gettempdir()), error) from error
+    if time.perf_counter() - start > 1:  # a quick stage left too little to pay for this
+        gc.collect()  # graphs are cyclic, and would hold on to their weights
     warnings = list(map(job.archives.as_named, outcome.warnings))
     seconds = time.perf_counter() - start
     job.times.append(StageTime(name=name, seconds=seconds, cached=outcome.cached))

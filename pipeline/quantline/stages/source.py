@@ -14,17 +14,18 @@ from quantline.files import shown
 from quantline.formats.retype import widen_float16
 from quantline.graph.editing import name_of
 from quantline.graph.interface import quantized_node, require_float32
-from quantline.graph.io import load_model, serialize
+from quantline.graph.io import load_model, runnable
 from quantline.graph.outputs import cut_at
 from quantline.graph.standardize import as_runnable, standardize
 from quantline.graph.trained import Trained, strip_pairs
 from quantline.quantize.selection import matches
+from quantline.signature import Detached
 
 
 @dataclass(frozen=True)
 class Source:
     model: ir.Model  # standardized
-    runnable: Path | bytes  # the user's own file wherever that will do
+    runnable: Path | bytes | Detached  # the user's own file wherever that will do
     node_count: int
     node_names: frozenset[str]
     operators: frozenset[str]
@@ -42,7 +43,7 @@ def load_source(config: Config) -> Source:
             f"{shown(path)} has no Q/DQ pairs whose scales calibration_type: load could keep. "
             "Give the model that quantization-aware training exported, or remove that key."
         )
-    runnable, node_count = as_runnable(model, path), len(model.graph)
+    content, node_count = as_runnable(model, path), len(model.graph)
     standardize(model)
     nodes = list(model.graph.all_nodes())
     keys = config.input_parameters  # what converts the inputs does so in float32
@@ -59,7 +60,7 @@ def load_source(config: Config) -> Source:
     require_float32(model, path)
     return Source(
         model,
-        serialize(model) if cuts or trained or is_half else runnable,
+        runnable(model) if cuts or trained or is_half else content,
         node_count,
         frozenset(map(name_of, nodes)),
         frozenset(node.op_type for node in nodes),

@@ -8,8 +8,7 @@ from quantline.diagnosis.nodes import examine
 from quantline.diagnosis.remedies import Remedies, Trial
 from quantline.diagnosis.subject import Subject
 from quantline.diagnosis.weights import find_written
-from quantline.files import file_digest
-from quantline.graph.io import load_model, serialize
+from quantline.graph.io import load_model, output_digest, runnable, runnable_file
 from quantline.quantize.equalize import equalize
 from quantline.quantize.plan import FLOAT_PRECISIONS, INTEGER_PRECISIONS, Choices, Plan
 from quantline.report.schema import Measurements
@@ -35,7 +34,7 @@ class Verified(Outcome):
 def verify(job: Job) -> Outcome:
     files, samples, config = job.files, job.samples, job.config
     reads = (
-        [file_digest(p) for p in (files.original, files.optimized, files.quantized, files.plan)],
+        [output_digest(p) for p in (files.original, files.optimized, files.quantized, files.plan)],
         [[s.digest for s in role] for role in (samples.fit, samples.choose, samples.report)],
         config.model_parameters.onnx_model.stat().st_size,
         (cpu_name(), job.target.model_dump(), job.sample_notes),
@@ -115,11 +114,13 @@ def _verify(job: Job) -> Verified:
 
 def _reference(job: Job) -> Session:
     """A model with trained pairs is simulated exactly, as its fused kernels could saturate."""
-    return Session(job.files.original, "the float model", optimize=not job.loaded_tensors)
+    return Session(
+        runnable_file(job.files.original), "the float model", optimize=not job.loaded_tensors
+    )
 
 
 def _timed_float(job: Job) -> Session:
-    return Session(job.files.optimized, "the float model", threads=1)
+    return Session(runnable(job.model), "the float model", threads=1)
 
 
 def _integer_nodes(job: Job, plan: Plan) -> set[str]:
@@ -142,7 +143,7 @@ def _remedies(job: Job, plan: Plan, measured: Measurements) -> Remedies | None:
 
     def attempt(choices: Choices) -> Trial:
         tried, emitted = workshop().build(choices)
-        content = serialize(emitted.model)
+        content = runnable(emitted.model)
         outputs = compared(job, _reference(job), Session(content, QUANTIZED))
         integer = sum(
             n for name, n in macs.items() if tried.nodes[name].precision in INTEGER_PRECISIONS

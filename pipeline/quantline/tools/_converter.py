@@ -1,7 +1,6 @@
 """What every converter does around its own change: load, check, measure and write."""
 
 import os
-import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -14,7 +13,7 @@ from quantline.analysis.compare import is_numeric
 from quantline.analysis.slices import OutputError
 from quantline.data.random import RandomReader
 from quantline.errors import QuantlineError
-from quantline.files import shown, unwritable
+from quantline.files import shown, staging
 from quantline.formats.functions import PAIR_NAMES
 from quantline.graph.editing import name_of
 from quantline.graph.interface import declared_inputs
@@ -91,22 +90,15 @@ def convert_file(
     done = change(model)
     if STAMP_KEY in done.model.metadata_props:
         stamp(done.model)
-    try:
-        output.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".partial", dir=output.parent) as folder:
-            staged = Path(folder) / output.name
-            ir.save(
-                done.model,
-                staged,
-                format="protobuf",
-                external_data=data_name if is_external else None,
-            )
-            _require_valid(staged, source)
-            drift = _drift(staged, done, *expected) if expected else []
-            for path in sorted(Path(folder).iterdir(), key=lambda path: path == staged):
-                path.replace(output.with_name(path.name))  # the weights before their model
-    except OSError as error:
-        raise unwritable(output, error) from error
+    with staging(output) as folder:
+        staged = folder / output.name
+        ir.save(
+            done.model, staged, format="protobuf", external_data=data_name if is_external else None
+        )
+        _require_valid(staged, source)
+        drift = _drift(staged, done, *expected) if expected else []
+        for path in sorted(folder.iterdir(), key=lambda path: path == staged):
+            path.replace(output.with_name(path.name))  # the weights before their model
     return Converted(output, (*inlined, *done.changes), tuple(drift), (*done.notes, *notes))
 
 

@@ -9,10 +9,11 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from quantline.analysis.objective import Objective, Score
+from quantline.analysis.selections import find_selections
 from quantline.analysis.workload import Workload
 from quantline.data.samples import Sample, Split
 from quantline.files import digest
-from quantline.graph.io import serialize
+from quantline.graph.io import runnable
 from quantline.parallel import ordered_map
 from quantline.quantize.plan import Choices, Step
 from quantline.runtime.session import QUANTIZED, Session
@@ -47,11 +48,11 @@ class Trials:
         )
         self.held_out = split.choose[:count]
         self.all = [*split.choose, *(split.fit if split.held_out else ())][:count]
-        session = Session(serialize(workshop.model), "the float model")
+        session = Session(runnable(workshop.model), "the float model")
         self._seconds: dict[str | None, list[float]] = defaultdict(list)  # None is the float model
         outputs = ordered_map(lambda sample: self._timed_run(session, sample, None), self.all)
         self._references = list(workshop.progress.track(outputs, len(self.all), "running in float"))
-        self.objective = Objective(self._references)
+        self.objective = Objective(self._references, find_selections(workshop.model))
         self._noise: dict[str, list[Array]] = {}
 
     def score(self, choices: Choices, samples: Sequence[Sample]) -> Score:
@@ -81,7 +82,7 @@ class Trials:
     def slowdown(self, choices: Choices, baseline: Choices | None) -> float:
         """Its latency over the baseline's, or over the float model's."""
         other = self._open(baseline, 1) if baseline else None
-        other = other or Session(serialize(self.workshop.model), "the float model", threads=1)
+        other = other or Session(runnable(self.workshop.model), "the float model", threads=1)
         feed = self.workload.feed
         own, others = median_latencies([(self._open(choices, 1), feed), (other, feed)])
         return own / others
@@ -120,5 +121,5 @@ class Trials:
         return outputs
 
     def _open(self, choices: Choices, threads: int | None = None) -> Session:
-        content = serialize(self.workshop.build(choices)[1].model)
+        content = runnable(self.workshop.build(choices)[1].model)
         return Session(content, QUANTIZED, threads=threads)

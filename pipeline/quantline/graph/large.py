@@ -1,0 +1,60 @@
+"""Models beyond what one protobuf message should hold. Their weights travel beside the graph."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+import onnx
+import onnx_ir as ir
+
+from quantline.graph.editing import name_of
+from quantline.signature import Array
+
+# Half of protobuf's limit. Below it, copies of a model are cheap enough.
+LARGE_BYTES = 2**30
+_LARGE_TENSOR_BYTES = 2**12
+
+
+def is_large(model: ir.Model) -> bool:
+    stored = (v.const_value for graph in model.graphs() for v in graph.initializers.values())
+    return sum(tensor.nbytes for tensor in stored if tensor is not None) > LARGE_BYTES
+
+
+def is_heavy(array: Array | ir.TensorProtocol) -> bool:
+    """onnxruntime takes only numpy's own types by reference."""
+    dtype = array.dtype.numpy() if isinstance(array.dtype, ir.DataType) else array.dtype
+    return array.nbytes > _LARGE_TENSOR_BYTES and dtype.isbuiltin == 1
+
+
+def reference_to(name: str, array: Array) -> onnx.TensorProto:
+    """An initializer that has the array's type and shape, and no data."""
+    return ir.serde.serialize_tensor(
+        _placeholder(name, ir.DataType.from_numpy(array.dtype), array.shape)
+    )
+
+
+@contextmanager
+def without_weights(model: ir.Model) -> Iterator[dict[str, ir.TensorProtocol]]:
+    """For the block, a large model's heavy weights are references. Yields them by name."""
+    heavy = {
+        value: value.const_value
+        for value in (model.graph.initializers.values() if is_large(model) else ())
+        if value.const_value is not None and is_heavy(value.const_value)
+    }
+    try:
+        for value, tensor in heavy.items():
+            value.const_value = _placeholder(name_of(value), tensor.dtype, tensor.shape.numpy())
+        yield {name_of(value): tensor for value, tensor in heavy.items()}
+    finally:
+        for value, tensor in heavy.items():
+            value.const_value = tensor
+
+
+def put_back(model: ir.Model, weights: Mapping[str, ir.TensorProtocol]) -> None:
+    """Into a model that was made from one without its weights."""
+    for name, tensor in weights.items():
+        if name in model.graph.initializers:
+            model.graph.initializers[name].const_value = tensor
+
+
+def _placeholder(name: str, dtype: ir.DataType, shape: Sequence[int]) -> ir.ExternalTensor:
+    return ir.ExternalTensor("detached", 0, None, dtype, shape=ir.Shape(shape), name=name)
