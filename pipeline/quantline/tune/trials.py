@@ -1,7 +1,6 @@
 """Scores and times choices by running the real quantized model, and keeps an account."""
 
 import logging
-import statistics
 import time
 from collections import defaultdict
 from collections.abc import Collection, Sequence
@@ -14,7 +13,7 @@ from quantline.analysis.workload import Workload
 from quantline.data.samples import Sample, Split
 from quantline.files import digest
 from quantline.graph.io import runnable
-from quantline.parallel import ordered_map
+from quantline.parallel import CORES, WORKERS, ordered_map
 from quantline.quantize.plan import Choices, Step
 from quantline.runtime.session import QUANTIZED, Session
 from quantline.runtime.timing import median_latencies
@@ -69,7 +68,7 @@ class Trials:
             missing = range(len(rows), len(samples))
             found = ordered_map(noise, missing)
             rows += self.workshop.progress.track(found, len(missing), f"trial {len(self._noise)}")
-        own, plain = (statistics.median(self._seconds[k][: len(samples)]) for k in (key, None))
+        own, plain = (min(self._seconds[k]) for k in (key, None))
         return Score(np.array(rows[: len(samples)]), round(own / plain, 3))
 
     def gain(self, choices: Choices, baseline: Choices) -> tuple[float, float]:
@@ -115,9 +114,10 @@ class Trials:
 
     def _timed_run(self, session: Session, sample: Sample, key: str | None) -> dict[str, Array]:
         """These times are only shown. They are too rough to steer by, as runs overlap."""
-        feed, start = sample.feed(), time.perf_counter()
+        clock = time.thread_time if CORES == WORKERS else time.perf_counter  # one thread a run?
+        feed, start = sample.feed(), clock()
         outputs = session.run(feed)
-        self._seconds[key].append(time.perf_counter() - start)
+        self._seconds[key].append(max(clock() - start, 1e-9))
         return outputs
 
     def _open(self, choices: Choices, threads: int | None = None) -> Session:
