@@ -47,8 +47,8 @@ def assign_blame(
     seen: Mapping[str, Seen],
     weights: Mapping[str, Written],
     budget: float,
-) -> list[Blame]:
-    """The worst first. If the budget is short of all roundings, it goes to the coarsest."""
+) -> tuple[list[Blame], bool]:
+    """The worst first, and whether all roundings were measured or only the coarsest."""
     model, plan = subject.float_model, subject.plan
     values = ir.convenience.create_value_mapping(model.graph)
     suspects = [
@@ -65,9 +65,10 @@ def assign_blame(
         suspects.append((suspicion(written.layer.rows(), written.rows()), name, "", change))
     cost = subject.workload.total / 2  # on average half the model runs again
     suspects.sort(key=lambda suspect: -suspect[0])
-    suspects = suspects[: affordable(budget, cost, _LEAST_CHANGES)]
+    is_complete = len(suspects) <= (count := affordable(budget, cost, _LEAST_CHANGES))
+    suspects = suspects[:count]
     if not suspects:
-        return []
+        return [], True
     samples = subject.samples[: affordable(budget, cost * len(suspects), 1)]
     session = Session(runnable(model), "the float model")
     objective = Objective(
@@ -85,7 +86,7 @@ def assign_blame(
             blame.tensor_noise[tensor] = noise
         else:
             blame.weight_noise = noise
-    return sorted(blames.values(), key=lambda blame: -blame.noise)
+    return sorted(blames.values(), key=lambda blame: -blame.noise), is_complete
 
 
 def owner_of(value: ir.Value, plan: Plan) -> str:

@@ -66,7 +66,7 @@ def _saturation(case: Case) -> Iterator[Finding]:
 def _culprits(case: Case) -> Iterator[Finding]:
     blames, output, part = case.examination.blames, case.worst, case.worst.worst_slice
     is_dead = part.sqnr_db < _DEAD_DB and part.name != output.name and output.sqnr_db >= DEGRADED_DB
-    total = sum(blame.noise for blame in blames)
+    total = case.examination.noise
     if not total:
         return
     count = next((n for n in range(1, _FEW) if _share(blames[:n], total) >= _DOMINANT_SHARE), _FEW)
@@ -118,7 +118,7 @@ def _cause(blame: Blame, subject: Subject) -> str:
 
 def _clipping(case: Case) -> Iterator[Finding]:
     blames, seen = case.examination.blames, case.examination.seen
-    total = sum(blame.noise for blame in blames)
+    total = case.examination.noise
     clipped = {
         tensor: (noise, blame.node)
         for blame in blames

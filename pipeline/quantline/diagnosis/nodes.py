@@ -21,6 +21,7 @@ class Examination:
     tensors: list[TensorReport]
     blames: list[Blame]
     seen: dict[str, Seen]
+    noise: float  # of which each blame is a share
 
 
 def examine(
@@ -29,6 +30,7 @@ def examine(
     in_integers: Collection[str],
     absorbed: Mapping[str, Sequence[str]],
     budget: float,
+    sqnr_db: float,
 ) -> Examination:
     model, plan, macs = subject.float_model, subject.plan, subject.workload.macs
     errors = {}
@@ -43,8 +45,10 @@ def examine(
         )
     rounders = tensor_rounders(model, plan)
     seen = survey_tensors(subject, rounders) if rounders else {}
-    blames = assign_blame(subject, rounders, seen, weights, budget)
+    blames, is_complete = assign_blame(subject, rounders, seen, weights, budget)
     own, total = {blame.node: blame for blame in blames}, sum(blame.noise for blame in blames)
+    if not is_complete:  # the nodes that were not measured have their share too
+        total = max(total, 10 ** (-sqnr_db / 10))
     results = node_results(model, plan)
 
     nodes = []
@@ -79,4 +83,4 @@ def examine(
     ]
     worst = sorted(harm, reverse=True)[:_WORST_TENSORS]
     tensors = [describe(t, node, seen[t], plan.tensors[t]) for _, t, node in worst]
-    return Examination(nodes, tensors, blames, seen)
+    return Examination(nodes, tensors, blames, seen, total)

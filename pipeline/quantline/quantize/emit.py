@@ -94,7 +94,10 @@ class _Emitter:
         form = WeightFormat(per_channel=self.plan.choices.per_channel)
         for layer in inner_layers(node):
             weight = round_nearest(layer, form.scales(layer.rows()), form)
+            old = layer.node.inputs[layer.weight_index]
             writer.for_float_kernel(layer, replace(weight, bias=None))
+            if old and old.graph and not (old.uses() or old.is_graph_output()):
+                del old.graph.initializers[name_of(old)]  # the clean-up pass skips bodies
 
     def _is_inside_kernel(self, value: ir.Value) -> bool:
         """Before a fused activation, only onnxruntime needs a pair to find its kernel."""

@@ -116,7 +116,7 @@ def _verify(job: Job) -> Outcome:
     in_integers = _integer_nodes(
         job, plan, runnable(quantized), {n: name_of(w.integers) for n, w in weights.items()}
     )
-    examination = examine(subject, weights, in_integers, {}, _BLAME_BUDGET)
+    examination = examine(subject, weights, in_integers, {}, _BLAME_BUDGET, worst_db(outputs))
     measured = measurements(job, outputs, latency, examination, float_path)
     exact = (
         compared(job, reference, candidate(optimize=False))

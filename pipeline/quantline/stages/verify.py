@@ -85,7 +85,9 @@ def _verify(job: Job) -> Verified:
         if plan.nodes[name].precision not in FLOAT_PRECISIONS
     }
     budget = _BLAME_BUDGETS[effort_of(config)]
-    examination = examine(subject, weights, _integer_nodes(job, plan), job.absorbed, budget)
+    examination = examine(
+        subject, weights, _integer_nodes(job, plan), job.absorbed, budget, worst_db(outputs)
+    )
     source = job.files.original if settings.output_nodes else settings.onnx_model
     measured = measurements(job, outputs, latency, examination, source).model_copy(
         update={"search": plan.steps}
