@@ -277,3 +277,14 @@ def test_verify_refuses_models_that_do_not_belong_together(project):
     ):
         result, report = verify(job, path)
         assert (result.exit_code, report, message in result.output) == (2, None, True)
+
+
+def test_nodes_that_the_budget_leaves_out_keep_their_share(project, monkeypatch):
+    monkeypatch.setattr(
+        "quantline.diagnosis.blame.affordable", lambda budget, cost, least: min(least, 2)
+    )
+    shares = [
+        n.own_share for n in project(chain(), target="arm").convert().report.nodes if n.own_share
+    ]
+    assert len(shares) <= 2
+    assert sum(shares) < 0.7

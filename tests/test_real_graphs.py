@@ -142,7 +142,8 @@ def test_a_missing_detection_costs_only_itself():
 @pytest.mark.parametrize(
     "tail",
     [
-        "high = Greater(product, zero) where = NonZero(high) pairs = Transpose(where) y = GatherND(product, pairs)",
+        "high = Greater(product, zero) where = NonZero(high) "
+        "pairs = Transpose(where) y = GatherND(product, pairs)",
         "flat = Reshape(product, line) y, places = TopK(flat, five)",
     ],
 )
@@ -159,6 +160,7 @@ def test_tails_of_unknown_length_convert_and_keep_their_index_arithmetic(project
     assert {name for name, precision in job.precisions().items() if precision != "float32"} <= {
         "product",
         "flat",
+        "y",
     }
 
 

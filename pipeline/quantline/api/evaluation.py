@@ -45,12 +45,13 @@ def evaluate_config(
     job = _built(config, warnings, float_only, progress, tell)
     progress.stage_started("evaluate")
     start = time.perf_counter()
-    outcome = evaluated(job, float_only)
+    with operator_libraries(config.model_parameters.custom_op_library):
+        outcome = evaluated(job, float_only)
     progress.stage_finished(
         "evaluate", time.perf_counter() - start, outcome.summary, outcome.cached
     )
 
-    evaluation, settings = outcome.evaluation, config.model_parameters
+    evaluation = outcome.evaluation
     missed = [] if float_only else missed_drop(evaluation, config)
     record = {
         "format_version": FORMAT_VERSION,

@@ -81,7 +81,7 @@ class Session:
             options.graph_optimization_level = _LEVELS.ORT_ENABLE_EXTENDED
             options.optimized_model_filepath = str(save_fused)
             options.add_session_config_entry(_SAVED_WEIGHTS_KEY, f"{save_fused.name}.data")
-        for library in _libraries:
+        for library in dict.fromkeys(_libraries):
             options.register_custom_ops_library(str(library))
         if isinstance(model, Detached):
             # Packing would hold a second copy of every weight.
