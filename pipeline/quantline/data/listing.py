@@ -1,5 +1,6 @@
 """Finding the sample files in a folder."""
 
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -82,7 +83,7 @@ def input_folders(folder: Path, names: Sequence[str]) -> list[Path]:
     inner = [path for path in folder.glob("*") if not path.name.startswith((".", "__"))]
     for parent in (folder, *(inner if len(inner) == 1 else ())):  # a zip often has one top folder
         found = [parent / name.strip("/") for name in names]
-        if all(path.is_dir() for path in found):
+        if all(map(os.path.isdir, found)):  # Path.is_dir raises for a name too long for a file
             return found
     if len(names) > 1 and not all(p.suffix.lower() == ".npz" for p in list_tensors(folder).files):
         raise QuantlineError(
