@@ -7,7 +7,7 @@ import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
 from quantline.errors import QuantlineError
-from quantline.graph.editing import name_of
+from quantline.graph.editing import attribute, is_op, name_of
 from quantline.graph.io import runnable
 from quantline.graph.large import is_large, put_back, without_weights
 from quantline.signature import Detached
@@ -66,6 +66,9 @@ def with_opset(model: ir.Model, lowest: int) -> ir.Model:
     """The model at opset `lowest` or above."""
     if opset_of(model) >= lowest:
         return model
+    for node in model.graph.all_nodes():
+        if is_op(node, "Pad") and attribute(node, "mode", "constant") != "constant":
+            node.attributes.pop("value", None)  # idle, and onnx's converter would leave it behind
     try:
         with without_weights(model) as weights:
             proto = onnx.version_converter.convert_version(ir.to_proto(model), lowest)
