@@ -97,6 +97,9 @@ class NoiseModel:
     def __init__(self, layer: Layer, channels: Channels) -> None:
         stride = 1 if layer.groups > 1 else -(-layer.channels // _MAX_ROWS)
         rows = np.abs(layer.rows()[::stride])
+        if layer.node.op_type == "ConvTranspose":  # each row runs through all groups' inputs
+            rows = rows.reshape(len(rows), -1, layer.groups, layer.input_channels // layer.groups)
+            rows = rows.transpose(2, 0, 1, 3).reshape(layer.groups * len(rows), -1)
         # [groups, rows, taps, input channels], then without the taps
         rows = rows.reshape(
             layer.groups, len(rows) // layer.groups, -1, layer.input_channels // layer.groups

@@ -85,7 +85,8 @@ class _Emitter:
         compute_in_float16([node for node in graph if node.name in halves], self.builder)
         graph.sort()
         passes.RemoveUnusedNodesPass()(self.model)
-        integer_tensors = {name: name_of(value) for name, value in self.guards.integer.items()}
+        # The pair of a result that nothing reads, such as one part of a Split, is gone.
+        integer_tensors = {n: name_of(v) for n, v in self.guards.integer.items() if v.graph}
         return Emitted(self.model, integer_tensors, integer_weights)
 
     def _round_bodies(self, node: ir.Node, writer: WeightWriter) -> None:

@@ -60,9 +60,9 @@ def is_power_of_two(scale: float) -> bool:
 
 def quantize(values: Array, tensor: TensorPlan) -> Array:
     limits = np.iinfo(tensor.dtype)
-    with np.errstate(over="ignore"):
+    with np.errstate(over="ignore", invalid="ignore"):  # ONNX leaves the result for NaN open
         steps = np.rint(np.asarray(values, np.float32) / np.float32(tensor.scale))
-    return np.asarray(np.clip(steps + tensor.zero_point, limits.min, limits.max), tensor.dtype)
+        return np.asarray(np.clip(steps + tensor.zero_point, limits.min, limits.max), tensor.dtype)
 
 
 def dequantize(values: Array, tensor: TensorPlan) -> Array:

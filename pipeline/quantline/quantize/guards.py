@@ -56,7 +56,12 @@ class Guards:
         and feeds a QuantizeLinear. The same scale, repeated for each channel, prevents that. So
         does a Clip that cuts nothing, which costs time but which other runtimes accept."""
         name = self.dequantized.get(layer.input)
-        if name is None or not is_op(layer.node, "Conv", "ConvTranspose", "Gemm"):
+        if name is None:
+            return
+        if not is_op(layer.node, "Conv", "ConvTranspose", "Gemm"):
+            has_pair = self.plan.nodes[layer.name].precision == "int8_weights"
+            if has_pair and not self.target.runs_in_onnxruntime:
+                self._clip_nothing(layer.node, 1 - layer.weight_index)
             return
         tensor, builder, channels = self.plan.tensors[name], self.builder, layer.input_channels
         if not self.target.runs_in_onnxruntime:

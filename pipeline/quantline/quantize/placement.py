@@ -11,13 +11,15 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from quantline.graph.editing import attribute, constant, is_op, name_of, sole_consumer
+from quantline.graph.editing import attribute, constant, is_op, name_of, operand, sole_consumer
 from quantline.graph.layers import Layer, find_layers, inner_layers
 from quantline.graph.saturation import clamp_bounds
 from quantline.quantize.plan import FLOAT_PRECISIONS, Choices, NodeChoice, NodePlan, Precision
+from quantline.signature import Array
 from quantline.targets.schema import LayerRule, OperatorRule, Target
 
 _MAX_FACTOR_SPREAD = 4  # beyond it, one scale would round a Mul's small factors coarsely
+_MIN_MASK_GAP = 50  # logits this far apart only say which entries a Softmax is to ignore
 _BOTH = OperatorRule(inputs="all")
 
 
@@ -185,6 +187,8 @@ class _Placer:
             return "it does not work on floats"
         if not all(array.size and np.isfinite(array).all() for array in arrays):
             return "its constant is not finite"
+        if _pads_off_grid(node):
+            return "its input's scale might not hold the value that it pads with"
         has_fixed = any(self.result.root(value) in self.result.fixed for value in inputs)
         if rule.shares_scale and (has_fixed or arrays):
             return "its inputs would have to share a scale, and one of them has its own"
@@ -268,6 +272,18 @@ def _data_inputs(node: ir.Node, rule: OperatorRule) -> list[ir.Value]:
     return [value for value in inputs if value is not None]
 
 
+def _pads_off_grid(node: ir.Node) -> bool:
+    """Every grid holds 0. Before a MaxPool, a negative value only has to lose."""
+    fill = operand(node, 2) if is_op(node, "Pad") else None
+    if fill is None or attribute(node, "mode", "constant") != "constant":
+        return False
+    array = constant(fill)
+    if array is None:
+        return True
+    loses = (array < 0).all() and is_op(sole_consumer(node.outputs[0]), "MaxPool")
+    return bool(array.any() and not loses)
+
+
 def _quantizes_well(node: ir.Node, value: ir.Value) -> bool:
     """Whether the value is a constant that an integer Add or Mul can take without harm."""
     array = constant(value)
@@ -275,4 +291,12 @@ def _quantizes_well(node: ir.Node, value: ir.Value) -> bool:
         return False
     if node.op_type == "Mul":
         return bool(np.abs(array).max() <= _MAX_FACTOR_SPREAD * np.abs(array).min())
-    return node.op_type == "Add"
+    return node.op_type == "Add" and not _is_mask(node, array)
+
+
+def _is_mask(add: ir.Node, array: Array) -> bool:
+    reader = sole_consumer(add.outputs[0])
+    while reader is not None and is_op(reader, "Add", "Reshape", "Transpose"):
+        reader = sole_consumer(reader.outputs[0])
+    gap = float(array.max()) - float(array.min())
+    return gap >= _MIN_MASK_GAP and is_op(reader, "Softmax", "LogSoftmax")

@@ -1,5 +1,6 @@
 """The form of a target table, and finding one by name or path."""
 
+from functools import cache
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -132,9 +133,14 @@ def built_in_targets() -> dict[str, Path]:
     return {path.stem: path for path in sorted(Path(__file__).parent.glob("*.yaml"))}
 
 
+@cache
+def _parsed(content: bytes) -> object:
+    return yaml.safe_load(content)
+
+
 def _read_table(path: Path) -> object:
     """`like: NAME` starts from a built-in table; the other fields replace that table's whole."""
-    table = yaml.safe_load(path.read_bytes())
+    table = _parsed(path.read_bytes())
     if isinstance(table, dict) and (base := built_in_targets().get(str(table.get("like")))):
         inherited = _read_table(base)
         assert isinstance(inherited, dict)
