@@ -1,0 +1,141 @@
+"""Converts a generated graph, and judges the result without trusting its report."""
+
+import json
+import traceback
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+import quantline
+from generated.draft import Array, open_session
+from generated.graph import Generated, generate
+from quantline.config.load import load_config
+from quantline.graph.layers import find_layers
+from quantline.progress import Progress
+from quantline.report.judge import judge
+from quantline.stages.files import OutputFiles
+from quantline.stages.job import Job
+from quantline.stages.runner import run_stages
+from quantline.targets.conformance import violations
+from quantline.targets.schema import built_in_targets, load_target
+
+# Every pair of target and effort; `arm` at default effort more often, as it has an aim of its own.
+SETTINGS = [(target, effort) for effort in ("fast", "default") for target in built_in_targets()]
+SETTINGS += [("arm", "default")] * 3
+SAMPLES = 48
+FRESH_SEEDS = range(1000, 1032)
+# A verdict is silently wrong if an output is this far below the verdict's floor on fresh samples.
+FLOORS_DB = {"good": 20.0, "degraded": 10.0}
+MARGIN_DB = 6.0
+
+
+@dataclass
+class Outcome:
+    seed: int
+    target: str
+    effort: str
+    verdict: str = "none"
+    fault: str | None = None
+    detail: str = ""
+    fresh_db: float | None = None
+    float_weights: list[str] = field(default_factory=list)  # layers that kept wider weights
+
+
+class Fault(Exception):
+    """Its arguments are the kind of fault and the detail."""
+
+
+def run_trial(seed: int, folder: Path, setting: tuple[str, str] | None = None) -> Outcome:
+    outcome = Outcome(seed, *(setting or SETTINGS[seed % len(SETTINGS)]))
+    case = generate(seed)
+    onnx.checker.check_model(case.model, full_check=True)
+    try:
+        _judge(case, folder, outcome)
+    except Fault as fault:
+        outcome.fault, outcome.detail = fault.args
+    except quantline.QuantlineError as error:
+        outcome.fault, outcome.detail = "refused", str(error)
+    except Exception:
+        outcome.fault, outcome.detail = "crash", traceback.format_exc(limit=-4)
+    return outcome
+
+
+def _judge(case: Generated, folder: Path, outcome: Outcome) -> None:
+    target = load_target(outcome.target)
+    vary_sizes = not target.static_graph
+    config = _write_project(case, folder, outcome, vary_sizes)
+    job = convert(config)
+    outcome.verdict = judge(job.measurements, job.config, job.warnings, False).verdict
+    try:
+        onnx.checker.check_model(job.files.quantized, full_check=True)
+        written = open_session(str(job.files.quantized))
+    except Exception as error:
+        raise Fault("invalid", str(error)) from error
+    model = ir.load(job.files.quantized)
+    if broken := violations(model, target):
+        raise Fault("violates its target", " ".join(broken))
+    names = [value.name for value in case.model.graph.output]
+    if [value.name for value in written.get_outputs()] != names:
+        raise Fault("invalid", "the outputs were renamed")
+    if skipped := [warning for warning in job.warnings if "clean-up failed" in warning]:
+        raise Fault("clean-up dropped", skipped[0])
+    layers = find_layers(job.model)
+    outcome.float_weights = [
+        node.name
+        for node in job.measurements.nodes
+        if node.precision == "float32" and node.name in layers
+    ]
+    feeds = [case.feed(seed, vary_sizes) for seed in FRESH_SEEDS]
+    original = open_session(_unnamed(case.model))
+    expected, actual = ([s.run(names, feed) for feed in feeds] for s in (original, written))
+    outcome.fresh_db = min(
+        _sqnr([e[index] for e in expected], [a[index] for a in actual])
+        for index in range(len(names))
+    )
+    if outcome.fresh_db < FLOORS_DB.get(outcome.verdict, -np.inf) - MARGIN_DB:
+        raise Fault("silently wrong", f"{outcome.verdict}, but {outcome.fresh_db:.1f} dB")
+
+
+def convert(path: Path) -> Job:
+    """As `quantline.convert`, without the compiler and the page."""
+    config, warnings = load_config(path, ())
+    outputs = OutputFiles.under(config.model_parameters.working_dir, "model")
+    return run_stages(config, warnings, outputs, Progress(), until="verify")
+
+
+def _write_project(case: Generated, folder: Path, outcome: Outcome, vary_sizes: bool) -> Path:
+    folders = [f"input{index}" for index in range(len(case.inputs))]
+    for name in folders:
+        (folder / name).mkdir(parents=True)
+    for seed in range(SAMPLES):
+        for name, array in zip(folders, case.feed(seed, vary_sizes).values(), strict=True):
+            np.save(folder / name / f"{seed}.npy", array)
+    onnx.save(case.model, folder / "model.onnx")
+    keys = {"onnx_model": "model.onnx", "cal_data_dir": folders}
+    config = folder / "config.yaml"
+    config.write_text(json.dumps(keys | {"target": outcome.target, "effort": outcome.effort}))
+    return config
+
+
+def _unnamed(model: onnx.ModelProto) -> bytes:
+    """onnxruntime refuses repeated node names."""
+    copy = onnx.ModelProto()
+    copy.CopyFrom(model)
+    for node in copy.graph.node:
+        node.name = ""
+    return copy.SerializeToString()
+
+
+def _sqnr(expected: list[Array], actual: list[Array]) -> float:
+    if [e.shape for e in expected] != [a.shape for a in actual]:
+        raise Fault("invalid", "an output changed its shape")
+    signal, other = (
+        np.concatenate([a.ravel() for a in x], dtype=float) for x in (expected, actual)
+    )
+    noise = np.sum((signal - other) ** 2)
+    if not np.isfinite(noise):
+        return -np.inf
+    return float(10 * np.log10(np.sum(signal**2) / (noise + 1e-300) + 1e-300))
