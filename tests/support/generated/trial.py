@@ -138,4 +138,4 @@ def _sqnr(expected: list[Array], actual: list[Array]) -> float:
     noise = np.sum((signal - other) ** 2)
     if not np.isfinite(noise):
         return -np.inf
-    return float(10 * np.log10(np.sum(signal**2) / (noise + 1e-300) + 1e-300))
+    return float(10 * np.log10(np.sum(signal**2) / noise)) if noise else np.inf
