@@ -98,7 +98,7 @@ def many_samples(folder: Path) -> Iterator[str]:
             runs[method, count] = convert(folder, "effort=fast", f"calibration_type={method}")
     for method in METHODS:
         few, many = runs[method, 100], runs[method, 1000]
-        yield f"{method:<11}100: {few}; 1,000: {many}; {many.peak_bytes / few.peak_bytes:.2f} of the memory"
+        yield f"{method} 100: {few}; 1000: {many}; memory ×{many.peak_bytes / few.peak_bytes:.2f}"
 
 
 def many_nodes(folder: Path) -> Iterator[str]:

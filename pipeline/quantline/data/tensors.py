@@ -1,6 +1,7 @@
 """Reading one input's samples from raw, .npy and .npz files."""
 
 import math
+import threading
 import zipfile
 import zlib
 from collections import Counter
@@ -15,6 +16,8 @@ from quantline.files import shown
 from quantline.signature import Array, InputSpec, fits, shape_text
 
 _NPY_MAGIC, _NPZ_MAGIC = b"\x93NUMPY", b"PK\x03\x04"
+# numpy parses a header with `ast`, which in CPython 3.11 fails if two threads are inside it.
+_NUMPY_LOCK = threading.Lock()
 # In order of preference among types of one size.
 _FLOAT_INPUT_TYPES = ("float32", "uint8", "int16", "float64")
 _INTEGER_INPUT_TYPES = ("int32", "uint8", "int16", "int64")
@@ -91,7 +94,7 @@ class TensorReader:
         return ""
 
     def _from_archive(self, path: Path) -> Array:
-        with np.load(path, allow_pickle=False) as archive:
+        with _NUMPY_LOCK, np.load(path, allow_pickle=False) as archive:
             name, keys = self.spec.name, archive.files
             if name not in keys and not (self._is_only_input and len(keys) == 1):
                 raise QuantlineError(
@@ -108,7 +111,7 @@ class TensorReader:
             if _form(path) == "npz":
                 array = self._from_archive(path)
             else:
-                with path.open("rb") as stream:
+                with _NUMPY_LOCK, path.open("rb") as stream:
                     array = np.lib.format.read_array(stream, allow_pickle=False)
         except (ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
             raise QuantlineError(

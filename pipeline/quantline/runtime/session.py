@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Protocol
 
+import onnx
 import onnxruntime
 
 from quantline.errors import QuantlineError
@@ -83,16 +84,9 @@ class Session:
             options.add_session_config_entry(_SAVED_WEIGHTS_KEY, f"{save_fused.name}.data")
         for library in dict.fromkeys(_libraries):
             options.register_custom_ops_library(str(library))
+        self._fed: Feed = {}
         if isinstance(model, Detached):
-            # Packing would hold a second copy of every weight.
-            options.add_session_config_entry("session.disable_prepacking", "1")
-            self._weights = list(
-                map(onnxruntime.OrtValue.ortvalue_from_numpy, model.weights.values())
-            )
-            options.add_external_initializers(list(model.weights), self._weights)
-            for name, weight in zip(model.weights, self._weights, strict=True):
-                options.add_initializer(name, weight)
-            model = model.graph
+            model = self._share_weights(model, options)
         providers: list[object] = ["CPUExecutionProvider"]
         if cuda and _CUDA in onnxruntime.get_available_providers():
             providers.insert(0, (_CUDA, {"use_tf32": "0"}))  # ranges should be those of float32
@@ -115,18 +109,44 @@ class Session:
             ) from error
         self._session._model_bytes = None  # a copy of the weights, kept only to switch providers
         self.on_cuda: bool = _CUDA in self._session.get_providers()  # it falls back by itself
-        self.input_names: list[str] = [value.name for value in self._session.get_inputs()]
+        self.input_names: list[str] = [
+            value.name for value in self._session.get_inputs() if value.name not in self._fed
+        ]
         self.output_names: list[str] = [output.name for output in self._session.get_outputs()]
 
     def run(self, feed: Feed, outputs: Sequence[str] | None = None) -> dict[str, Array]:
         names = self.output_names if outputs is None else list(outputs)
         try:
-            return dict(zip(names, self._session.run(names, feed), strict=True)) if names else {}
+            return (
+                dict(zip(names, self._session.run(names, feed | self._fed), strict=True))
+                if names
+                else {}
+            )
         except Exception as error:
             raise self._failure(
                 f"onnxruntime cannot run {self.label}: {_cause(error)} "
                 "Check that the samples and input_shape are what the model was built for."
             ) from error
+
+    def _share_weights(self, model: Detached, options: onnxruntime.SessionOptions) -> bytes:
+        """onnxruntime copies initializers while it loads, so float weights are fed as inputs.
+        Integer ones stay constant, as their kernels need."""
+        proto = onnx.load_model_from_string(model.graph)
+        self._fed = {n: weight for n, weight in model.weights.items() if weight.dtype.kind == "f"}
+        constant = [tensor for tensor in proto.graph.initializer if tensor.name not in self._fed]
+        listed = {value.name for value in proto.graph.input}
+        proto.graph.input.extend(
+            onnx.helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims)
+            for tensor in proto.graph.initializer
+            if tensor.name in self._fed and tensor.name not in listed
+        )
+        del proto.graph.initializer[:]
+        proto.graph.initializer.extend(constant)
+        names = [name for name in model.weights if name not in self._fed]
+        self._integers = [onnxruntime.OrtValue.ortvalue_from_numpy(model.weights[n]) for n in names]
+        if names:
+            options.add_external_initializers(names, self._integers)
+        return bytes(proto.SerializeToString())
 
     def end_profile(self) -> Path:
         return Path(self._session.end_profiling())

@@ -1,7 +1,6 @@
 """Runs the stages in order, timing and logging each."""
 
 import errno
-import gc
 import logging
 import tempfile
 import time
@@ -12,6 +11,7 @@ from pathlib import Path
 from quantline.config.schema import Config
 from quantline.errors import QuantlineError, did_you_mean
 from quantline.files import unwritable
+from quantline.memory import release_memory
 from quantline.progress import Progress
 from quantline.report.schema import StageTime
 from quantline.runtime.session import operator_libraries
@@ -107,7 +107,7 @@ def _run_stage(job: Job, name: str, stage: Callable[[Job], Outcome]) -> None:
             raise
         raise unwritable(Path(error.filename or tempfile.gettempdir()), error) from error
     if time.perf_counter() - start > 1:  # a quick stage left too little to pay for this
-        gc.collect()  # graphs are cyclic, and would hold on to their weights
+        release_memory()
     warnings = list(map(job.archives.as_named, outcome.warnings))
     seconds = time.perf_counter() - start
     job.times.append(StageTime(name=name, seconds=seconds, cached=outcome.cached))

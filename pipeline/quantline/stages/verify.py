@@ -9,6 +9,8 @@ from quantline.diagnosis.remedies import Remedies, Trial
 from quantline.diagnosis.subject import Subject
 from quantline.diagnosis.weights import find_written
 from quantline.graph.io import load_model, output_digest, runnable, runnable_file
+from quantline.graph.large import is_large
+from quantline.memory import release_memory
 from quantline.quantize.equalize import equalize
 from quantline.quantize.plan import FLOAT_PRECISIONS, INTEGER_PRECISIONS, Choices, Plan
 from quantline.report.schema import Measurements
@@ -24,6 +26,10 @@ from quantline.stages.measure import compared, few_samples, measurements, timed,
 from quantline.stages.quantize import plain_model
 from quantline.tune.workshop import Workshop
 
+_UNPACKED = (
+    "To save memory, the float model ran without packed weights. That is slower than in "
+    "deployment, so the speed-up is too high."
+)
 _BLAME_BUDGETS = {"fast": 2e10, "default": 1e11, "max": 5e11}
 
 
@@ -62,6 +68,8 @@ def _verify(job: Job) -> Verified:
         feed, written = written.model_feed(feed), written.model
     latency = timed(job, _timed_float(job), written, feed)
     del written
+    if is_large(job.model):
+        release_memory()
 
     # Equalized tensors are compared with their equalized float form.
     reference, quantized = (
@@ -109,9 +117,9 @@ def _verify(job: Job) -> Verified:
             unfused_db=worst_db(compared(job, _reference(job), exact)) if exact else None,
         )
         measured = measured.model_copy(update={"findings": find(case)})
-    return Verified(
-        summary=f"{len(job.samples.report)} samples in onnxruntime", measurements=measured
-    )
+    warnings = [_UNPACKED] * is_large(job.model)
+    summary = f"{len(job.samples.report)} samples in onnxruntime"
+    return Verified(summary=summary, warnings=warnings, measurements=measured)
 
 
 def _reference(job: Job) -> Session:
