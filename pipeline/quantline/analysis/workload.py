@@ -16,6 +16,7 @@ from quantline.signature import Feed
 
 # Writing one value of a tensor takes about as long as this many multiply-accumulates.
 MACS_PER_VALUE = 12
+_MACS_PER_TENSOR = 100_000  # for starting its node, which is all that a tiny node costs
 _MAX_TRIES = 16
 
 
@@ -40,7 +41,11 @@ class Workload:
     @property
     def total(self) -> int:
         """One run, in multiply-accumulates. Budgets count in these, so no clock steers them."""
-        return sum(self.macs.values()) + MACS_PER_VALUE * self.values
+        return (
+            sum(self.macs.values())
+            + MACS_PER_VALUE * self.values
+            + _MACS_PER_TENSOR * len(self.shapes)
+        )
 
 
 def measure_workload(model: ir.Model, samples: Sequence[Sample]) -> Workload:
