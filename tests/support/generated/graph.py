@@ -1,6 +1,6 @@
 """One random graph from a seed."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx
@@ -34,9 +34,19 @@ def generate(seed: int) -> Generated:
     kinds = [LAYERS] * draft.between(1, 4)
     kinds += [draft.pick(ARITHMETIC, ARITHMETIC, MOVEMENT) for _ in range(draft.between(1, 8))]
     steps = [_grow(draft, kinds[index]) for index in random.permutation(len(kinds))]
-    model = draft.model([tensor.declared() for tensor in _outputs(draft)])
+    model = _finished(draft, _outputs(draft))
     add_quirks(model, random)
     return Generated(model, draft.inputs, [step for step in steps if step])
+
+
+def _finished(d: Draft, outputs: list[Tensor]) -> onnx.ModelProto:
+    """onnx and onnxruntime can disagree on a pool's size. The outputs' axes are then left open."""
+    model = d.model([tensor.declared() for tensor in outputs])
+    try:
+        onnx.shape_inference.infer_shapes(model, strict_mode=True)
+    except onnx.shape_inference.InferenceError:
+        return d.model([replace(t, dynamic=frozenset(range(t.rank))).declared() for t in outputs])
+    return model
 
 
 def _inputs(d: Draft) -> list[Tensor]:

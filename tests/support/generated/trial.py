@@ -50,9 +50,9 @@ class Fault(Exception):
 
 def run_trial(seed: int, folder: Path, setting: tuple[str, str] | None = None) -> Outcome:
     outcome = Outcome(seed, *(setting or SETTINGS[seed % len(SETTINGS)]))
-    case = generate(seed)
-    onnx.checker.check_model(case.model, full_check=True)
     try:
+        case = generate(seed)
+        onnx.checker.check_model(case.model, full_check=True)
         _judge(case, folder, outcome)
     except Fault as fault:
         outcome.fault, outcome.detail = fault.args
