@@ -296,3 +296,24 @@ def test_an_output_never_replaces_the_weights_or_a_sample(project, monkeypatch):
         result = cli("quantize", "model.onnx", "-c", "x", "-o", output)
         assert (result.exit_code, message in result.output) == (2, True)
         assert (job.folder / output).read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    ("loudness", "verdict", "precision"),
+    [(1.0, "unverified", "int8_weights"), (0.003, "good", "int8")],
+)
+def test_a_model_that_draws_random_numbers_says_so(project, loudness, verdict, precision):
+    model = build(
+        """(float[8, 32] x) => (float[8, 32] y) {
+            noise = RandomNormalLike(x)
+            quiet = Mul(noise, loudness)
+            noisy = Add(x, quiet)
+            y = MatMul(noisy, w)
+        }""",
+        loudness=loudness,
+        w=weight(32, 32),
+    )
+    job = project(model, target="arm", effort="default")
+    result = job.convert()
+    assert (result.verdict, result.ok, job.precisions()["y"]) == (verdict, True, precision)
+    assert any("draws random numbers, first in noise" in warning for warning in result.warnings)

@@ -15,7 +15,7 @@ _FLOAT_FORMAT_NOTES = {
 
 
 def judge(
-    measured: Measurements, config: Config, warnings: list[str], is_foreign: bool
+    measured: Measurements, config: Config, warnings: list[str], is_foreign: bool, is_random: bool
 ) -> Judgement:
     limits = config.quantization_parameters
     judged = [output for output in measured.outputs if output.judged]
@@ -30,6 +30,8 @@ def judge(
         verdict, reason = "unverified", "no sample gave an output that could be compared"
     if config.uses_random_data:
         verdict, reason = "unverified", "it was calibrated and measured on random data"
+    if is_random:
+        verdict, reason = "unverified", "the model draws random numbers, so no two runs agree"
     for output in judged:
         if not output.finite:
             verdict, reason = "broken", f"{output.name} holds values that are not finite"

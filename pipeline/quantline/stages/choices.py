@@ -48,6 +48,11 @@ def initial_choices(job: Job) -> Choices:
         loaded_weights=job.loaded_weights,
     )
     choices = with_interface(job, with_overrides(job, choices))
+    if job.is_random and not settings.quant_type:
+        reason = "integers cannot be verified in a random model; quant_type: static asks for them"
+        choice = NodeChoice(precision="int8_weights", reason=reason)
+        layers = [name for name in find_layers(job.model) if name not in choices.forced]
+        choices = choices.but(nodes=dict.fromkeys(layers, choice) | choices.nodes)
     return _without_static_layers(job, choices) if choices.dynamic else choices
 
 

@@ -40,6 +40,7 @@ class Job:
     # preprocess
     samples: Split = field(init=False)
     # prepare
+    is_random: bool = False  # so much that its outputs cannot be compared
     absorbed: dict[str, list[str]] = field(init=False)
     loaded_tensors: dict[str, TensorPlan] = field(init=False)
     loaded_weights: dict[str, list[float]] = field(init=False)

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict
+from itertools import islice
 
 import onnx_ir as ir
 
@@ -32,11 +33,14 @@ from quantline.stages.source import load_source
 
 _LOG = logging.getLogger(__name__)
 _SAME_DB = 60.0  # folding reorders float32 sums, which costs far less than this
+_JUDGEABLE_DB = 35.0  # of two runs; below it, their own noise would hide that of quantizing
+_DRAWING = ("Random", "Bernoulli", "Multinomial")
 _CHECK_SAMPLES = 2
 
 
 class Prepared(Outcome):
     absorbed: dict[str, list[str]]
+    is_random: bool
     loaded_tensors: dict[str, TensorPlan]
     loaded_weights: dict[str, list[float]]
 
@@ -52,7 +56,9 @@ def prepare(job: Job) -> Outcome:
     )
     writes = (files.original, files.optimized)
     outcome = job.cache.run("prepare", reads, writes, Prepared, lambda: _prepare(job))
-    job.absorbed = outcome.absorbed
+    job.absorbed, job.is_random = outcome.absorbed, outcome.is_random
+    if job.is_random:  # no trial could tell one plan from another
+        job.config = job.config.but(effort="fast")
     job.loaded_tensors, job.loaded_weights = outcome.loaded_tensors, outcome.loaded_weights
     return outcome
 
@@ -73,9 +79,11 @@ def _prepare(job: Job) -> Prepared:
 
     warnings = []
     if oracle.is_random:
+        drawing = (n.name for n in original.graph.all_nodes() if n.op_type.startswith(_DRAWING))
+        where = "".join(f", first in {name}" for name in islice(drawing, 1))
         warnings.append(
-            "The model gives other outputs on each run, so its preparation could not be checked, "
-            "and the errors in the report include its own randomness."
+            f"The model draws random numbers{where}: two runs agree to {oracle.repeat_db:.0f} dB. "
+            "So its preparation could not be checked, and the report's errors include that noise."
         )
     try:
         optimized = simplified(original, job.target.max_opset, keep=loaded)
@@ -101,6 +109,7 @@ def _prepare(job: Job) -> Prepared:
         summary=f"{source.node_count} nodes to {len(optimized.graph)}; outputs {checked}",
         warnings=warnings,
         absorbed={name_of(n): names for n in optimized.graph if (names := absorbed_names(n))},
+        is_random=oracle.repeat_db < _JUDGEABLE_DB,
         loaded_tensors=loaded,
         loaded_weights=source.trained.weight_scales(optimized) if source.trained else {},
     )
@@ -141,7 +150,8 @@ class _Oracle:
                 f"{session.label} has no numeric tensor among its outputs, so nothing could be "
                 "verified. Export it with its scores as a plain tensor."
             )
-        self.is_random = self._worst([self._run_parts(session, samples[0])]) < _SAME_DB
+        self.repeat_db = self._worst([self._run_parts(session, samples[0])])
+        self.is_random = self.repeat_db < _SAME_DB
 
     @staticmethod
     def _run_parts(session: Session, sample: Sample) -> dict[str, Array]:

@@ -14,7 +14,7 @@ from quantline.stages.job import Job
 def report(job: Job) -> Outcome:
     evaluation = evaluate_job(job)
     missed = missed_drop(evaluation, job.config) if evaluation else []
-    judgement = judge(job.measurements, job.config, job.warnings, job.is_foreign)
+    judgement = judge(job.measurements, job.config, job.warnings, job.is_foreign, job.is_random)
     judgement.missed_limits += missed
     judgement.warnings += evaluation.warnings if evaluation else []
     job.report = Report(

@@ -1,5 +1,6 @@
 """verify: runs the written model in stock onnxruntime, beside the float one, and diagnoses it."""
 
+from dataclasses import replace
 from functools import cache
 
 from quantline.calibrate.storage import load_statistics
@@ -92,6 +93,8 @@ def _verify(job: Job) -> Verified:
         ).items()
         if plan.nodes[name].precision not in FLOAT_PRECISIONS
     }
+    if job.is_random:  # its own noise would be blamed on the nodes
+        subject, weights = replace(subject, quantized=None), {}
     budget = _BLAME_BUDGETS[effort_of(config)]
     examination = examine(
         subject, weights, _integer_nodes(job, plan), job.absorbed, budget, worst_db(outputs)
@@ -100,7 +103,7 @@ def _verify(job: Job) -> Verified:
     measured = measurements(job, outputs, latency, examination, source).model_copy(
         update={"search": plan.steps}
     )
-    if not config.uses_random_data:
+    if not (config.uses_random_data or job.is_random):
         may_saturate = saturates() and bool(
             job.loaded_weights or not (plan.choices.limit_pairs or plan.choices.unsigned_weights)
         )
