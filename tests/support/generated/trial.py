@@ -68,7 +68,9 @@ def _judge(case: Generated, folder: Path, outcome: Outcome) -> None:
     vary_sizes = not target.static_graph
     config = _write_project(case, folder, outcome, vary_sizes)
     job = convert(config)
-    outcome.verdict = judge(job.measurements, job.config, job.warnings, False).verdict
+    outcome.verdict = judge(
+        job.measurements, job.config, job.warnings, False, job.is_random
+    ).verdict
     try:
         onnx.checker.check_model(job.files.quantized, full_check=True)
         written = open_session(str(job.files.quantized))
