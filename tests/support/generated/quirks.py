@@ -32,14 +32,15 @@ def add_quirks(model: onnx.ModelProto, random: np.random.Generator) -> None:
 
 
 def _rename_tensors(graph: onnx.GraphProto, random: np.random.Generator) -> None:
-    holders = [*graph.input, *graph.initializer]
+    holders: list[onnx.ValueInfoProto | onnx.TensorProto] = [*graph.input, *graph.initializer]
     old = [*(item.name for item in holders), *(name for node in graph.node for name in node.output)]
     new: dict[str, str] = {}
     for index, name in enumerate(old):
         derived = str(random.choice([*new.values(), "x"])) + str(random.choice(_SUFFIXES))
         is_free = derived not in new.values() and random.random() < 0.5
         new[name] = derived if is_free else str(random.choice(_AWKWARD)).format(index)
-    for item in (*holders, *graph.output):
+    holders += graph.output
+    for item in holders:
         item.name = new[item.name]
     for node in graph.node:
         node.input[:] = [name and new[name] for name in node.input]
