@@ -7,7 +7,7 @@ from typing import Any
 
 from benchmarks.cache import ModelFolder
 from benchmarks.files import atomic
-from benchmarks.models import classifiers, decisions, minilm, ocr
+from benchmarks.models import classifiers, decisions, families, minilm, ocr
 from benchmarks.models.photos import Photos
 from benchmarks.models.yolo import preparation as yolo
 
@@ -47,6 +47,29 @@ BENCHMARKS = {
         Benchmark("ocr-det", ocr.prepare_detector, decisions.TEXT_MASK),
         Benchmark("ocr-rec", ocr.prepare_recognizer, decisions.DECODED_LINE),
         Benchmark("yolo", yolo.prepare, decisions.DETECTED_OBJECT),
+        Benchmark(
+            "distilbert",
+            families.prepare_distilbert,
+            decisions.NEAREST_SENTENCE,
+            is_transformer=True,
+        ),
+        Benchmark(
+            "whisper", families.prepare_whisper, decisions.NEAREST_SAMPLE, is_transformer=True
+        ),
+        Benchmark(
+            "detr",
+            families.prepare_detr,
+            decisions.QUERY_CLASS,
+            needs_photos=True,
+            is_transformer=True,
+        ),
+        Benchmark(
+            "dinov2",
+            families.prepare_dinov2,
+            decisions.NEAREST_SAMPLE,
+            needs_photos=True,
+            is_transformer=True,
+        ),
     )
 }
 

@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,6 +10,7 @@ import numpy as np
 from benchmarks.cache import Feed, ModelFolder
 from benchmarks.errors import BenchmarkError
 from benchmarks.files import write_json
+from benchmarks.models.exporting import export
 from benchmarks.models.photos import CROP, Photos, central_crop
 
 RESNET18_BUILDER = Path(__file__).parents[2] / "samples" / "resnet" / "build_model.py"
@@ -53,20 +53,14 @@ def _write_samples(folder: ModelFolder, photos: Photos, preprocessing: Preproces
 
 
 def _export(repository: str, destination: Path) -> None:
-    # Imported here: they take seconds to load, and a run from the cache needs neither.
-    import torch
-
-    from transformers import AutoModelForImageClassification
+    from transformers import AutoModelForImageClassification  # takes seconds to load
 
     model = AutoModelForImageClassification.from_pretrained(repository, attn_implementation="eager")
-    with warnings.catch_warnings(action="ignore"):
-        torch.onnx.export(
-            model.eval(),
-            (torch.zeros(1, 3, CROP, CROP),),
-            str(destination),
-            input_names=[EXPORTED_INPUT],
-            output_names=["logits"],
-            dynamic_axes={EXPORTED_INPUT: {0: "batch"}, "logits": {0: "batch"}},
-            opset_version=17,
-            dynamo=False,
-        )
+    example = {EXPORTED_INPUT: np.zeros((1, 3, CROP, CROP), np.float32)}
+    export(
+        model,
+        example,
+        ["logits"],
+        destination,
+        {name: {0: "batch"} for name in (*example, "logits")},
+    )

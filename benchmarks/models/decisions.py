@@ -34,6 +34,22 @@ def _embeddings(tokens: np.ndarray, feed: Feed) -> np.ndarray:
     return pooled / np.maximum(np.linalg.norm(pooled, axis=1, keepdims=True), 1e-12)
 
 
+def _direction(features: np.ndarray, _: Feed) -> np.ndarray:
+    pooled = features.reshape(1, -1, features.shape[-1]).mean(axis=1)
+    return pooled / np.linalg.norm(pooled)
+
+
+def _same_neighbours(expected: list[np.ndarray], actual: list[np.ndarray]) -> float:
+    return share_equal(_neighbours(expected), _neighbours(actual))
+
+
+def _same_objects(expected: list[np.ndarray], actual: list[np.ndarray]) -> float:
+    """Classes are counted from the last, which means no object."""
+    left, right = np.concatenate(expected), np.concatenate(actual)
+    either = (left > 0) | (right > 0)
+    return float((left == right)[either].mean()) if either.any() else 1.0
+
+
 def _neighbours(batches: list[np.ndarray]) -> list[int]:
     embeddings = np.concatenate(batches)
     similarity = embeddings @ embeddings.T
@@ -56,7 +72,13 @@ TOP_CLASS = Decision("the top class", lambda logits, _: int(logits.argmax()), sh
 NEAREST_SENTENCE = Decision(
     "a sentence's nearest neighbour",
     _embeddings,
-    lambda expected, actual: share_equal(_neighbours(expected), _neighbours(actual)),
+    _same_neighbours,
+)
+NEAREST_SAMPLE = Decision("a sample's nearest neighbour", _direction, _same_neighbours)
+QUERY_CLASS = Decision(
+    "the class of a query that finds an object",
+    lambda logits, _: logits[0, :, ::-1].argmax(axis=1),
+    _same_objects,
 )
 TEXT_MASK = Decision("the text mask, by IoU", lambda mask, _: mask > MASK_THRESHOLD, _mask_iou)
 DECODED_LINE = Decision("the whole decoded line", _decoded_line, share_equal)

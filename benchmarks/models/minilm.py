@@ -23,15 +23,17 @@ def prepare(folder: ModelFolder) -> None:
     vocabulary = hf_hub_download(REPOSITORY, "tokenizer.json")
     texts = sentences(seed=0)
     calibration, unseen = texts[:CALIBRATION_COUNT], texts[CALIBRATION_COUNT:]
-    folder.calibration.write(_feeds(vocabulary, calibration, 1, LENGTH))
-    folder.evaluation.write(_feeds(vocabulary, unseen[:EVALUATION_COUNT], 1, LENGTH))
+    folder.calibration.write(token_feeds(vocabulary, calibration, 1, LENGTH))
+    folder.evaluation.write(token_feeds(vocabulary, unseen[:EVALUATION_COUNT], 1, LENGTH))
 
     # Passages of one to five sentences, so that the added positions hold words, not only padding.
     passages = [" ".join(unseen[5 * n : 5 * n + 1 + n % 5]) for n in range(EVALUATION_COUNT)]
-    folder.evaluation_at(OTHER_SHAPE).write(_feeds(vocabulary, passages, OTHER_BATCH, OTHER_LENGTH))
+    folder.evaluation_at(OTHER_SHAPE).write(
+        token_feeds(vocabulary, passages, OTHER_BATCH, OTHER_LENGTH)
+    )
 
 
-def _feeds(vocabulary: str, texts: list[str], batch: int, length: int) -> Iterator[Feed]:
+def token_feeds(vocabulary: str, texts: list[str], batch: int, length: int) -> Iterator[Feed]:
     from tokenizers import Tokenizer
 
     tokenizer = Tokenizer.from_file(vocabulary)
