@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from graphs import batch_norm, build, normal, operators, residual_net, run, sqnr, weight
 from quantline.analysis.objective import Objective, Score
-from quantline.analysis.sensitivity import Change, measure_changes
+from quantline.analysis.sensitivity import Change, estimate_changes, measure_changes
 from quantline.calibrate.patches import Moments, draw_patches
 from quantline.graph.layers import find_layers
 from quantline.graph.saturation import visible_range
@@ -178,6 +178,27 @@ def test_sensitivity_equals_changing_the_whole_model():
     found = measure_changes(ir.from_proto(model), changes, [sample], squared, Progress())
     edits = [negate_pool_for("inner", "sum"), negate_pool_for("inner"), drop_bias]
     np.testing.assert_allclose(found[:, 0], list(map(rerun, edits)), rtol=1e-3)
+
+
+@pytest.mark.parametrize("culprits", [(0,), (77, 78), (13, 199)])
+def test_a_ranking_keeps_its_budget_and_singles_out_what_dominates(culprits):
+    steps = "\n".join(f"t{n + 1} = Neg(t{n})" for n in range(200))
+    model = ir.from_proto(build(f"(float[20000] t0) => (float[20000] t200) {{ {steps} }}"))
+    sizes = np.where(np.isin(range(200), culprits), 1, 0.01)
+    changes = [
+        Change(f"t{n}", lambda x, n=n: x + np.float32(sizes[n]) * normal(20000, seed=n))
+        for n in range(200)
+    ]
+    runs = []
+
+    def noise(clean, changed):
+        runs.append(None)
+        return np.mean((clean["t200"] - changed["t200"]) ** 2)
+
+    sample = SimpleNamespace(feed=lambda: {"t0": np.zeros(20000, np.float32)})
+    found = estimate_changes(model, changes, sample, SimpleNamespace(noise=noise), Progress(), 40)
+    assert len(runs) <= 40
+    np.testing.assert_allclose(found, sizes**2, rtol=0.1)
 
 
 def score(references, distort):
