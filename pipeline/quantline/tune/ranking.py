@@ -7,9 +7,8 @@ import numpy as np
 import onnx_ir as ir
 
 from quantline.analysis.rounding import on_grid, rounding_change, tensor_rounders
-from quantline.analysis.sensitivity import Change, measure_changes
+from quantline.analysis.sensitivity import Change, estimate_changes, measure_changes
 from quantline.calibrate.methods import METHODS
-from quantline.data.samples import Sample
 from quantline.graph.editing import name_of
 from quantline.graph.layers import Layer, find_layers
 from quantline.quantize.grid import tensor_plan
@@ -17,7 +16,7 @@ from quantline.quantize.plan import INTEGER_PRECISIONS, Choices
 from quantline.quantize.planner import measured_range
 from quantline.quantize.weights import RoundedWeight
 from quantline.signature import Array
-from quantline.tune.effort import affordable
+from quantline.tune.effort import MIN_RANKING_RUNS, affordable
 from quantline.tune.recovery import keep_if_better
 from quantline.tune.structure import find_heads
 from quantline.tune.trials import Trials
@@ -91,11 +90,12 @@ def _measure(
 ) -> Array:
     if not changes:
         return np.zeros(0)
-    cost = len(changes) * trials.workload.total / 2  # on average half the model runs again
-    samples: Sequence[Sample] = trials.all[: min(affordable(budget, cost, least), 32)]
-    losses = measure_changes(
-        draft.model, changes, samples, trials.objective, trials.workshop.progress
-    )
+    cost = trials.workload.total / 2  # on average half the model runs again
+    objective, progress = trials.objective, trials.workshop.progress
+    if len(changes) > (runs := affordable(budget, cost, MIN_RANKING_RUNS)):
+        return estimate_changes(draft.model, changes, trials.all[0], objective, progress, runs)
+    samples = trials.all[: min(affordable(budget, cost * len(changes), least), 32)]
+    losses = measure_changes(draft.model, changes, samples, objective, progress)
     # A sample on which the model is unstable reacts to any change; it counts as a typical one.
     totals = losses.sum(axis=0) + 1e-30
     return np.asarray((losses * np.minimum(1, np.median(totals) / totals)).mean(axis=1))
