@@ -41,6 +41,7 @@ def check(job: Job) -> Outcome:
         job.config, job.wishes, warnings = resolve_wishes(config)
     with collecting("onnx_model"):
         loaded = load_source(job.config)
+        declared = declared_inputs(loaded.model, path)
         Session(loaded.runnable, shown(path), optimize=False)
         source = loaded
     with collecting():
@@ -50,7 +51,7 @@ def check(job: Job) -> Outcome:
         job.node_names = source.node_names
         problems += unknown_names(source, config, job.wishes)
         with collecting():
-            job.inputs = resolve_inputs(job.config, declared_inputs(source.model, path))
+            job.inputs = resolve_inputs(job.config, declared)
     if not job.config.uses_random_data:
         with collecting("src_dir" if config.is_set("src_dir") else "cal_data_dir"):
             list_folders(job)

@@ -5,6 +5,7 @@ import math
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
+from quantline.graph.editing import is_op
 from quantline.graph.standardize import name_nodes
 
 _SIZE_LIMIT = 2**28  # the default leaves operations on weights unfolded
@@ -36,11 +37,23 @@ def fold_constants(model: ir.Model) -> None:
 
 
 def _unless_it_grows(node: ir.Node) -> bool | None:
-    """Refuse to store a large broadcast; otherwise leave the choice to the library."""
+    """Refuse to store a large broadcast, unless it is a weight; the library decides the rest."""
     if node.op_type == "Transpose":
         return True  # also where another node shares the weight
+    if node.op_type not in ("ConstantOfShape", "Expand", "Tile"):
+        return None
     shape = node.outputs[0].shape
-    is_small = (
-        shape is not None and shape.is_static() and math.prod(shape.numpy()) <= _MAX_BROADCAST
+    if shape is None or not shape.is_static():
+        return False
+    return math.prod(shape.numpy()) <= _MAX_BROADCAST or _is_weight(node.outputs[0])
+
+
+def _is_weight(value: ir.Value) -> bool:
+    is_matrix = value.shape is not None and value.shape.rank() == 2
+    layers = ("Conv", "ConvTranspose", "Gemm", *["MatMul"] * is_matrix)
+    return any(
+        is_op(node, *layers)
+        if index
+        else is_op(node, "Reshape", "Transpose") and _is_weight(node.outputs[0])
+        for node, index in value.uses()
     )
-    return False if node.op_type in ("Expand", "Tile") and not is_small else None
