@@ -14,6 +14,7 @@ from PIL import Image
 from graphs import build, normal, residual_net, weight
 from projects import cli, photo
 from quantline.analysis.metrics import Energy, sqnr_interval
+from quantline.data.samples import Split
 from quantline.runtime.host import saturates
 
 
@@ -184,6 +185,25 @@ def test_the_interval_covers_the_true_sqnr_about_as_often_as_it_says():
         covered += low <= truth <= high
     assert 0.9 < covered / 400 < 0.995
     assert sqnr_interval([Energy(1, 1, 0)] * 5) is None
+
+
+@pytest.mark.parametrize(("peak", "warns"), [(1, False), (9, True)])
+def test_a_good_verdict_that_hangs_on_one_sample_is_doubted(project, monkeypatch, peak, warns):
+    def feed(seed):
+        sample = normal(1, 16, 8, 8, seed=seed)
+        sample[0, 0, 0, 0] = peak if seed == 0 else 1
+        return {"x": sample}
+
+    def peak_in_the_report(by_digest):
+        samples = sorted(by_digest.values(), key=lambda sample: -sample.feed()["x"][0, 0, 0, 0])
+        return Split(samples[12:], samples[6:12], samples[:6], True, len(samples))
+
+    monkeypatch.setattr("quantline.stages.preprocess.split_samples", peak_in_the_report)
+    text = "(float[1, 16, 8, 8] x) => (float[1, 16, 8, 8] y) { y = Conv(x, w) }"
+    job = project(build(text, w=weight(16, 16, 1, 1)), feed, target="arm", run_on_bpu="y")
+    report = job.convert().report
+    assert report.verdict == "good"
+    assert any("A few samples carry" in warning for warning in report.warnings) == warns
 
 
 class Samples(peer.CalibrationDataReader):

@@ -20,6 +20,11 @@ def test_a_random_graph_converts_well_or_says_that_it_did_not(seed, tmp_path):
     assert outcome.fault is None, outcome.detail
 
 
+def test_thin_statistics_keep_room_for_new_data_beside_rich_ones(tmp_path):
+    outcome = trial.run_trial(2522, tmp_path, ("openvino", "default"))
+    assert outcome.fresh_db > 25
+
+
 def test_the_generator_repeats_itself_and_takes_every_step():
     cases = list(map(generate, range(150)))
     assert cases[7].model == generate(7).model

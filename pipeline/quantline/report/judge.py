@@ -52,8 +52,18 @@ def judge(
         missed_limits=missed,
         warnings=warnings
         + _cautions(measured, config, is_foreign)
+        + _doubts(measured) * (verdict == "good")
         + _remedies(verdict, config) * (not is_foreign),
     )
+
+
+def _doubts(measured: Measurements) -> list[str]:
+    return [
+        f"A few samples carry most of the error in {output.name}, so new data may fall below "
+        f"{GOOD_DB:g} dB. Add samples, or check the model with `quantline evaluate`."
+        for output in measured.outputs
+        if output.judged and output.sqnr_interval_db and output.sqnr_interval_db[0] < DEGRADED_DB
+    ]
 
 
 def _remedies(verdict: Verdict, config: Config) -> list[str]:

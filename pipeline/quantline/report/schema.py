@@ -122,6 +122,13 @@ class Sizes(BaseModel):
     quantized_bytes: int
     ratio: float
 
+    @property
+    def change(self) -> tuple[str, str]:
+        """A figure, and the words that follow it."""
+        if self.ratio >= 2:
+            return f"{self.ratio:,.1f}×", "as large"
+        return f"{abs(1 - self.ratio):.1%}", "smaller" if self.ratio <= 1 else "larger"
+
 
 class Latency(BaseModel):
     float_ms: float

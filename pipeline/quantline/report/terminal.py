@@ -112,14 +112,13 @@ def _size(count: int) -> str:
 
 def _totals(report: Report) -> Table:
     sizes, latency = report.sizes, report.latency
-    change = "smaller" if sizes.ratio <= 1 else "larger"
     digits = 1 if latency.quantized_ms >= 1 else 3
     rows = [
         (
             "Size",
             _size(sizes.float_bytes),
             _size(sizes.quantized_bytes),
-            f"{abs(1 - sizes.ratio):.1%} {change}",
+            " ".join(sizes.change),
         ),
         (
             "Latency",

@@ -70,7 +70,8 @@ def try_mixed_ranges(trials: Trials, choices: Choices, tensors: Iterable[str]) -
         if row.min() < 0.8 * row[0]  # a smaller gain may be luck
     }
     name = f"a range method of their own for {len(picked)} tensor(s)"
-    return keep_if_better(trials, name, choices, choices.but(tensor_methods=picked), doubted=True)
+    candidate = choices.but(tensor_methods=choices.tensor_methods | picked)
+    return keep_if_better(trials, name, choices, candidate, doubted=True)
 
 
 def weight_losses(trials: Trials, choices: Choices) -> dict[str, float]:

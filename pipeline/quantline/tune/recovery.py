@@ -15,6 +15,7 @@ _MIN_DYNAMIC_GAIN_DB = 0.5
 # Equalizing takes headroom from quiet channels, which new data may need.
 _MIN_EQUALIZING_GAIN_DB = 0.75
 STRONG_GAIN = 4
+_THIN = 20_000  # values seen of a tensor
 
 
 def keep_if_better(
@@ -89,10 +90,17 @@ def try_equalizing(
     return choices
 
 
+def thin_tensors(trials: Trials, choices: Choices) -> set[str]:
+    """For these, a tighter range wins on a few held-out samples, and clips on many."""
+    count, tensors = len(trials.workshop.samples), trials.workshop.draft(choices).plan.tensors
+    return {name for name in tensors if 0 < trials.workload.size(name) * count < _THIN}
+
+
 def try_range_methods(trials: Trials, choices: Choices) -> Choices:
-    if trials.workshop.draft(choices).plan.tensors:
+    spared = dict.fromkeys(sorted(thin_tensors(trials, choices)), choices.range_method)
+    if len(spared) < len(trials.workshop.draft(choices).plan.tensors):
         for method in trials.effort.range_methods:
-            candidate = choices.but(range_method=method)
+            candidate = choices.but(range_method=method, tensor_methods=spared)
             choices = keep_if_better(trials, f"{method} ranges", choices, candidate, doubted=True)
     return choices
 

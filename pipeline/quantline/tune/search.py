@@ -14,7 +14,6 @@ from quantline.tune.trials import Trials
 from quantline.tune.widths import narrow_weights, widen_tensors
 
 _CLEAR_DB = 6.0  # above the aim on the held-out samples, which spares running the others
-_THIN = 20_000  # values seen of the largest tensor
 _MARGIN_DB = 3.0  # within it above the aim, what costs next to no time is still worth trying
 _WORTH_ANOTHER_WAY = 1.03  # a smaller slowdown is not worth a second search
 
@@ -78,7 +77,8 @@ class _Search:
         rank_all = self._falls_short(choices) or has_extras or brief.mix_ranges
         losses = tensor_losses(trials, choices, only_free=not rank_all)
         if brief.mix_ranges or (brief.choose_method and self._falls_short(choices)):
-            ranked = sorted(losses, key=losses.__getitem__, reverse=True)
+            thin = set() if brief.mix_ranges else recovery.thin_tensors(trials, choices)
+            ranked = sorted((t for t in losses if t not in thin), key=lambda t: -losses[t])
             choices = try_mixed_ranges(trials, choices, ranked[: trials.effort.mixed_tensors])
         if has_extras and not self._falls_short(choices):
             choices = drop_spare_equalizers(trials, choices, self.balances, losses, brief.aim_db)
@@ -98,7 +98,9 @@ class _Search:
         if not self._falls_short(choices, _MARGIN_DB):
             # With accuracy to spare, a mild gain is not worth the risk of clipping new data.
             balances = {t: b for t, b in balances.items() if b.gain >= recovery.STRONG_GAIN}
-            if self._has_thin_statistics(choices):
+            if recovery.thin_tensors(trials, choices) == set(
+                self.workshop.draft(choices).plan.tensors
+            ):
                 return recovery.try_rounding(trials, choices, self.brief.choose_bias_correction)
         self.workshop.observe_equalized(recovery.with_factors(choices, balances, balances))
         choices = recovery.try_equalizing(trials, choices, balances, free=True)
@@ -140,11 +142,6 @@ class _Search:
             return by_row
         trials.withdraw(slice(second, None), "float alone is faster")
         return plain
-
-    def _has_thin_statistics(self, choices: Choices) -> bool:
-        """Then a tighter range wins on a few held-out samples, and clips on many."""
-        sizes = map(self.trials.workload.size, self.workshop.draft(choices).plan.tensors)
-        return max(sizes, default=0) * len(self.workshop.samples) < _THIN
 
     def _falls_short(self, choices: Choices, margin_db: float = 0) -> bool:
         trials, aim_db = self.trials, self.brief.aim_db + margin_db
