@@ -38,6 +38,7 @@ def test_the_flat_six_line_config_converts(job, monkeypatch):
         "model_original_float_model.onnx",
         "model_plan.json",
         "model_quantized_model.onnx",
+        "model_report.html",
         "model_report.json",
         "model_statistics.npz",
     }
@@ -141,7 +142,7 @@ BAD_INPUTS = {
     "missing model": (lambda job: job.model_path.unlink(), "model.onnx", "Give the path"),
     "corrupt model": (lambda job: _truncate(job.model_path), "model.onnx", "Export the model"),
     "empty model": (lambda job: job.model_path.write_bytes(b""), "model.onnx", "Export the model"),
-    "unknown operator": (_unknown_operator, "acme:Relu", "standard operators"),
+    "unknown operator": (_unknown_operator, "acme:Relu", "custom_op_library"),
     "quantized model": (
         lambda job: job.model_path.write_bytes(job.quantized.read_bytes()),
         "already quantized",

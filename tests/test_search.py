@@ -204,7 +204,7 @@ def test_a_model_that_is_slower_in_integers_computes_in_float(searched, monkeypa
     job = searched(residual_net(), target="cpu")
     assert job.report.integer_mac_share == 0
     assert job.report.sizes.ratio < 0.35
-    assert any("Nothing is computed in integers" in warning for warning in job.report.warnings)
+    assert "100% of the work stays in float" in [finding.title for finding in job.report.findings]
 
 
 def test_other_timings_do_not_change_a_rerun_or_a_replay(searched, monkeypatch, tmp_path):

@@ -100,7 +100,7 @@ def _activation_faults(grid: Grid, target: Target) -> Iterator[str]:
             yield "scales must be constants"
         return
     yield from scale_faults(grid.scale, rules.power_of_two, "activation")
-    if (grid.scale * (limits.max - limits.min) < 0.999 * rules.min_range).any():
+    if (grid.scale < 0.999 * rules.min_range / (limits.max - limits.min)).any():
         yield f"an activation's range must be at least {rules.min_range:g}"
 
 
