@@ -305,3 +305,40 @@ def test_wrong_flags_name_the_remedy(project, flags, message):
     result = cli("quantize", project(two_inputs(), count=0).model_path, *flags)
     assert result.exit_code == 2
     assert message in result.output
+
+
+def test_linked_folders_are_followed_once_and_our_outputs_are_no_samples(project):
+    job = project(residual_net(), count=10, cal_data_dir=".")
+    (job.folder / "x").rename(job.folder / "own")
+    elsewhere = job.folder / ".elsewhere"
+    elsewhere.mkdir()
+    np.save(elsewhere / "0.npy", job.feed(99)["x"])
+    (job.folder / "linked").symlink_to(elsewhere)
+    (elsewhere / "loop").symlink_to(job.folder)
+    for _ in range(2):
+        report = job.convert().report
+        assert report.samples.total == 11
+        assert not any("repeat" in warning for warning in report.warnings)
+
+
+def test_samples_of_unlike_lengths_cannot_be_batched(project):
+    text = "(float[batch, steps, 8] x) => (float[batch, steps, 4] y) { y = MatMul(x, w) }"
+    job = project(
+        build(text, w=weight(8, 4)),
+        lambda seed: {"x": normal(1, 2 + seed % 2, 8, seed=seed)},
+        input_batch=4,
+    )
+    with pytest.raises(QuantlineError, match=r"differs in size between them: 2x. and 3x.\. Pad"):
+        job.convert()
+
+
+def test_nv12_needs_even_sides_in_each_sample(project):
+    text = "(float[1, 3, h, w] x) => (float[1, 4, h, w] y) { y = Conv(x, k) }"
+    job = project(
+        build(text, k=weight(4, 3, 1, 1)),
+        lambda seed: {"x": photo(seed, 25, 32).transpose(2, 0, 1)[None]},
+        input_type_train="rgb",
+        input_type_rt="nv12",
+    )
+    with pytest.raises(QuantlineError, match=r"npy gives 25x32 pixels, but nv12 needs even"):
+        job.convert(until="preprocess")

@@ -443,3 +443,67 @@ def test_load_restores_a_clamp_that_a_grid_implies_and_compares_with_the_trained
     report = job.convert().report
     assert job.sqnr() > 25
     assert report.outputs[0].sqnr_db == pytest.approx(job.sqnr(), abs=1.5)
+
+
+@pytest.mark.parametrize(
+    ("keys", "anew"),
+    [
+        ({"target": "arm"}, 0),
+        ({"target": "arm", "weight_granularity": "tensor"}, 1),
+        ({"target": "tflite"}, 1),  # -128
+        ({"target": "cpu-avx2"}, 2),
+        ({"target": "ryzenai"}, 2),
+    ],
+)
+def test_trained_weights_that_break_a_rule_are_rounded_anew(project, keys, anew):
+    model = trained_net()
+    assert stored(model)["v"].min() <= -120
+    v = next(tensor for tensor in model.graph.initializer if tensor.name == "v")
+    v.raw_data = b"\x80" + stored(model)["v"].tobytes()[1:]
+    v.ClearField("int32_data")
+    report = project(model, calibration_type="load", **keys).convert().report
+    assert report.violations == []
+    counts = [int(warning.split()[0]) for warning in report.warnings if "rounded anew" in warning]
+    assert sum(counts) == anew
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"calibration_type": "load", "weight_dtype": "int4"},
+        {"quant_type": "dynamic", "weight_dtype": "int16"},
+        {"quant_type": "dynamic", "activation_dtype": "uint16"},
+    ],
+)
+def test_types_that_cannot_go_together_are_refused(project, keys):
+    with pytest.raises(QuantlineError, match=r"_dtype: .*8-bit.*Remove"):
+        project(mlp(), **keys).convert()
+
+
+def test_a_16_bit_layer_stays_so_among_dynamic_ones(project):
+    job = project(mlp(), quant_type="dynamic", node_info={"product": {"InputType": "int16"}})
+    job.convert()
+    assert (job.precisions()["product"], job.precisions()["product2"]) == ("int16", "dynamic")
+
+
+def test_16_bit_weights_never_fall_to_8_bits(project):
+    text = """(float[4, 64] x) => (float[4, 2] y) {
+        wide = MatMul(x, w1)
+        narrow = MatMul(wide, w2)
+        y = MatMul(narrow, w3)
+    }"""
+    model = build(text, w1=weight(64, 64), w2=weight(64, 2), w3=weight(2, 2))
+    for dtype, precision in (("int8", "int8_weights"), ("int16", "float32")):
+        job = project(model, target="bpu", weight_dtype=dtype)
+        job.convert()
+        plan = job.read("plan")
+        plan["choices"]["nodes"] = {"y": {"precision": "int8_weights", "reason": "raised"}}
+        (job.folder / "saved.json").write_text(json.dumps(plan))
+        job.configure(plan="saved.json")
+        job.convert()
+        assert job.precisions()["y"] == precision
+
+
+def test_a_range_method_says_that_16_bits_do_not_need_it(bpu):
+    warnings = bpu(activation_dtype="int16", calibration_type="kl").convert().warnings
+    assert any("calibration_type: no effect on 16-bit" in warning for warning in warnings)

@@ -1,5 +1,9 @@
 """Forms that exporters write: control flow, selections, custom operators, external weights."""
 
+import subprocess
+import sys
+from pathlib import Path
+
 import numpy as np
 import onnx
 import onnxruntime
@@ -317,3 +321,25 @@ def test_a_model_that_draws_random_numbers_says_so(project, loudness, verdict, p
     result = job.convert()
     assert (result.verdict, result.ok, job.precisions()["y"]) == (verdict, True, precision)
     assert any("draws random numbers, first in noise" in warning for warning in result.warnings)
+
+
+def test_a_random_model_still_takes_a_float_format(project):
+    text = """(float[8, 32] x) => (float[8, 32] y) {
+        noise = RandomNormalLike(x)
+        y = MatMul(noise, w)
+    }"""
+    job = project(build(text, w=weight(32, 32)), precision="fp16", effort=None)
+    job.convert()
+    assert job.precisions()["y"] == "float16"
+
+
+def test_another_build_of_an_operator_library_redoes_the_stages(project, tmp_path):
+    library, job = tmp_path / "operators.so", project(residual_net())
+    built = Path(onnxruntime_extensions.get_library_path()).read_bytes()
+    job.configure(custom_op_library=library.name)
+    for content, cached in ((built, False), (built, True), (built + b"\0", False)):
+        library.write_bytes(content)
+        # A process can hold only one build of a library.
+        subprocess.run([sys.executable, "-m", "quantline", "convert", job.config], check=True)
+        stages = {stage["name"]: stage["cached"] for stage in job.read("report")["stages"]}
+        assert stages["calibrate"] == stages["verify"] == cached

@@ -1,21 +1,25 @@
 """The techniques and the tools of the search, each against a plain computation."""
 
 import itertools
+import json
 from types import SimpleNamespace
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from graphs import batch_norm, build, normal, operators, residual_net, run, sqnr, weight
+from graphs import batch_norm, build, normal, operators, residual_net, run, sqnr, stored, weight
 from quantline.analysis.objective import Objective, Score
 from quantline.analysis.sensitivity import Change, estimate_changes, measure_changes
 from quantline.calibrate.patches import Moments, draw_patches
+from quantline.calibrate.statistics import summarize
 from quantline.graph.layers import find_layers
 from quantline.graph.saturation import visible_range
 from quantline.progress import Progress
+from quantline.quantize.balance import balance
 from quantline.quantize.channels import find_chains
 from quantline.quantize.compensate import round_compensated
 from quantline.quantize.equalize import equalize
@@ -244,3 +248,38 @@ def test_the_cut_is_the_cheapest_of_all_labellings(terms, pinned):
     floats = cheapest_labels(NODES, terms, pinned)
     assert not floats & pinned
     assert total(floats) == min(map(total, subsets))
+
+
+def test_equalizing_through_relu6_keeps_the_float_function():
+    gains = np.repeat([8, 0.05], 8).astype(np.float32)  # half the channels saturate
+    model = build(
+        """(float[1, 4, 16, 16] x) => (float[1, 8, 16, 16] y) {
+            first = Conv(x, w1)
+            act = Clip(first, low, high)
+            y = Conv(act, w2)
+        }""",
+        w1=weight(16, 4, 1, 1) * gains[:, None, None, None],
+        w2=weight(8, 16, 1, 1) * np.geomspace(0.1, 10, 16, dtype=np.float32)[:, None, None],
+        low=0.0,
+        high=6.0,
+    )
+    feed, graph = {"x": normal(1, 4, 16, 16)}, ir.from_proto(model)
+    seen = np.clip(np.einsum("oi,nihw->nohw", stored(model)["w1"][:, :, 0, 0], feed["x"]), 0, 6)
+    found = balance(find_chains(graph)["act"], {"act": summarize(seen, [1])})
+    equalized = ir.to_proto(equalize(graph, {"act": found.factors}).model)
+    assert sqnr(run(model, feed)[0], run(equalized, feed)[0]) > 100
+
+
+def test_compensated_rounding_can_leave_the_bias_alone(project):
+    config = {"model_config": {"weight": {"bias_correction": False}}}
+    text = "(float[8, 64] x) => (float[8, 16] y) { y = Gemm(x, w, b) }"
+    model = build(text, w=weight(64, 16), b=normal(16))
+    job = project(model, target="tensorrt", quant_config=config, effort="default")
+    job.convert()
+    plan = job.read("plan")
+    plan["choices"]["compensate"] = True
+    (job.folder / "saved.json").write_text(json.dumps(plan))
+    job.configure(plan="saved.json", quant_config=None, effort=None)
+    job.convert()
+    biases = [a for a in stored(onnx.load(job.quantized)).values() if a.shape == (16,)]
+    assert any(np.array_equal(bias, normal(16)) for bias in biases)

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from quantline.errors import QuantlineError
 
+STAGES_FOLDER = ".stages"  # in each working folder
 _REMEMBERED_BYTES = 2**28  # writing this much takes longer than one tick of any file clock
 
 
@@ -50,6 +51,11 @@ def remove_leftovers(path: Path) -> None:
     for item in path.parent.glob(".*.partial"):
         if pattern.fullmatch(item.name):
             shutil.rmtree(item) if item.is_dir() else item.unlink()
+
+
+def lock_for(path: Path) -> Path:
+    """For an output whose folder is the user's, and should hold no file of ours."""
+    return Path(tempfile.gettempdir(), f"quantline-{digest(path.resolve())[:16]}.lock")
 
 
 def unwritable(path: Path, error: OSError) -> QuantlineError:

@@ -60,6 +60,7 @@ def find_conflicts(config: Config) -> Iterator[Conflict]:
             )
     if not config.is_integer and calibration.calibration_type == "load":
         yield Conflict("calibration_type", "load needs precision int8. Remove one of the two.")
+    yield from _type_conflicts(config)
     if both := [name for name in calibration.run_on_bpu if name in calibration.run_on_cpu]:
         yield Conflict("run_on_bpu", f"{both[0]} is in run_on_cpu too. Keep it in one of the two.")
     if (
@@ -83,6 +84,17 @@ def find_conflicts(config: Config) -> Iterator[Conflict]:
         yield Conflict("input_name", "an input is named twice. Name each once.")
     for index in input_indices(inputs):
         yield from _input_conflicts(inputs, index)
+
+
+def _type_conflicts(config: Config) -> Iterator[Conflict]:
+    settings = config.quantization_parameters
+    loads = config.calibration_parameters.calibration_type == "load"
+    if loads and settings.weight_dtype in ("int4", "int16"):
+        message = "calibration_type load keeps the trained 8-bit weights. Remove one of the two."
+        yield Conflict("weight_dtype", message)
+    for key in ("activation_dtype", "weight_dtype") if settings.quant_type == "dynamic" else ():
+        if config.value(key) in ("int16", "uint16"):
+            yield Conflict(key, "dynamic kernels are 8-bit. Remove this, or quant_type.")
 
 
 def _input_conflicts(inputs: InputParameters, index: int) -> Iterator[Conflict]:

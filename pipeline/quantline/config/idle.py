@@ -122,6 +122,8 @@ def _quantization(config: Config) -> dict[str, str]:
         idle["calibration_type"] = "quant_type is dynamic, so ranges are found at run time"
     if settings.plan:
         idle |= dict.fromkeys(_DECIDED_BY_A_PLAN, "plan replays saved choices")
+        if method in ("skip", "load"):  # these say where the scales come from
+            del idle["calibration_type"]
     if not config.is_integer:
         still_work = {"exclude", "run_on_cpu", *["calibration_type"] * (method == "skip")}
         keys = (key for key in (*_DECIDED_BY_A_PLAN, "plan") if key not in still_work)

@@ -41,7 +41,11 @@ def read_quant_config(source: Path | dict[str, object]) -> QuantConfig:
     for key, value in activation.items():
         candidates = set(map(str, split_names(value)))
         if len(candidates) > 1:
-            found.notes.append(f"{key} lists several values, so the search makes its own choice.")
+            found.notes.append(
+                f"{key} lists several values, so the search makes its own choice."
+                if key in ("calibration_type", "per_channel")
+                else f"no effect for {key}, as it lists several values. Give one."
+            )
         else:
             only = min(candidates, default="")
             is_switch = key in ("per_channel", "asymmetric")

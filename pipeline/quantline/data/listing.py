@@ -2,12 +2,12 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from quantline.errors import QuantlineError
-from quantline.files import shown
+from quantline.files import STAGES_FOLDER, shown
 
 IMAGE_SUFFIXES = frozenset({".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp"})
 _STRAY_SUFFIXES = frozenset(
@@ -19,6 +19,7 @@ _STRAY_SUFFIXES = frozenset(
         ".xml",
         ".yaml",
         ".yml",
+        ".html",
         ".ini",
         ".list",
         ".lst",
@@ -119,15 +120,30 @@ def _scan(folder: Path) -> tuple[list[Path], list[Path], int]:
     images: list[Path] = []
     others: list[Path] = []
     strays = 0
-    for path in sorted(folder.rglob("*"), key=natural_key):
+    for path in sorted(_files_under(folder, set()), key=natural_key):
         parts = [part.lower() for part in path.relative_to(folder).parts]
-        if path.is_dir() or any(part.startswith(".") for part in parts):
-            continue
-        if path.suffix.lower() in _STRAY_SUFFIXES or _STRAY_NAMES.intersection(parts):
+        is_stray = path.suffix.lower() in _STRAY_SUFFIXES or path.name.endswith(".onnx.data")
+        if is_stray or _STRAY_NAMES.intersection(parts):
             strays += 1
         else:
             (images if path.suffix.lower() in IMAGE_SUFFIXES else others).append(path)
     return images, others, strays
+
+
+def _files_under(folder: Path, visited: set[Path]) -> Iterator[Path]:
+    """Follows links, to each folder once. Hidden names and our working folders are left out."""
+    visited.add(folder.resolve())
+    try:
+        paths = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
+    except OSError as error:
+        raise QuantlineError(
+            f"Cannot read {shown(folder)}: {error.strerror}. Check its permissions."
+        ) from error
+    for path in paths:
+        if not path.is_dir():
+            yield path
+        elif path.resolve() not in visited and not (path / STAGES_FOLDER).is_dir():
+            yield from _files_under(path, visited)
 
 
 def _skipped(folder: Path, count: int, kind: str) -> list[str]:

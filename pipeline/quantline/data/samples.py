@@ -7,8 +7,9 @@ from typing import Protocol, TypeVar
 
 import numpy as np
 
+from quantline.errors import QuantlineError
 from quantline.files import digest
-from quantline.signature import Array, Feed, InputSpec
+from quantline.signature import Array, Feed, InputSpec, shape_text
 
 # Below this, holding samples back would cost the ranges more than it tells the report.
 MIN_FOR_HOLD_OUT = 30
@@ -58,6 +59,12 @@ class Sample:
 def joined(parts: Sequence[Feed]) -> Feed:
     if len(parts) == 1:
         return parts[0]
+    for name in parts[0]:
+        if len(shapes := {shape_text(part[name].shape[1:]) for part in parts}) > 1:
+            raise QuantlineError(
+                f"input_batch joins samples, but {name!r} differs in size between them: "
+                f"{' and '.join(sorted(shapes)[:2])}. Pad them to one size, or remove input_batch."
+            )
     return {name: np.concatenate([np.atleast_1d(p[name]) for p in parts]) for name in parts[0]}
 
 
@@ -73,6 +80,10 @@ class Split:
     report: Sequence[Sample]
     held_out: bool
     total: int
+
+    def all(self) -> list[Sample]:
+        """Each once, the report's first."""
+        return list({s.digest: s for s in (*self.report, *self.choose, *self.fit)}.values())
 
 
 def split_samples(by_digest: Mapping[str, Sample]) -> Split:

@@ -12,7 +12,7 @@ from quantline.errors import QuantlineError
 from quantline.files import shown
 from quantline.parallel import ordered_map
 from quantline.progress import Progress
-from quantline.signature import Array, InputSpec
+from quantline.signature import Array, InputSpec, shape_text
 
 ADVISED_SAMPLES = 20
 _OVERSHOOT = 48  # cubic and Lanczos resizing ring past 0 and 255
@@ -101,6 +101,11 @@ def check_values(spec: InputSpec, array: Array, path: Path) -> None:
             f"{shown(path)} holds NaN or infinity. Remove or repair it; "
             "if it is raw, check cal_data_type."
         )
+    if spec.runtime_type == "nv12" and any(side % 2 for side in _sides(spec, array)):
+        raise QuantlineError(
+            f"{shown(path)} gives {shape_text(_sides(spec, array))} pixels, but nv12 needs even "
+            "sides. Set input_shape, or add a transformer that resizes or crops."
+        )
     if spec.is_image:
         pixels = spec.unnormalized(array)
         if pixels.min() < -_OVERSHOOT or pixels.max() > 255 + _OVERSHOOT:
@@ -110,6 +115,10 @@ def check_values(spec: InputSpec, array: Array, path: Path) -> None:
             f"{shown(path)} holds values that {spec.name!r}, of type {spec.dtype}, cannot take. "
             f"Save it as {spec.dtype}, and check that the folders follow the order of input_name."
         )
+
+
+def _sides(spec: InputSpec, array: Array) -> tuple[int, ...]:
+    return np.moveaxis(array, spec.channel_axis, 1).shape[2:]
 
 
 def check_brightness(spec: InputSpec, peak: float, folder: Path) -> None:

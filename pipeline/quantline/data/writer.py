@@ -1,16 +1,23 @@
 """Writing binary calibration samples into a folder that may also hold the user's files."""
 
 import json
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
+from filelock import FileLock
 
 from quantline.data.images import ImageReader
 from quantline.data.survey import check_brightness, check_values
 from quantline.errors import QuantlineError
-from quantline.files import file_digest, shown, unwritable, write_atomically
+from quantline.files import (
+    file_digest,
+    lock_for,
+    remove_leftovers,
+    shown,
+    staging,
+    write_atomically,
+)
 from quantline.parallel import ordered_map
 from quantline.progress import Progress
 from quantline.signature import Array
@@ -24,10 +31,13 @@ class SampleFolder:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self._read_manifest()
+
+    def _read_manifest(self) -> None:
         self._recipe: str | None = None
         self._written: dict[str, list[str]] = {}
         try:
-            manifest = json.loads((folder / MANIFEST).read_text("utf-8"))
+            manifest = json.loads((self.folder / MANIFEST).read_text("utf-8"))
             self._recipe, self._written = manifest["recipe"], dict(manifest["files"])
         except (OSError, ValueError, KeyError, TypeError):
             pass
@@ -48,13 +58,11 @@ class SampleFolder:
         progress: Progress,
     ) -> None:
         """Make every sample aside first, so that a bad image leaves the folder as it was."""
-        try:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(prefix=".partial", dir=self.folder) as name:
-                staged = _stage(reader, batches, raw_type, Path(name), progress)
-                self._adopt(staged, recipe)
-        except OSError as error:
-            raise unwritable(self.folder, error) from error
+        with FileLock(lock_for(self.folder)):
+            self._read_manifest()  # another run may have written since
+            remove_leftovers(self.folder / "samples")
+            with staging(self.folder / "samples") as aside:
+                self._adopt(_stage(reader, batches, raw_type, aside, progress), recipe)
 
     def _adopt(self, staged: Sequence[Path], recipe: str) -> None:
         fresh = {path.name: [file_digest(path)] for path in staged}

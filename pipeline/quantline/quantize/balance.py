@@ -64,7 +64,10 @@ def balance(chain: Chain, statistics: Statistics) -> Balance | None:
 
     candidates = [peak**a / weight**b for a, b in _EXPONENTS]
     # The loudest channel after scaling is as loud as before, so no Clip cuts a seen value.
-    best = min((factors * (peak / factors).max() for factors in candidates), key=total)
+    candidates = [factors * (peak / factors).max() for factors in candidates]
+    if chain.has_ceiling:  # scaled down, a channel would pass what the Clip used to cut
+        candidates = [np.minimum(factors, 1) for factors in candidates]
+    best = min(candidates, key=total)
     gain = total(np.ones_like(peak)) / (total(best) or 1)
     if gain < _MIN_GAIN:
         return None

@@ -5,6 +5,7 @@ operators that act on each channel alone, into a layer, a norm or a Mul. Where i
 it passes a gate such as hard-swish, the graph needs one more Mul, which costs time.
 """
 
+import math
 from collections import defaultdict
 from dataclasses import dataclass
 
@@ -40,6 +41,10 @@ class Chain:
     @property
     def is_gated(self) -> bool:
         return any(node.op_type in ("HardSwish", "Mul") for node in self.path)
+
+    @property
+    def has_ceiling(self) -> bool:
+        return any(bounds and bounds[1] < math.inf for bounds in map(clamp_bounds, self.path))
 
     @property
     def is_free(self) -> bool:

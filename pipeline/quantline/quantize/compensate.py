@@ -18,14 +18,20 @@ _CHUNK = 64  # columns that take earlier errors in through one matrix product
 
 
 def round_compensated(
-    layer: Layer, scale: Array, moments: Moments, input_factors: Array, form: WeightFormat
+    layer: Layer,
+    scale: Array,
+    moments: Moments,
+    input_factors: Array,
+    form: WeightFormat,
+    correct_bias: bool = True,
 ) -> RoundedWeight:
     """`input_factors` are what each input channel was divided by after `moments` were taken."""
     groups = layer.groups
     divisor = layer.spread(input_factors.astype(np.float32))[:: layer.channels // groups]
     mean = moments.total / moments.count
     # Where the bias takes the mean error, only the variation around the mean matters.
-    centre = mean if layer.bias_slot else np.zeros_like(mean)
+    correct_bias = correct_bias and layer.bias_slot is not None
+    centre = mean if correct_bias else np.zeros_like(mean)
     exact = layer.rows().reshape(groups, -1, mean.shape[1])
     step = np.broadcast_to(spread_scale(scale, mean.shape[1]), (layer.channels, mean.shape[1]))
     step = step.reshape(exact.shape)
@@ -40,8 +46,8 @@ def round_compensated(
     rows = integers.reshape(layer.channels, -1)
     if form.limit_pairs:
         _pull_pairs_in(rows)
-    if layer.bias_slot is None:
-        return RoundedWeight(rows, scale, None)
+    if not correct_bias:
+        return RoundedWeight(rows, scale, layer.bias)
     shift = ((exact - integers * step) @ (mean / divisor)[:, :, None]).ravel()
     return RoundedWeight(rows, scale, shift if layer.bias is None else layer.bias + shift)
 

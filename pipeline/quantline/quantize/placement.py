@@ -91,6 +91,8 @@ class _Placer:
         chosen = self.chosen.get(layer.name)
         if chosen and chosen.precision in FLOAT_PRECISIONS:
             return chosen
+        if chosen and self.choices.weight_bits.get(layer.name) == 16:  # 8 bits would be coarser
+            return NodeChoice(precision="float32", reason=chosen.reason)
         if rule is None:
             return NodeChoice(precision="float32", reason=self._unsupported(layer.node))
         if not np.isfinite(layer.weight).all():

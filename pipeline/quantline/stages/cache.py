@@ -53,8 +53,12 @@ def code_digest() -> str:
 
 
 class StageCache:
-    def __init__(self, folder: Path, force: bool) -> None:
-        self.folder, self.force = folder, force
+    def __init__(self, folder: Path, force: bool, libraries: Sequence[Path] = ()) -> None:
+        self.folder, self.force, self.libraries = folder, force, libraries
+
+    def environment(self) -> str:
+        """All the code that runs: ours, and the user's operator libraries."""
+        return digest(code_digest(), list(map(file_digest, self.libraries)))
 
     def run(
         self,
@@ -65,7 +69,7 @@ class StageCache:
         compute: Callable[[], _Outcome],
     ) -> _Outcome:
         """The recorded outcome if `reads` and the written files still match it; else `compute`."""
-        key, path = digest(code_digest(), reads), self.folder / f"{stage}.json"
+        key, path = digest(self.environment(), reads), self.folder / f"{stage}.json"
         if not self.force and path.is_file() and all(file.is_file() for file in writes):
             try:
                 record = _Record.model_validate_json(path.read_bytes())

@@ -4,6 +4,7 @@ import json
 import math
 from pathlib import Path
 
+import numpy as np
 import onnx_ir as ir
 
 from quantline.analysis.metrics import LIMIT_DB
@@ -12,14 +13,16 @@ from quantline.calibrate.methods.base import DEFAULT_PERCENTILE
 from quantline.config.schema import Config
 from quantline.errors import QuantlineError
 from quantline.files import digest, shown
-from quantline.graph.layers import find_layers
+from quantline.graph.layers import Layer, find_layers
 from quantline.quantize.channels import find_chains
 from quantline.quantize.placement import place
 from quantline.quantize.plan import FLOAT_PRECISIONS, FORMAT_VERSION, Choices, NodeChoice, Plan
+from quantline.quantize.weights import LIMIT
 from quantline.runtime.host import saturates
 from quantline.stages.interface import with_interface
 from quantline.stages.job import Job
 from quantline.stages.overrides import with_overrides
+from quantline.targets.schema import bits_of
 from quantline.tune.effort import DEFAULT_AIM_DB
 from quantline.tune.search import Brief
 
@@ -31,6 +34,7 @@ _MARGIN_DB = 1.0  # a limit is judged on other samples than those that the searc
 
 def initial_choices(job: Job) -> Choices:
     calibration, settings = job.config.calibration_parameters, job.config.quantization_parameters
+    job.loaded_weights = _allowed_trained_weights(job)
     if settings.plan:
         return _replayed_choices(job, settings.plan)
     method = _METHOD_NAMES.get(calibration.calibration_type, calibration.calibration_type)
@@ -47,8 +51,11 @@ def initial_choices(job: Job) -> Choices:
         loaded_tensors=job.loaded_tensors,
         loaded_weights=job.loaded_weights,
     )
+    if method != "mse" and bits_of(job.target.activations.dtype) > 8 and job.config.is_integer:
+        message = "no effect on 16-bit tensors. Their steps are fine enough to clip nothing."
+        job.warnings.append(job.config.about("calibration_type", message))
     choices = with_interface(job, with_overrides(job, choices))
-    if job.is_random and not settings.quant_type:
+    if job.is_random and job.config.is_integer and not settings.quant_type:
         reason = "integers cannot be verified in a random model; quant_type: static asks for them"
         choice = NodeChoice(precision="int8_weights", reason=reason)
         layers = [name for name in find_layers(job.model) if name not in choices.forced]
@@ -148,6 +155,29 @@ def _fits(plan: Plan, model: ir.Model) -> bool:
     )
 
 
+def _allowed_trained_weights(job: Job) -> dict[str, list[float]]:
+    """The scales of those that keep the target's rules. The others are rounded anew."""
+    rules, layers = job.target.weights, find_layers(job.model)
+    granularity = job.config.quantization_parameters.weight_granularity
+    per_channel = granularity != "tensor" and rules.may_be_per_channel
+
+    def is_allowed(layer: Layer, scales: list[float]) -> bool:
+        rows = np.rint(layer.rows() / np.reshape(scales, (-1, 1)))
+        can_saturate = rules.limit_pairs == "always" and not layer.is_depthwise
+        return not (
+            (len(scales) > 1 and not per_channel)
+            or (rules.power_of_two and (np.log2(scales) % 1).any())
+            or (rules.narrow and rows.min() < -LIMIT)
+            or (can_saturate and (np.abs(rows[:, :-1:2] + rows[:, 1::2]) > LIMIT + 1).any())
+        )
+
+    return {
+        name: scales
+        for name, scales in job.loaded_weights.items()
+        if name in layers and is_allowed(layers[name], scales)
+    }
+
+
 def _needs_pair_limit(job: Job) -> bool:
     rule = job.target.weights.limit_pairs
     if job.config.quantization_parameters.weight_dtype == "uint8":  # those kernels widen first
@@ -158,6 +188,7 @@ def _needs_pair_limit(job: Job) -> bool:
 def _without_static_layers(job: Job, choices: Choices) -> Choices:
     nodes = place(job.model, job.target, choices).nodes
     reason = f"quant_type is dynamic, and {job.target.name} has no dynamic kernel for it"
-    static = [name for name in find_layers(job.model) if nodes[name].precision == "int8"]
+    asked = {*choices.widths, *choices.weight_bits}
+    static = [n for n in find_layers(job.model) if nodes[n].precision == "int8" and n not in asked]
     choice = NodeChoice(precision="int8_weights", reason=reason)
     return choices.but(nodes=choices.nodes | dict.fromkeys(static, choice))

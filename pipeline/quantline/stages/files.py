@@ -3,6 +3,8 @@
 from dataclasses import astuple, dataclass
 from pathlib import Path
 
+from quantline.files import STAGES_FOLDER
+
 
 @dataclass(frozen=True)
 class OutputFiles:
@@ -45,12 +47,12 @@ class OutputFiles:
             quantized=folder / f"{prefix}_quantized_model.onnx",
             input_steps=folder / f"{prefix}_input_steps.onnx",
             output_steps=folder / f"{prefix}_output_steps.onnx",
-            unpeeled=folder / ".stages" / f"{prefix}_unpeeled.onnx",
+            unpeeled=folder / STAGES_FOLDER / f"{prefix}_unpeeled.onnx",
             fed_samples=folder / f"{prefix}_calibration_data",
             compiled=folder / "compiled",
             report=folder / f"{prefix}_report.json",
             evaluation=folder / f"{prefix}_evaluation.json",
-            lock=folder / ".stages" / "lock",  # one for all prefixes, as they share compiled/
+            lock=folder / STAGES_FOLDER / "lock",  # one for all prefixes, as they share compiled/
             log=folder / f"{prefix}.log",
-            records=folder / ".stages" / f"{prefix}_records",
+            records=folder / STAGES_FOLDER / f"{prefix}_records",
         )

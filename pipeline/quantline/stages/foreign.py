@@ -78,10 +78,7 @@ def verify_foreign(job: Job) -> Outcome:
 
 def _verify(job: Job) -> Outcome:
     path, float_path = job.files.quantized, job.config.model_parameters.onnx_model
-    samples = list(
-        {s.digest: s for s in (*job.samples.report, *job.samples.choose, *job.samples.fit)}.values()
-    )
-    job.samples = replace(job.samples, fit=(), choose=(), report=samples, held_out=False)
+    job.samples = replace(job.samples, fit=(), choose=(), report=job.samples.all(), held_out=False)
     quantized, source = load_model(path), load_source(job.config)
     content, is_quantized = as_runnable(quantized, path), quantized_node(quantized) is not None
     standardize(quantized)
@@ -139,7 +136,7 @@ def _verify(job: Job) -> Outcome:
         warnings.append(
             "The models share no tensor names or weights, so no error was traced to a node."
         )
-    return Outcome(summary=f"{len(samples)} samples in onnxruntime", warnings=warnings)
+    return Outcome(summary=f"{len(job.samples.report)} samples in onnxruntime", warnings=warnings)
 
 
 def _float_model(job: Job, model: ir.Model) -> ir.Model:

@@ -45,12 +45,11 @@ def preprocess(job: Job) -> Outcome:
 def _fix_axes(job: Job) -> list[str]:
     """For a target without dynamic axes, the samples say what size is meant."""
     open_inputs = [spec for spec in job.inputs if spec.shape is None or None in spec.shape]
-    samples = {s.digest: s for s in (*job.samples.fit, *job.samples.choose, *job.samples.report)}
     warnings = []
     for spec in open_inputs:
         shapes = {
             reader.read(paths).shape
-            for sample in samples.values()
+            for sample in job.samples.all()
             for reader, paths in sample.parts[0]
             if reader.spec.name == spec.name
         }

@@ -20,7 +20,7 @@ from quantline.quantize.emit import Emitted
 from quantline.quantize.plan import Choices, Plan, Step
 from quantline.runtime.host import cpu_name
 from quantline.runtime.session import QUANTIZED, Session
-from quantline.stages.cache import Outcome, code_digest
+from quantline.stages.cache import Outcome
 from quantline.stages.choices import brief_for, effort_of, graph_digest, read_plan
 from quantline.stages.float_format import in_float_format
 from quantline.stages.interface import (
@@ -51,7 +51,7 @@ def quantize(job: Job) -> Outcome:
     files, config, settings = job.files, job.config, job.config.quantization_parameters
     searches = settings.effort != "fast" and not settings.plan
     reads = digest(
-        code_digest(),
+        job.cache.environment(),
         [output_digest(path) for path in (files.optimized, files.statistics)],
         [sample.digest for sample in job.samples.fit],
         [sample.digest for sample in job.samples.choose] if searches else None,
@@ -167,7 +167,7 @@ def _unloaded(job: Job, plan: Plan) -> list[str]:
             for name, t in plan.tensors.items()
             if t.source == "loaded" and t.scale not in trained
         ],
-        "layer(s) have no trained symmetric 8-bit weights, and were rounded anew": [
+        "layer(s) have no trained 8-bit weights that the target takes, and were rounded anew": [
             name for name in layers if name not in job.loaded_weights
         ],
     }

@@ -52,7 +52,8 @@ def run_stages(
             f"There is no stage {until!r}.{did_you_mean(until, STAGES)} "
             f"Use one of: {', '.join(STAGES)}."
         )
-    job = Job(config, files, progress, StageCache(files.records, force), list(warnings))
+    cache = StageCache(files.records, force, config.model_parameters.custom_op_library)
+    job = Job(config, files, progress, cache, list(warnings))
     with _surroundings(job, writes=until not in _NEED_NO_WORKING_DIR):
         _LOG.info("Config: %s", config.model_dump_json(exclude_defaults=True))
         for warning in warnings:

@@ -165,7 +165,7 @@ class Workshop:
         if moments and moments.count:
             source = name_of(self.layers[layer.name].input)
             factors = np.asarray(choices.equalized.get(source, np.ones(layer.input_channels)))
-            weight = round_compensated(layer, scale, moments, factors, form)
+            weight = round_compensated(layer, scale, moments, factors, form, choices.correct_bias)
         else:
             weight = round_nearest(layer, scale, form)
             observed = draft.statistics.get(name_of(layer.input))
