@@ -198,3 +198,31 @@ def test_external_weights_are_found_from_any_folder(project):
     assert job.convert().report.sizes.ratio < 0.4
     (job.folder / "weights.bin").unlink()
     assert job.sqnr() > 25
+
+
+@pytest.mark.parametrize(
+    ("mask", "left"),
+    [
+        (np.zeros((1, 6, 6)), ""),
+        (np.zeros((3, 6, 6)), "Add"),  # it widens the scores
+        (np.tri(6) * 9 - 9, "Add"),
+        (np.where(np.tri(6, k=-1), 0, -np.inf), "Add IsNaN Where"),  # the first row is empty
+    ],
+)
+def test_masking_that_does_nothing_is_removed(project, mask, left):
+    model = build(
+        """(float[1, 6, 4] x) => (float[N, 6, 4] y) {
+            keys = Transpose<perm = [0, 2, 1]>(x)
+            scores = MatMul(x, keys)
+            masked = Add(scores, mask)
+            shares = Softmax(masked)
+            empty = IsNaN(shares)
+            safe = Where(empty, zero, shares)
+            y = MatMul(safe, x)
+        }""",
+        mask=mask.astype(np.float32),
+        zero=0.0,
+    )
+    assert prepared_operators(project, model) == sorted(
+        f"MatMul MatMul Softmax Transpose {left}".split()
+    )

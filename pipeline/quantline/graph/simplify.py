@@ -7,6 +7,7 @@ from onnx_ir.passes import common as passes
 
 from quantline.graph.outputs import expose
 from quantline.graph.passes.affine import fold_affine
+from quantline.graph.passes.attention import drop_idle_masking
 from quantline.graph.passes.constants import fold_constants
 from quantline.graph.passes.fusions import with_fusions
 from quantline.graph.passes.padding import fold_padding
@@ -25,6 +26,7 @@ def simplified(model: ir.Model, max_opset: int, keep: Iterable[str] = ()) -> ir.
     model = with_fusions(model, max_opset)
     infer_shapes(model)
     fold_padding(model)
+    drop_idle_masking(model)
     passes.RemoveUnusedNodesPass()(model)
     fold_affine(model)
     del model.graph.outputs[output_count:]
