@@ -1,7 +1,7 @@
 """onnx2quant's flags, as config keys."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from quantline.config.values import parse_shape
@@ -42,8 +42,10 @@ def shape_options(
     model = load_model(model_path)
     names, axes = [spec.name for spec in declared_inputs(model, model_path)], symbolic_axes(model)
     symbols = [symbol for name in names for symbol in axes[name] if symbol]
-    sizes = dict(_named(flag, "-s", "batch:1", symbols, "dynamic axis") for flag in dimensions)
-    given = dict(_named(flag, "-m", '"name:(1,3,224,224)"', names, "input") for flag in shapes)
+    sizes = dict(_named(flag, "-s", "batch:1") for flag in dimensions)
+    given = dict(map(parse_shape_flag, shapes))
+    _require_known("-s", sizes, symbols, "dynamic axis")
+    _require_known("-m", given, names, "input")
     for symbol, size in sizes.items():
         if len(size) != 1:
             raise QuantlineError(f"-s {symbol}: give one size, as in batch:1.")
@@ -51,22 +53,31 @@ def shape_options(
         given.get(name) or [sizes[s][0] if s in sizes else None for s in axes.get(name, ())]
         for name in (order if isinstance(order, list) else names)
     ]
-    return {"input_shape": ["x".join(str(size or "?") for size in shape) for shape in resolved]}
+    # Without the brackets, a list of one-axis shapes would read as a single shape.
+    texts = [",".join(str(size or "?") for size in shape) for shape in resolved]
+    return {"input_shape": [text and f"({text})" for text in texts]}
 
 
-def _named(
-    text: str, flag: str, example: str, known: Sequence[str], kind: str
-) -> tuple[str, tuple[int | None, ...]]:
+def parse_shape_flag(text: str) -> tuple[str, tuple[int | None, ...]]:
+    """The input's name and its shape, from one `-m`."""
+    return _named(text, "-m", '"name:(1,3,224,224)"')
+
+
+def _named(text: str, flag: str, example: str) -> tuple[str, tuple[int | None, ...]]:
     name, _, value = (part.strip() for part in text.rpartition(":"))  # names may hold colons
     if not name or not re.search(r"\d", value):
         raise QuantlineError(f"{flag} {text}: write it as {example}.")
-    if name not in known:
-        listed = ", ".join(dict.fromkeys(known)) or "none"
-        raise QuantlineError(
-            f"{flag} {text}: the model has no {kind} {name!r}.{did_you_mean(name, known)} "
-            f"It has: {listed}."
-        )
     try:
         return name, parse_shape(value)
     except ValueError as error:
         raise QuantlineError(f"{flag} {text}: {error}") from error
+
+
+def _require_known(flag: str, names: Iterable[str], known: Sequence[str], kind: str) -> None:
+    for name in names:
+        if name not in known:
+            listed = ", ".join(dict.fromkeys(known)) or "none"
+            raise QuantlineError(
+                f"{flag}: the model has no {kind} {name!r}.{did_you_mean(name, known)} "
+                f"It has: {listed}."
+            )

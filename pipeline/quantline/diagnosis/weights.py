@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from quantline.graph.editing import attribute, constant, is_op, name_of, operand
+from quantline.graph.editing import constant, is_op, name_of, operand
 from quantline.graph.layers import Layer, find_layers
-from quantline.graph.qdq import along, grid_of, is_dequantizer, known
+from quantline.graph.qdq import grid_of, is_dequantizer, known, real_values
 from quantline.signature import Array
 
 _ALIKE = 0.8  # the least correlation of a weight with its rounded form
@@ -95,16 +95,7 @@ def _real(value: ir.Value | None) -> Array | None:
     """Of a constant behind DequantizeLinear, Cast and Mul."""
     node = value.producer() if value else None
     if node is not None and is_dequantizer(node):
-        grid = grid_of(node)
-        if grid.values is None or grid.scale is None:
-            return None
-        values, axis = grid.values.astype(np.float32), grid.axis
-        if block := attribute(node, "block_size", 0):
-            index = np.arange(values.shape[axis]) // block
-            zero = grid.zero_point.take(index, axis) if grid.zero_point.ndim else grid.zero_point
-            return np.asarray((values - zero) * grid.scale.take(index, axis), np.float32)
-        scale, zero = (along(a, axis, values.ndim) for a in (grid.scale, grid.zero_point))
-        return np.asarray((values - zero.astype(np.float32)) * scale)
+        return real_values(grid_of(node), np.float32)
     if node is not None and is_op(node, "Mul"):
         first, second = map(known, node.inputs)
         return None if first is None or second is None else first * second

@@ -1,6 +1,7 @@
 """Models to and from files."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import onnx
@@ -40,7 +41,7 @@ def model_digest(path: Path) -> str:
 
 def output_digest(path: Path) -> str:
     """Of a file that we wrote, with the weights that `save_model` may have put beside it."""
-    data = path.with_name(f"{path.name}.data")
+    data = data_file(path)
     return digest([file_digest(file) for file in (path, data)[: 1 + data.is_file()]])
 
 
@@ -77,17 +78,31 @@ def runnable_file(path: Path) -> Path | bytes | Detached:
     return runnable(load_model(path)) if model_bytes(path) > large.LARGE_BYTES else path
 
 
-def save_model(model: ir.Model, path: Path) -> None:
-    """A large model's weights go to `<path>.data`."""
-    if not is_large(model):
+def save_model(model: ir.Model, path: Path, external: bool = False) -> None:
+    """With `external`, and for a large model, the weights go to `<path>.data`."""
+    if not (external or is_large(model)):
         write_atomically(path, serialize(model))
         return
-    data = path.with_name(f"{path.name}.data")
+    with staged_model(model, path, external=True):
+        pass
+
+
+@contextmanager
+def staged_model(model: ir.Model, path: Path, external: bool) -> Iterator[Path]:
+    """Yield the model's file, saved aside. It reaches `path` only if the block succeeds."""
     with staging(path) as folder:
-        ir.save(model, folder / path.name, format="protobuf", external_data=data.name)
-        path.unlink(missing_ok=True)  # it must never meet the weights of another model
-        (folder / data.name).replace(data)
-        (folder / path.name).replace(path)
+        staged = folder / path.name
+        data = data_file(staged)
+        ir.save(model, staged, format="protobuf", external_data=data.name if external else None)
+        yield staged
+        if data.exists():
+            path.unlink(missing_ok=True)  # it must never meet the weights of another model
+            data.replace(data_file(path))
+        staged.replace(path)
+
+
+def data_file(path: Path) -> Path:
+    return path.with_name(f"{path.name}.data")
 
 
 def _as_bytes(model: ir.Model, expose: Iterable[str]) -> bytes:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
+from numpy.typing import DTypeLike
 
 from quantline.graph.editing import attribute, is_op, operand
 from quantline.signature import Array
@@ -101,6 +102,25 @@ def along(parameter: Array, axis: int, rank: int) -> Array:
     if parameter.size == 1:
         return parameter.reshape(())
     return parameter.reshape([-1 if a == axis % rank else 1 for a in range(rank)])
+
+
+def spread(parameter: Array, grid: Grid, shape: tuple[int, ...]) -> Array:
+    """As `along`, for a grid that may also be by block."""
+    block = attribute(grid.node, "block_size", 0)
+    if block and parameter.size > 1:
+        return np.asarray(parameter.take(np.arange(shape[grid.axis]) // block, grid.axis))
+    return along(parameter, grid.axis, len(shape))
+
+
+def real_values(grid: Grid, dtype: DTypeLike = np.float64) -> Array | None:
+    """What the grid's constant integers stand for."""
+    if grid.values is None or grid.scale is None:
+        return None
+    values = grid.values.astype(dtype)
+    zero_point, scale = (
+        spread(p.astype(dtype), grid, values.shape) for p in (grid.zero_point, grid.scale)
+    )
+    return np.asarray((values - zero_point) * scale)
 
 
 def _quantized(

@@ -1,6 +1,5 @@
 """The command line that the converters share. It imports nothing heavy."""
 
-import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -17,7 +16,7 @@ from quantline.report.console import (
 )
 
 if TYPE_CHECKING:
-    from quantline.tools._converter import Converted
+    from quantline.tools._converter import Converted, Shapes
 
 # Quark documents flags and reads positions, so both are taken.
 Files = Annotated[
@@ -55,14 +54,10 @@ def two_paths(
     return paths[0], paths[1]
 
 
-def parse_shapes(flags: Sequence[str] | None) -> dict[str, list[int]]:
-    shapes = {}
-    for flag in flags or ():
-        name, _, sizes = flag.rpartition(":")
-        if not name or not re.fullmatch(r"[(\[ ]*\d+(\s*[,x]\s*\d+)*[,)\] ]*", sizes):
-            raise QuantlineError(f'-m {flag}: write it as "name:(1,3,224,224)".')
-        shapes[name.strip()] = list(map(int, re.findall(r"\d+", sizes)))
-    return shapes
+def parse_shapes(flags: Sequence[str] | None) -> "Shapes":
+    from quantline.api.flags import parse_shape_flag
+
+    return dict(map(parse_shape_flag, flags or ()))
 
 
 def show(convert: Callable[[], "Converted"]) -> None:

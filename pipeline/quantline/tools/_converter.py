@@ -13,16 +13,18 @@ from quantline.analysis.compare import is_numeric
 from quantline.analysis.slices import OutputError
 from quantline.data.random import RandomReader
 from quantline.errors import QuantlineError
-from quantline.files import shown, staging
+from quantline.files import shown
 from quantline.formats.functions import PAIR_NAMES
 from quantline.graph.editing import name_of
 from quantline.graph.interface import declared_inputs
 from quantline.graph.io import (
+    data_file,
     load_attribute_tensors,
     load_model,
     model_bytes,
     open_model,
     serialize,
+    staged_model,
     weight_files,
 )
 from quantline.graph.stamp import stamp
@@ -32,7 +34,7 @@ from quantline.runtime.session import RuntimeRefusal, Session
 from quantline.signature import Array, Feed, InputSpec
 
 PathLike = str | os.PathLike[str]
-Shapes = Mapping[str, Sequence[int]]
+Shapes = Mapping[str, Sequence[int | None]]
 _MAX_PROBED_BYTES = 2**30  # all tensors of a run are held at once
 _TRIED_SIDES = (64, 48, 224)  # for an image's dynamic height and width
 
@@ -73,33 +75,33 @@ def convert_file(
     output: PathLike,
     change: Callable[[ir.Model], Change],
     *,
-    external_data: bool = False,
+    save_as_external_data: bool = False,
     shapes: Shapes | None = None,
 ) -> Converted:
     """`change` gets the model with its functions inlined, and may raise `QuantlineError`."""
     source, output = Path(source), Path(output)
     model = open_model(source)
-    own_files = {source.resolve(), *(path.resolve() for path in weight_files(model))}
-    is_external = external_data or len(own_files) > 1
-    data_name = f"{output.name}.data"
-    if own_files & {output.resolve(), output.with_name(data_name).resolve()}:
-        raise QuantlineError(f"{shown(output)} would replace the input. Choose another output.")
+    require_apart(model, source, output)
+    is_external = save_as_external_data or bool(weight_files(model))
     expected, notes = _reference(model, source, shapes or {})
     inlined = _inline(model)
     load_attribute_tensors(model)
     done = change(model)
     if STAMP_KEY in done.model.metadata_props:
         stamp(done.model)
-    with staging(output) as folder:
-        staged = folder / output.name
-        ir.save(
-            done.model, staged, format="protobuf", external_data=data_name if is_external else None
-        )
+    with staged_model(done.model, output, is_external) as staged:
         _require_valid(staged, source)
         drift = _drift(staged, done, *expected) if expected else []
-        for path in sorted(folder.iterdir(), key=lambda path: path == staged):
-            path.replace(output.with_name(path.name))  # the weights before their model
     return Converted(output, (*inlined, *done.changes), tuple(drift), (*done.notes, *notes))
+
+
+def require_apart(model: ir.Model, source: Path, output: Path) -> None:
+    """`model` is `source`, as `open_model` gives it."""
+    if os.path.isdir(output):  # noqa: PTH112 (never raises)
+        raise QuantlineError(f"{shown(output)} is a folder. Give the name of the model to write.")
+    own_files = {path.resolve() for path in (source, *weight_files(model))}
+    if own_files & {output.resolve(), data_file(output).resolve()}:
+        raise QuantlineError(f"{shown(output)} would replace the input. Choose another output.")
 
 
 def peaks_on_random_input(source: Path, shapes: Shapes) -> dict[str, float]:
@@ -154,7 +156,10 @@ def _reference(
 
 def _sized(spec: InputSpec, shapes: Shapes, side: int) -> InputSpec:
     if spec.name in shapes:
-        return replace(spec, shape=tuple(shapes[spec.name]))
+        given = tuple(shapes[spec.name])
+        if spec.shape is not None and len(spec.shape) == len(given):
+            given = tuple(size or own for size, own in zip(given, spec.shape, strict=True))
+        spec = replace(spec, shape=given)
     if spec.shape is None or len(spec.shape) != 4:
         return spec
     is_last = spec.shape[3] in (1, 3) and spec.shape[1] not in (1, 3)

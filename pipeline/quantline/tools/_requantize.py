@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from quantline.errors import QuantlineError
 from quantline.graph.editing import Builder, attribute, is_op, name_of, operand
-from quantline.graph.qdq import Grid, along, grid_before, is_dequantizer
+from quantline.graph.qdq import Grid, grid_before, is_dequantizer, real_values
 from quantline.signature import Array
 
 # Their results hold only values of their data inputs, so they keep a tensor's one scale.
@@ -50,22 +50,6 @@ def prepare(model: ir.Model) -> Builder:
         )
     model.ir_version = max(model.ir_version, _SEPARATE_INITIALIZERS)
     return Builder(model)
-
-
-def spread(parameter: Array, grid: Grid, shape: tuple[int, ...]) -> Array:
-    """A scale or zero point, by tensor, axis or block, shaped to broadcast over `shape`."""
-    block = attribute(grid.node, "block_size", 0)
-    if block and parameter.size > 1:
-        return np.asarray(parameter.take(np.arange(shape[grid.axis]) // block, grid.axis))
-    return along(parameter, grid.axis, len(shape))
-
-
-def real_values(grid: Grid) -> Array | None:
-    if grid.values is None or grid.scale is None:
-        return None
-    shape = grid.values.shape
-    steps = grid.values.astype(np.float64) - spread(grid.zero_point, grid, shape)
-    return np.asarray(steps * spread(grid.scale, grid, shape).astype(np.float64))
 
 
 def constant_for(node: ir.Node, builder: Builder, name: str, array: Array) -> ir.Value:

@@ -39,7 +39,7 @@ def convert_a8w8_npu_to_a8w8_cpu(
     output: PathLike,
     *,
     uint8_weights: bool = False,
-    external_data: bool = False,
+    save_as_external_data: bool = False,
     shapes: Shapes | None = None,
 ) -> Converted:
     """Store each narrow bias as int32, at input scale × weight scale.
@@ -47,7 +47,9 @@ def convert_a8w8_npu_to_a8w8_cpu(
     `uint8_weights` also stores the weights unsigned, so that no CPU's kernels saturate.
     """
     change = partial(_widen_biases, uint8_weights=uint8_weights)
-    return convert_file(input, output, change, external_data=external_data, shapes=shapes)
+    return convert_file(
+        input, output, change, save_as_external_data=save_as_external_data, shapes=shapes
+    )
 
 
 def _widen_biases(model: ir.Model, uint8_weights: bool) -> Change:
@@ -89,7 +91,7 @@ def command(
     uint8_weights: Annotated[
         bool, typer.Option("--uint8_weights", help="Store weights unsigned, for x86 without VNNI.")
     ] = False,
-    external_data: ExternalData = False,
+    save_as_external_data: ExternalData = False,
     shapes: InputShapes = None,
 ) -> None:
     """Convert an NPU model's int8 biases to int32, keeping their real values."""
@@ -97,7 +99,7 @@ def command(
         lambda: convert_a8w8_npu_to_a8w8_cpu(
             *two_paths(files, input, output),
             uint8_weights=uint8_weights,
-            external_data=external_data,
+            save_as_external_data=save_as_external_data,
             shapes=parse_shapes(shapes),
         )
     )

@@ -29,7 +29,7 @@ def convert_fp16_to_bfp16(
         input,
         output,
         lambda model: formats.to_blocks(model, ir.DataType.FLOAT16),
-        external_data=save_as_external_data,
+        save_as_external_data=save_as_external_data,
         shapes=shapes,
     )
 
@@ -38,14 +38,14 @@ def command(
     files: Files = None,
     input: Input = None,
     output: Output = None,
-    external: ExternalData = False,
+    save_as_external_data: ExternalData = False,
     shapes: InputShapes = None,
 ) -> None:
     """Round the tensors of a float16 model to block floating point."""
     show(
         lambda: convert_fp16_to_bfp16(
             *two_paths(files, input, output),
-            save_as_external_data=external,
+            save_as_external_data=save_as_external_data,
             shapes=parse_shapes(shapes),
         )
     )

@@ -38,7 +38,7 @@ def convert_fp16_to_fp32(
         input,
         output,
         lambda model: _widen(model, subgraphs_to_include),
-        external_data=save_as_external_data,
+        save_as_external_data=save_as_external_data,
         shapes=shapes,
     )
 
@@ -82,7 +82,7 @@ def command(
             help="Only the nodes from these to those; names separated by commas. Repeatable.",
         ),
     ] = None,
-    external: ExternalData = False,
+    save_as_external_data: ExternalData = False,
     shapes: InputShapes = None,
 ) -> None:
     """Convert a float16 model to float32."""
@@ -90,7 +90,7 @@ def command(
         lambda: convert_fp16_to_fp32(
             *two_paths(files, input, output),
             parts or (),
-            save_as_external_data=external,
+            save_as_external_data=save_as_external_data,
             shapes=parse_shapes(shapes),
         )
     )

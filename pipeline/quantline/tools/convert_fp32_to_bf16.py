@@ -32,7 +32,7 @@ def convert_fp32_to_bf16(
         input,
         output,
         lambda model: formats.to_bfloat16(model, ir.DataType.FLOAT, form),
-        external_data=save_as_external_data,
+        save_as_external_data=save_as_external_data,
         shapes=shapes,
     )
 
@@ -42,7 +42,7 @@ def command(
     input: Input = None,
     output: Output = None,
     form: Bfloat16Format = "with_cast",
-    external: ExternalData = False,
+    save_as_external_data: ExternalData = False,
     shapes: InputShapes = None,
 ) -> None:
     """Convert a float32 model to bfloat16."""
@@ -50,7 +50,7 @@ def command(
         lambda: convert_fp32_to_bf16(
             *two_paths(files, input, output),
             form,
-            save_as_external_data=external,
+            save_as_external_data=save_as_external_data,
             shapes=parse_shapes(shapes),
         )
     )

@@ -44,7 +44,7 @@ def convert_fp32_to_fp16(
         input,
         output,
         lambda model: _narrow(model, peaks_on_random_input(Path(input), shapes or {}), convert_io),
-        external_data=save_as_external_data,
+        save_as_external_data=save_as_external_data,
         shapes=shapes,
     )
 
@@ -70,7 +70,7 @@ def command(
     convert_io: Annotated[
         bool, typer.Option("--convert_io", help="Make the inputs and outputs float16 too.")
     ] = False,
-    external: ExternalData = False,
+    save_as_external_data: ExternalData = False,
     shapes: InputShapes = None,
 ) -> None:
     """Convert a float32 model to float16, but for what would overflow."""
@@ -78,7 +78,7 @@ def command(
         lambda: convert_fp32_to_fp16(
             *two_paths(files, input, output),
             convert_io,
-            save_as_external_data=external,
+            save_as_external_data=save_as_external_data,
             shapes=parse_shapes(shapes),
         )
     )

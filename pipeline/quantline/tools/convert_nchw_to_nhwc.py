@@ -39,10 +39,16 @@ _KEEPS_AXES = (
 
 
 def convert_nchw_to_nhwc(
-    input: PathLike, output: PathLike, *, external_data: bool = False, shapes: Shapes | None = None
+    input: PathLike,
+    output: PathLike,
+    *,
+    save_as_external_data: bool = False,
+    shapes: Shapes | None = None,
 ) -> Converted:
     """Transpose each four-axis input and output that is not NHWC yet. Names are kept."""
-    return convert_file(input, output, _channels_last, external_data=external_data, shapes=shapes)
+    return convert_file(
+        input, output, _channels_last, save_as_external_data=save_as_external_data, shapes=shapes
+    )
 
 
 def _channels_last(model: ir.Model) -> Change:
@@ -170,14 +176,14 @@ def command(
     files: Files = None,
     input: Input = None,
     output: Output = None,
-    external_data: ExternalData = False,
+    save_as_external_data: ExternalData = False,
     shapes: InputShapes = None,
 ) -> None:
     """Give a model's four-axis inputs and outputs their channels last."""
     show(
         lambda: convert_nchw_to_nhwc(
             *two_paths(files, input, output),
-            external_data=external_data,
+            save_as_external_data=save_as_external_data,
             shapes=parse_shapes(shapes),
         )
     )

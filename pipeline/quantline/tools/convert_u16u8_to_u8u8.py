@@ -8,7 +8,7 @@ from onnx_ir.passes import common as passes
 
 from quantline.errors import QuantlineError
 from quantline.graph.editing import Builder, is_op, name_of
-from quantline.graph.qdq import Grid, grid_of, is_dequantizer, is_quantizer
+from quantline.graph.qdq import Grid, grid_of, is_dequantizer, is_quantizer, real_values, spread
 from quantline.graph.standardize import opset_of
 from quantline.signature import Array
 from quantline.tools._command import (
@@ -30,10 +30,8 @@ from quantline.tools._requantize import (
     find_biases,
     label,
     prepare,
-    real_values,
     set_input,
     some,
-    spread,
     weights_to_uint8,
 )
 
@@ -43,10 +41,16 @@ _REMEDY = "Quantize the float model again, with 8-bit activations."
 
 
 def convert_u16u8_to_u8u8(
-    input: PathLike, output: PathLike, *, external_data: bool = False, shapes: Shapes | None = None
+    input: PathLike,
+    output: PathLike,
+    *,
+    save_as_external_data: bool = False,
+    shapes: Shapes | None = None,
 ) -> Converted:
     """Narrow every uint16 tensor: scale × 257, zero point / 257. Biases keep their real values."""
-    return convert_file(input, output, _narrow, external_data=external_data, shapes=shapes)
+    return convert_file(
+        input, output, _narrow, save_as_external_data=save_as_external_data, shapes=shapes
+    )
 
 
 def _narrow(model: ir.Model) -> Change:
@@ -193,14 +197,14 @@ def command(
     files: Files = None,
     input: Input = None,
     output: Output = None,
-    external_data: ExternalData = False,
+    save_as_external_data: ExternalData = False,
     shapes: InputShapes = None,
 ) -> None:
     """Convert uint16 activations to uint8, keeping the biases' real values."""
     show(
         lambda: convert_u16u8_to_u8u8(
             *two_paths(files, input, output),
-            external_data=external_data,
+            save_as_external_data=save_as_external_data,
             shapes=parse_shapes(shapes),
         )
     )

@@ -13,13 +13,11 @@ if TYPE_CHECKING:
     from quantline.similarity.folders import Comparison
 
 
-def evaluate(
-    folder1: str | Path, folder2: str | Path, progress: Progress | None = None
-) -> "Comparison":
+def evaluate(folder1: str | Path, folder2: str | Path) -> "Comparison":
     """Scores each file of `folder2` against the baseline of the same name in `folder1`."""
     from quantline.similarity.folders import compare_folders
 
-    return compare_folders(Path(folder1), Path(folder2), progress or Progress())
+    return compare_folders(Path(folder1), Path(folder2), Progress())
 
 
 def command(
@@ -35,12 +33,13 @@ def command(
 ) -> None:
     """Compare two folders of JPG, PNG or NPY files: cosine, L2, PSNR, SSIM and VMAF."""
     with terminal() as progress:
+        from quantline.similarity.folders import compare_folders
         from quantline.similarity.printing import as_json, print_comparison
 
         paths = two_paths(folders, folder1, folder2)
         if not wants_json:
             progress.stage_started("compare")
-        comparison = evaluate(*paths, None if wants_json else progress)
+        comparison = compare_folders(*paths, Progress() if wants_json else progress)
     if wants_json:
         print(as_json(comparison))
     else:

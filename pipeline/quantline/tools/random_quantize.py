@@ -1,24 +1,21 @@
 """Quantizing on random data, to try a model's speed and size before any samples exist."""
 
 import re
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
-import onnx_ir as ir
 import typer
 
 from quantline.api.conversion import convert_options
 from quantline.api.flags import shape_options
 from quantline.errors import QuantlineError, did_you_mean
-from quantline.files import shown, unwritable
-from quantline.graph.io import load_model, open_model, weight_files
+from quantline.graph.io import load_model, open_model, save_model
 from quantline.progress import Progress
 from quantline.report.console import terminal
 from quantline.report.outcome import Result, finish
 from quantline.tools._command import ExternalData, Files, parse_shapes, run_command, two_paths
-from quantline.tools._converter import PathLike, Shapes
+from quantline.tools._converter import PathLike, Shapes, require_apart
 
 Subgraph = tuple[Sequence[str], Sequence[str]]  # its first nodes, and its last
 
@@ -42,23 +39,40 @@ def random_quantize(
     *,
     exclude_nodes: Sequence[str] = (),
     exclude_subgraphs: Sequence[Subgraph] = (),
-    external_data: bool = False,
+    save_as_external_data: bool = False,
     shapes: Shapes | None = None,
-    progress: Progress | None = None,
 ) -> Result:
     """Quantize in the scheme that `config` names. The verdict is `unverified`.
 
     The plan and the report go beside `output`. `shapes` fixes the written model's inputs.
     """
-    source, output, preset = Path(input), Path(output), _preset(config)
-    data = output.with_name(f"{output.name}.data")
-    own_files = {path.resolve() for path in (source, *weight_files(open_model(source)))}
-    if output.resolve() in own_files or (external_data and data.resolve() in own_files):
-        raise QuantlineError(f"{shown(output)} would replace the input. Choose another output.")
+    return _quantize(
+        Path(input),
+        Path(output),
+        config,
+        exclude_nodes,
+        exclude_subgraphs,
+        save_as_external_data,
+        shapes or {},
+        Progress(),
+    )
 
+
+def _quantize(
+    source: Path,
+    output: Path,
+    config: str,
+    exclude_nodes: Sequence[str],
+    exclude_subgraphs: Sequence[Subgraph],
+    save_as_external_data: bool,
+    shapes: Shapes,
+    progress: Progress,
+) -> Result:
+    preset = _preset(config)
+    require_apart(open_model(source), source, output)
     options: dict[str, object] = {"onnx_model": source, "calibration_type": "skip"}
     options |= PRESETS[preset]
-    sizes = [f"{name}:{'x'.join(map(str, shape))}" for name, shape in (shapes or {}).items()]
+    sizes = [f"{name}:{'x'.join(map(str, shape))}" for name, shape in shapes.items()]
     options |= shape_options(source, None, (), sizes)
     if exclude_nodes:
         options["exclude"] = list(exclude_nodes)
@@ -69,9 +83,9 @@ def random_quantize(
         }
         options["quant_config"] = {"subgraph_config": parts}
     notes = ["U8U8_AAWA: the uint8 weights are symmetric, around 128."] * (preset == "U8U8_AAWA")
-    result = convert_options(options, output, progress or Progress(), notes)
-    if external_data:
-        _move_weights(output, data)
+    result = convert_options(options, output, progress, notes)
+    if save_as_external_data:
+        save_model(load_model(output), output, external=True)
     return result
 
 
@@ -88,17 +102,6 @@ def _preset(config: str) -> str:
             f"Use one of {', '.join(PRESETS)}; or `quantline quantize -u`, with a target."
         )
     return name
-
-
-def _move_weights(path: Path, data: Path) -> None:
-    try:
-        with tempfile.TemporaryDirectory(prefix=".partial", dir=path.parent) as folder:
-            staged = Path(folder) / path.name
-            ir.save(load_model(path), staged, format="protobuf", external_data=data.name)
-            for file in sorted(Path(folder).iterdir(), key=lambda file: file == staged):
-                file.replace(path.with_name(file.name))  # the weights before their model
-    except OSError as error:
-        raise unwritable(data, error) from error
 
 
 def _split(text: str, separator: str) -> list[str]:
@@ -147,7 +150,7 @@ def command(
             help="Leave in float all from the first nodes to the last.",
         ),
     ] = "",
-    external_data: ExternalData = False,
+    save_as_external_data: ExternalData = False,
     shapes: Annotated[
         list[str] | None,
         typer.Option(
@@ -158,13 +161,13 @@ def command(
     """Quantize on random data. The result shows speed and size, and says nothing of accuracy."""
     with terminal() as progress:
         source, written = two_paths(files, input, output)
-        result = random_quantize(
+        result = _quantize(
             source,
             written,
             config,
             exclude_nodes=_split(nodes, ";"),
             exclude_subgraphs=[_parse_subgraph(text) for text in _split(subgraphs, ";")],
-            external_data=external_data,
+            save_as_external_data=save_as_external_data,
             shapes=parse_shapes(shapes),
             progress=progress,
         )

@@ -39,7 +39,7 @@ def replace_inf_weights(
     replace_inf_value: float = DEFAULT_VALUE,
     *,
     replace_nan_value: float | None = None,
-    external_data: bool = False,
+    save_as_external_data: bool = False,
     shapes: Shapes | None = None,
 ) -> Converted:
     """±inf becomes ±`replace_inf_value`. NaN is reported, or becomes `replace_nan_value`."""
@@ -51,7 +51,9 @@ def replace_inf_weights(
     if replace_nan_value is not None and not math.isfinite(replace_nan_value):
         raise QuantlineError(f"--replace_nan_value is {replace_nan_value}. Give a finite number.")
     repair = _Repair(replace_inf_value, replace_nan_value)
-    done = convert_file(input, output, repair.apply, external_data=external_data, shapes=shapes)
+    done = convert_file(
+        input, output, repair.apply, save_as_external_data=save_as_external_data, shapes=shapes
+    )
     # The SQNR is at its floor when the input model's output is no yardstick for the repaired one.
     mended = [drift for drift in done.drift if drift.finite and drift.sqnr_db <= -LIMIT_DB]
     lines = [f"{d.output} is finite. It was infinite, NaN or zero: not compared." for d in mended]
@@ -144,7 +146,7 @@ def command(
         float | None,
         typer.Option("--replace_nan_value", help="NaN becomes this. Unset: NaN is only reported."),
     ] = None,
-    external_data: ExternalData = False,
+    save_as_external_data: ExternalData = False,
     shapes: InputShapes = None,
 ) -> None:
     """Replace infinite weights and constants with finite ones."""
@@ -153,7 +155,7 @@ def command(
             *two_paths(files, input, output),
             for_inf,
             replace_nan_value=for_nan,
-            external_data=external_data,
+            save_as_external_data=save_as_external_data,
             shapes=parse_shapes(shapes),
         )
     )
