@@ -87,7 +87,7 @@ class Dataset:
             results = [model.run(feed) for model in models]
             contents = [content for part in parts for content in self._contents(part)]
             inferences = [
-                Inference(item, [_share(result, row, size) for result in results], contents[row])
+                Inference(item, [_share(r, feed, row, size) for r in results], contents[row])
                 for row, item in enumerate(batch)
             ]
             return inferences, np.max([[a.max(initial=0) for a in part] for part in parts], axis=0)
@@ -107,8 +107,8 @@ class Dataset:
         """Of the user's own model, which has no input adapter, on the first item."""
         arrays = self._read(batches(self.items[: self._gathered], self._gathered)[0])
         pairs = zip(self._readers, arrays, strict=True)
-        outputs = original.run({r.spec.name: r.spec.for_original(array) for r, array in pairs})
-        return _share(outputs, 0, self._gathered)
+        feed = {reader.spec.name: reader.spec.for_original(array) for reader, array in pairs}
+        return _share(original.run(feed), feed, 0, self._gathered)
 
     def contents(self) -> set[str]:
         parts = ordered_map(self._read, batches(self.items, self._gathered))
@@ -183,13 +183,14 @@ def list_inputs(folders: Sequence[Path], inputs: Sequence[InputSpec]) -> list[Li
     return list(map(list_all, folders))
 
 
-def _share(outputs: Outputs, row: int, rows: int) -> Outputs:
+def _share(outputs: Outputs, feed: Feed, row: int, rows: int) -> Outputs:
     """One item's part of a batch. An output whose first axis is not the batch stays whole."""
     if rows == 1:
         return outputs
+    fed = {len(array) for array in feed.values() if array.ndim and len(array) % rows == 0}
     return {
         name: np.split(output, rows)[row]
-        if isinstance(output, np.ndarray) and output.ndim and len(output) % rows == 0
+        if isinstance(output, np.ndarray) and output.ndim and len(output) in fed
         else output
         for name, output in outputs.items()
     }

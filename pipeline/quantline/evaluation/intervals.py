@@ -8,7 +8,6 @@ from quantline.signature import Array
 
 Interval = tuple[float, float]
 _Z = 1.959964
-_STUDENT = {1: 12.706, 2: 4.303, 3: 3.182, 4: 2.776}  # where the series below is too coarse
 
 
 def wilson(share: float, count: float) -> Interval:
@@ -39,15 +38,12 @@ def pooled_share(hits: Array, totals: Array) -> Interval:
 
 
 def mean_interval(values: Array) -> Interval:
-    """Student's t, with its quantile from the Cornish-Fisher series."""
+    """Student's t."""
+    from scipy.special import stdtrit  # slow to import
+
     mean, freedom = float(values.mean()), len(values) - 1
     if not freedom:
         return mean, mean
-    quantile = _STUDENT.get(freedom) or (
-        _Z
-        + (_Z**3 + _Z) / (4 * freedom)
-        + (5 * _Z**5 + 16 * _Z**3 + 3 * _Z) / (96 * freedom**2)
-        + (3 * _Z**7 + 19 * _Z**5 + 17 * _Z**3 - 15 * _Z) / (384 * freedom**3)
-    )
+    quantile = float(stdtrit(freedom, 0.975))
     spread = quantile * float(values.std(ddof=1)) / math.sqrt(len(values))
     return mean - spread, mean + spread

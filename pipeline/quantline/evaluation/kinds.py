@@ -1,5 +1,6 @@
 """What an output seems to be, and a short text for its value."""
 
+import math
 import re
 from typing import Literal
 
@@ -11,6 +12,7 @@ from quantline.signature import Array
 
 Kind = Literal["classes", "boxes", "labels", "pixels", "mask", "tokens", "vectors", "values"]
 
+_STRIDE = 8
 _FEATURE_NAME = re.compile(r"emb|feat|hidden|pooler|vector|descriptor|latent", re.IGNORECASE)
 _SCORE_NAME = re.compile(r"logit|prob|score|class|softmax", re.IGNORECASE)
 _MASK_NAME = re.compile(r"mask|seg", re.IGNORECASE)
@@ -27,7 +29,16 @@ def class_scores(output: Array) -> Array | None:
 
 
 def channel_axis(output: Array) -> int:
-    return 1 if output.shape[1] <= output.shape[-1] else -1
+    """1 or -1, for four axes. There may be more classes than pixels along a side."""
+    _, first, middle, last = output.shape
+    if (first == middle) != (middle == last):  # one reading leaves a square
+        return 1 if middle == last else -1
+    smaller = 1 if first <= last else -1
+    if 2 * min(first, last) < min(middle, max(first, last)):
+        return smaller
+    # Sides are mostly multiples of a network's stride, and counts of classes are not.
+    before, after = (math.gcd(middle, side, _STRIDE) for side in (first, last))
+    return smaller if before == after else 1 if after > before else -1
 
 
 def kind_of(name: str, output: Array) -> Kind:

@@ -56,6 +56,17 @@ def folder_labels(items: Sequence[Item]) -> Labels:
     return Labels(by_item, sorted(set(folder_of.values())), from_folders=True)
 
 
+def loose_files(items: Sequence[Item]) -> list[str]:
+    """A note, if files that lie beside the subfolders keep those from giving labels."""
+    loose = [item for item in items if "/" not in item.name]
+    if len(loose) in (0, len(items)):
+        return []
+    return [
+        f"The subfolders are not taken for classes, as {len(loose)} file(s) lie beside them, "
+        f"first {shown(loose[0].path)}. If they are classes, move each such file into one, or away."
+    ]
+
+
 def read_labels(path: Path, items: Sequence[Item]) -> Labels:
     lines = [line.strip() for line in _text(path).splitlines()]
     by_item = _assign(list(_matches(path, lines, _Finder(items))))
@@ -63,10 +74,11 @@ def read_labels(path: Path, items: Sequence[Item]) -> Labels:
         return Labels(by_item)
     if listed := _listed_classes(path, lines, folder_labels(items)):
         return listed
-    raise QuantlineError(
+    message = (
         f"{shown(path)} names none of the {len(items)} file(s) in data_dir. Write a file and its "
         f"class index on each line, as in `{items[0].name} 3`."
     )
+    raise QuantlineError(" ".join([message, *loose_files(items)]))
 
 
 def _text(path: Path) -> str:

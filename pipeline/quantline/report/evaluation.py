@@ -3,11 +3,9 @@
 from collections.abc import Iterable, Sequence
 
 from rich.console import Console
-from rich.padding import Padding
-from rich.table import Table
 
-from quantline.report.console import literal
 from quantline.report.schema import Evaluation, Figure
+from quantline.report.terminal import make_table, print_indented
 
 _CHANGED_SAMPLES = 5
 
@@ -37,15 +35,7 @@ def print_table(
     console: Console, headers: Sequence[str], rows: Iterable[Sequence[str]], align: bool = True
 ) -> None:
     """Nothing if it has no rows. With `align`, columns after the first are set to the right."""
-    table = Table(box=None, pad_edge=False, padding=(0, 1))
-    for position, header in enumerate(headers):
-        is_right = align and position > 0
-        table.add_column(literal(header), justify="right" if is_right else "left", overflow="fold")
-    for row in rows:
-        table.add_row(*map(literal, row))
-    if table.row_count:
-        console.print()
-        console.print(Padding(table, (0, 0, 0, 2), expand=False))
+    print_indented(console, make_table(headers, rows, 1 if align else len(headers)))
 
 
 def _figure_row(figure: Figure) -> tuple[str, ...]:

@@ -11,6 +11,7 @@ from rich.text import Text
 
 from quantline.quantize.plan import NodePlan
 from quantline.report.console import literal, print_labelled
+from quantline.report.page_text import size
 from quantline.report.schema import Report
 from quantline.targets.schema import Activations, Target
 
@@ -22,9 +23,7 @@ _COLOURS = {"good": "green", "degraded": "yellow", "broken": "red", "unverified"
 
 def print_summary(console: Console, report: Report) -> None:
     for table in (_totals(report), _outputs(report), _worst_layers(report), _search(report)):
-        if table.row_count:
-            console.print()
-            console.print(Padding(table, (0, 0, 0, 2), expand=False))
+        print_indented(console, table)
     samples, latency = report.samples, report.latency
     role = "held-out" if samples.held_out else "calibration" if samples.fit else "given"
     elsewhere = "" if latency.is_target else f", which says nothing about {report.target}"
@@ -65,7 +64,7 @@ def print_placement(console: Console, nodes: Mapping[str, NodePlan]) -> None:
             groups.items(), key=lambda item: (item[0][0] == "float32", -len(item[1]))
         )
     ]
-    console.print(_table(("Type", "Precision", "Why", "First node", "Nodes"), rows, 4))
+    console.print(make_table(("Type", "Precision", "Why", "First node", "Nodes"), rows, 4))
     count = sum(node.precision != "float32" for node in nodes.values())
     console.print(
         f"\n{count} of {len(nodes)} nodes would be quantized, after clean-up. "
@@ -87,27 +86,31 @@ def print_targets(console: Console, targets: Sequence[Target]) -> None:
         )
         for t in sorted(targets, key=lambda target: (target.backend is None, target.name))
     ]
-    console.print(_table(("Target", "For", "Activations", "Weights by", "Back end"), rows, 5))
+    console.print(make_table(("Target", "For", "Activations", "Weights by", "Back end"), rows, 5))
     console.print("\nA target can also be the path of your own table. See docs/targets.md.")
 
 
-def _table(headers: Sequence[str], rows: Iterable[Sequence[str]], text_columns: int) -> Table:
+def make_table(headers: Sequence[str], rows: Iterable[Sequence[str]], text_columns: int) -> Table:
+    """The columns after the first `text_columns` are set to the right."""
     table = Table(box=None, pad_edge=False, padding=(0, 1))
     for position, header in enumerate(headers):
         is_text = position < text_columns
-        table.add_column(header, justify="left" if is_text else "right", overflow="fold")
+        table.add_column(literal(header), justify="left" if is_text else "right", overflow="fold")
     for row in rows:
         table.add_row(*map(literal, row))
     return table
 
 
+def print_indented(console: Console, table: Table) -> None:
+    """Nothing if it has no rows."""
+    if table.row_count:
+        console.print()
+        console.print(Padding(table, (0, 0, 0, 2), expand=False))
+
+
 def _tail(name: str) -> str:
     """Exporters put the telling part of a long name last. The report has it whole."""
     return name if len(name) <= _NAME_WIDTH else "…" + name[1 - _NAME_WIDTH :]
-
-
-def _size(count: int) -> str:
-    return f"{count / 1e6:.1f} MB" if count >= 1e6 else f"{count / 1e3:.1f} kB"
 
 
 def _totals(report: Report) -> Table:
@@ -116,8 +119,8 @@ def _totals(report: Report) -> Table:
     rows = [
         (
             "Size",
-            _size(sizes.float_bytes),
-            _size(sizes.quantized_bytes),
+            size(sizes.float_bytes),
+            size(sizes.quantized_bytes),
             " ".join(sizes.change),
         ),
         (
@@ -128,7 +131,7 @@ def _totals(report: Report) -> Table:
         ),
         ("Work in integers", "", f"{report.integer_mac_share:.1%}", "of the MACs"),
     ]
-    return _table(("", "Float", "Quantized", ""), rows, text_columns=1)
+    return make_table(("", "Float", "Quantized", ""), rows, text_columns=1)
 
 
 def _outputs(report: Report) -> Table:
@@ -143,12 +146,12 @@ def _outputs(report: Report) -> Table:
             rows.append(
                 (f"  worst: {part.name}", f"{part.cosine:.5f}", f"{part.sqnr_db:.1f} dB", "")
             )
-    return _table(("Output", "Cosine", "SQNR", "95% interval"), rows, text_columns=1)
+    return make_table(("Output", "Cosine", "SQNR", "95% interval"), rows, text_columns=1)
 
 
 def _search(report: Report) -> Table:
     rows = [(step.name, step.reason) for step in report.search[1:] if step.kept]
-    return _table(("Kept by the search", "Why"), rows, text_columns=2)
+    return make_table(("Kept by the search", "Why"), rows, text_columns=2)
 
 
 def _worst_layers(report: Report) -> Table:
@@ -165,4 +168,4 @@ def _worst_layers(report: Report) -> Table:
         )
         for node in blamed[:_WORST_LAYERS]
     ]
-    return _table(("Causes of the error", "Type", "Precision", "Share", "On its own"), rows, 3)
+    return make_table(("Causes of the error", "Type", "Precision", "Share", "On its own"), rows, 3)

@@ -1,5 +1,6 @@
 """compile: builds the deployable folder, with the target's back end or the config's."""
 
+from copy import copy
 from importlib.metadata import distributions
 from pathlib import Path
 
@@ -11,11 +12,11 @@ from quantline.backends.manifest import MANIFEST, damaged_files, own_manifest
 from quantline.backends.recipes import make_recipe
 from quantline.config.schema import Config
 from quantline.errors import QuantlineError
-from quantline.files import file_digest, shown
-from quantline.graph.io import load_model
+from quantline.files import shown
+from quantline.graph.io import load_model, output_digest
 from quantline.runtime.framed import Framed
 from quantline.runtime.host import cpu_name
-from quantline.stages.cache import Outcome, StageCache
+from quantline.stages.cache import Outcome
 from quantline.stages.job import Job
 from quantline.stages.verify import written_model
 from quantline.targets.schema import Target
@@ -78,7 +79,7 @@ def _stale(folder: Path) -> list[str]:
 def _cached(job: Job, recipe: Recipe, folder: Path) -> Outcome:
     gpu = find_gpu() if recipe.device == "cuda" else None
     reads = (
-        file_digest(job.files.quantized),
+        output_digest(job.files.quantized),
         (recipe.target.model_dump(), recipe.backend, recipe.arch, shown(folder)),
         (cpu_name(), gpu and gpu.arch),
         sorted(f"{d.name} {d.version}" for d in distributions() if d.name.startswith(_COMPILERS))
@@ -88,7 +89,8 @@ def _cached(job: Job, recipe: Recipe, folder: Path) -> Outcome:
     # The manifest has the other files' hashes, so it stands for them in the cache.
     manifest = own_manifest(folder)
     is_whole = manifest is not None and not damaged_files(folder, manifest)
-    cache = job.cache if is_whole else StageCache(job.cache.folder, force=True)
+    cache = copy(job.cache)
+    cache.force |= not is_whole
     writes = [folder / MANIFEST]
     return cache.run("compile", reads, writes, Outcome, lambda: _compile(job, recipe, folder))
 

@@ -8,12 +8,12 @@ from quantline.config.plugins import is_reference, source_digest
 from quantline.config.schema import Config
 from quantline.data.archive import Archives
 from quantline.errors import QuantlineError
-from quantline.evaluation.dataset import Dataset, list_all, list_inputs
-from quantline.evaluation.labels import Labels, folder_labels, read_labels
+from quantline.evaluation.dataset import Dataset, list_inputs
+from quantline.evaluation.labels import Labels, folder_labels, loose_files, read_labels
 from quantline.evaluation.metrics import choose_metric
 from quantline.evaluation.scoring import score
 from quantline.files import file_digest, shown
-from quantline.graph.io import runnable_file
+from quantline.graph.io import output_digest
 from quantline.report.schema import Evaluation
 from quantline.runtime.session import Runner, Session
 from quantline.stages.cache import Outcome
@@ -21,6 +21,7 @@ from quantline.stages.interface import changes_interface
 from quantline.stages.job import Job
 from quantline.stages.preprocess import list_folders
 from quantline.stages.source import load_source
+from quantline.stages.verify import float_model, written_model
 
 
 class Evaluated(Outcome):
@@ -33,11 +34,6 @@ def check_evaluation(job: Job) -> None:
     if not config.evaluation_parameters.data_dir:
         return
     with unpacking() as archives:
-        if not job.inputs:  # the model has a problem of its own
-            with _about(config, "data_dir"):
-                for folder in config.evaluation_parameters.data_dir:
-                    list_all(archives.folder(folder))
-            return
         dataset, labels = _open(job, archives)
         model = Session(load_source(config).runnable, shown(config.model_parameters.onnx_model))
         with _about(config, "data_dir"):
@@ -53,25 +49,9 @@ def evaluate_job(job: Job) -> Evaluation | None:
 
 
 def evaluated(job: Job, float_only: bool = False) -> Evaluated:
-    config, files = job.config, job.files
-    images, metric = config.preprocess_parameters, config.evaluation_parameters.metric or ""
-    models = [files.original]
-    if not float_only:
-        steps = [files.input_steps, files.output_steps] * changes_interface(config)
-        models += [files.quantized, *steps]
+    config = job.config
     with unpacking() as archives:
         dataset, labels = _open(job, archives)
-        references = [metric, *(step.name for step in images.transformers)]
-        reads = (
-            list(map(file_digest, models)),
-            [(item.name, *map(file_digest, item.paths)) for item in dataset.items],
-            list(map(archives.as_named, dataset.notes)),
-            {name: label.words for name, label in labels.by_item.items()},
-            (config.evaluation_parameters, config.quantization_parameters.max_accuracy_drop),
-            (job.inputs, images.model_dump(mode="json"), config.calibration_parameters),
-            [source_digest(name, config.folder) for name in references if is_reference(name)],
-            [s.digest for s in (*job.samples.fit, *job.samples.choose, *job.samples.report)],
-        )
 
         def compute() -> Evaluated:
             calibration = set() if float_only else _calibration_contents(job, archives)
@@ -84,8 +64,32 @@ def evaluated(job: Job, float_only: bool = False) -> Evaluated:
             summary = f"{evaluation.samples} samples in {folders}"
             return Evaluated(summary=summary, evaluation=evaluation)
 
+        if is_reference(config.evaluation_parameters.metric or ""):
+            return compute()  # the user's function may read files that we know nothing of
+        reads = (
+            _model_digests(job, float_only),
+            [(item.name, *map(file_digest, item.paths)) for item in dataset.items],
+            list(map(archives.as_named, dataset.notes)),
+            {name: label.words for name, label in labels.by_item.items()},
+            (config.evaluation_parameters, config.quantization_parameters.max_accuracy_drop),
+            (job.inputs, config.calibration_parameters, _preprocessing(config)),
+            [s.digest for s in (*job.samples.fit, *job.samples.choose, *job.samples.report)],
+        )
         name = "evaluate_float" if float_only else "evaluate"
         return job.cache.run(name, reads, (), Evaluated, compute)
+
+
+def _model_digests(job: Job, float_only: bool) -> list[str]:
+    files = job.files
+    steps = [files.input_steps, files.output_steps] * changes_interface(job.config)
+    written = [] if float_only else [files.quantized, *steps]
+    return [output_digest(path) for path in (files.original, *written)]
+
+
+def _preprocessing(config: Config) -> object:
+    images = config.preprocess_parameters
+    own = [step.name for step in images.transformers if is_reference(step.name)]
+    return images.model_dump(mode="json"), [source_digest(name, config.folder) for name in own]
 
 
 def missed_drop(evaluation: Evaluation | None, config: Config) -> list[str]:
@@ -105,13 +109,7 @@ def missed_drop(evaluation: Evaluation | None, config: Config) -> list[str]:
 
 
 def open_models(job: Job, float_only: bool) -> list[Runner]:
-    from quantline.stages.verify import written_model  # verify may import this module
-
-    # A model with trained pairs is simulated exactly; its fused kernels could saturate.
-    float_model = Session(
-        runnable_file(job.files.original), "the float model", optimize=not job.loaded_tensors
-    )
-    return [float_model] if float_only else [float_model, written_model(job)]
+    return [float_model(job)] if float_only else [float_model(job), written_model(job)]
 
 
 @contextmanager
@@ -145,6 +143,8 @@ def _open(job: Job, archives: Archives) -> tuple[Dataset, Labels]:
         dataset = Dataset(config, job.inputs, [listing.files for listing in listings])
     dataset.notes += [note for listing in listings for note in listing.notes]
     if not settings.labels or settings.metric == "detections":
+        if settings.metric != "detections":
+            dataset.notes += loose_files(dataset.items)
         return dataset, folder_labels(dataset.items)
     with _about(config, "labels"):
         labels = read_labels(archives.folder(settings.labels), dataset.items)

@@ -63,7 +63,7 @@ def written_model(job: Job, threads: int | None = None) -> Session | Framed:
 
 def _verify(job: Job) -> Verified:
     config, plan, settings = job.config, read_plan(job.files.plan), job.config.model_parameters
-    outputs = compared(job, _reference(job), written_model(job))
+    outputs = compared(job, float_model(job), written_model(job))
     written, feed = written_model(job, threads=1), job.workload.feed
     if isinstance(written, Framed):
         feed, written = written.model_feed(feed), written.model
@@ -117,7 +117,7 @@ def _verify(job: Job) -> Verified:
             expects_integers=config.is_integer
             and config.quantization_parameters.weight_dtype != "int4",
             host_saturates=saturates(),
-            unfused_db=worst_db(compared(job, _reference(job), exact)) if exact else None,
+            unfused_db=worst_db(compared(job, float_model(job), exact)) if exact else None,
         )
         measured = measured.model_copy(update={"findings": find(case)})
     warnings = [_UNPACKED] * is_large(job.model)
@@ -125,7 +125,7 @@ def _verify(job: Job) -> Verified:
     return Verified(summary=summary, warnings=warnings, measurements=measured)
 
 
-def _reference(job: Job) -> Session:
+def float_model(job: Job) -> Session:
     """A model with trained pairs is simulated exactly, as its fused kernels could saturate."""
     return Session(
         runnable_file(job.files.original), "the float model", optimize=not job.loaded_tensors
@@ -157,7 +157,7 @@ def _remedies(job: Job, plan: Plan, measured: Measurements) -> Remedies | None:
     def attempt(choices: Choices) -> Trial:
         tried, emitted = workshop().build(choices)
         content = runnable(emitted.model)
-        outputs = compared(job, _reference(job), Session(content, QUANTIZED))
+        outputs = compared(job, float_model(job), Session(content, QUANTIZED))
         integer = sum(
             n for name, n in macs.items() if tried.nodes[name].precision in INTEGER_PRECISIONS
         )
