@@ -221,3 +221,28 @@ def test_calibrating_on_cuda_runs_there_or_says_that_it_fell_back():
     assert any("fell back to the CPU" in str(w.message) for w in caught) is not has_cuda()
     model.quantize(effort="fast")
     assert model.report.verdict == "good"
+
+
+@pytest.mark.parametrize(
+    "key", ["input_name", "Input_Name", "cal_data_dir", "onnx_model", "src_dir"]
+)
+def test_keys_cannot_replace_the_model_or_reorder_its_samples(tmp_path, key):
+    with pytest.raises(QuantlineError, match=f"does not take {key}"):
+        quantized(tmp_path, **{key: "x"})
+
+
+def test_keys_that_need_a_working_folder_say_that_they_have_no_effect(tmp_path):
+    keys = {"debug_mode": "dump_calibration_data", "log_level": "debug", "working_dir": tmp_path}
+    with pytest.warns(UserWarning) as caught:
+        quantized(tmp_path, **keys)
+    idle = [str(w.message).split(": ")[1] for w in caught if "no effect" in str(w.message)]
+    assert sorted(idle) == sorted(keys)
+
+
+def test_compiling_never_replaces_the_source(tmp_path):
+    folder = quantline.from_onnx(residual_net()).compile("cpu", None, tmp_path / "out")
+    before = (folder / "model.onnx").read_bytes()
+    model = quantline.from_onnx(folder / "model.onnx")
+    with pytest.raises(QuantlineError, match="would replace"):
+        model.compile("cpu", output_path=folder, force_overwrite=True)
+    assert (folder / "model.onnx").read_bytes() == before

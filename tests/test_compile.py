@@ -1,6 +1,7 @@
 """The compile command, its folder, and loading it. These need no extra."""
 
 import json
+import subprocess
 import sys
 
 import numpy as np
@@ -13,6 +14,7 @@ from graphs import build, normal, operators, residual_net, run, weight
 from projects import cli, snapshot
 from quantline import QuantlineError
 from quantline.backends import onnxruntime as backend
+from quantline.backends.folder import staging
 
 X = {"x": normal(1, 3, 16, 16)}
 
@@ -241,3 +243,38 @@ def test_load_explains_a_damaged_folder(source):
     (out / "manifest.json").write_text('{"generator": "quantline", "format_version": 2}')
     with pytest.raises(QuantlineError, match="format version 2"):
         quantline.load(out)
+
+
+DIES_WHILE_BUILDING = """
+import os, pathlib, sys
+from quantline.backends.folder import staging
+with staging(pathlib.Path(sys.argv[1]), False, None) as aside:
+    (aside / "half").touch()
+    os._exit(9)
+"""
+
+
+@pytest.mark.parametrize("exists", [False, True])
+def test_what_a_killed_build_left_is_removed(source, tmp_path, exists):
+    if exists:
+        (tmp_path / "out").mkdir()
+    subprocess.run([sys.executable, "-c", DIES_WHILE_BUILDING, tmp_path / "out"])
+    assert len(list(tmp_path.rglob("half"))) == 1
+    assert compile_command(source).exit_code == 0
+    assert list(tmp_path.rglob("*.partial")) == []
+
+
+def test_a_running_build_is_left_alone(source, tmp_path):
+    with staging(tmp_path / "other", False, None) as aside:
+        (aside / "half").touch()
+        assert compile_command(source).exit_code == 0
+    assert (tmp_path / "other" / "half").exists()
+
+
+def test_a_build_that_ends_second_needs_force_too(source, tmp_path):
+    with (
+        pytest.raises(QuantlineError, match="already holds"),
+        staging(tmp_path / "out", False, None),
+    ):
+        assert compile_command(source).exit_code == 0
+    assert agreement(tmp_path / "out", source, X) > 80

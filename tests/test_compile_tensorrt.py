@@ -11,10 +11,10 @@ import quantline
 from compilers import agreement, compiled, needs_gpu, needs_no_gpu, needs_tensorrt
 from graphs import build, normal, residual_net, run, weight
 from quantline import QuantlineError
-from quantline.api.compiling import partition
 from quantline.backends.engine import TensorRT
 from quantline.backends.manifest import read_manifest
 from quantline.backends.partition import split
+from quantline.backends.tensorrt import partition
 
 
 def around_det():
@@ -160,3 +160,21 @@ def test_engines_run_on_a_gpu(project, tmp_path, is_int8):
     model = quantized(project, around_det()) if is_int8 else around_det()
     out = compiled(tmp_path, model, "tensorrt").path
     assert agreement(out, model, {"x": normal(1, 16, 4, 4)}) > 30
+
+
+@needs_tensorrt
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("partitions_first", [False, True])
+def test_forges_flow_builds_an_int8_engine_without_quantize(tmp_path, partitions_first):
+    model = quantline.from_onnx(residual_net())
+    samples = [normal(3, 16, 16, seed=seed) for seed in range(32)]
+    steps = [lambda: model.calibrate(samples), model.partition_for_tensorrt]
+    for step in reversed(steps) if partitions_first else steps:
+        step()
+    manifest = read_manifest(model.compile(target="cuda", output_path=tmp_path / "out"))
+    assert (manifest.backend, manifest.quantized) == ("tensorrt", True)
+    assert [step.runtime for step in manifest.steps] == ["tensorrt"]
+    assert (manifest.comparison.matches, model.report.verdict) == (True, "good")
+    assert "QuantizeLinear" not in model.operators
+    with pytest.raises(QuantlineError, match="compile it for cuda"):
+        model.compile(target="cpu", output_path=tmp_path / "cpu")

@@ -59,3 +59,9 @@ def test_a_model_is_not_saved_if_its_check_fails(job):
     ):
         raise ValueError
     assert {path: path.read_bytes() for path in job.folder.glob("*.*")} == before
+
+
+@pytest.mark.parametrize("tool", ["convert_fp32_to_fp16", "random_quantize"])
+def test_tools_refuse_a_folder_as_their_output(job, tool):
+    result = cli("tools", tool, "model.onnx", ".")
+    assert (result.exit_code, "is a folder" in result.output) == (2, True)

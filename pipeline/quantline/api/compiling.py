@@ -10,15 +10,10 @@ from quantline.api.flags import shape_options
 from quantline.backends.build import build_folder, comparison_text
 from quantline.backends.folder import replaceable_files
 from quantline.backends.loading import CompiledModel, load_folder
-from quantline.backends.partition import Part
 from quantline.backends.recipes import make_recipe, target_and_backend
 from quantline.backends.shapes import Shapes, input_specs
-from quantline.backends.tensorrt import partition
 from quantline.config.values import parse_shape
 from quantline.graph.io import load_model
-from quantline.signature import Feed
-
-__all__ = ["Compiled", "CompiledModel", "Part", "compile_model", "load", "partition"]
 
 
 @dataclass(frozen=True)
@@ -35,17 +30,17 @@ def compile_model(
     target: str,
     output: Path,
     *,
+    source: Path | None = None,
     backend: str | None = None,
     arch: str | None = None,
     force: bool = False,
     opt_level: int | None = None,
     shapes: Shapes | None = None,
     ort_format: bool = False,
-    sample: Feed | None = None,
 ) -> Compiled:
-    """`shapes` fixes inputs' dynamic axes. `sample` replaces the check's random input."""
+    """`shapes` fixes inputs' dynamic axes. `source`, a loaded model's file, is never replaced."""
     recipe = make_recipe(*target_and_backend(target, backend), arch, opt_level, ort_format)
-    source = model if isinstance(model, Path) else None
+    source = model if isinstance(model, Path) else source
     replaceable_files(output, force, source)  # before any slow work
     manifest = build_folder(
         load_model(model) if isinstance(model, Path) else model,
@@ -54,7 +49,6 @@ def compile_model(
         force=force,
         source=source,
         shapes=shapes,
-        sample=sample,
     )
     ok = manifest.comparison is None or manifest.comparison.matches
     return Compiled(output, recipe.backend, tuple(manifest.notes), comparison_text(manifest), ok)

@@ -9,12 +9,21 @@ from pathlib import Path
 from quantline.config.load import config_from_options, load_config
 from quantline.config.schema import Config
 from quantline.errors import QuantlineError
-from quantline.files import digest
+from quantline.files import lock_for
 from quantline.progress import Progress
 from quantline.report.outcome import Result
 from quantline.stages.files import OutputFiles
 from quantline.stages.job import Job
 from quantline.stages.runner import run_foreign, run_stages
+
+_NEED_WORKING_DIR = (
+    "working_dir",
+    "output_model_file_prefix",
+    "debug_mode",
+    "log_level",
+    "backend",
+    "arch",
+)
 
 
 def convert(
@@ -36,7 +45,7 @@ def convert_config(
     path: Path, overrides: Iterable[str], until: str, force: bool, progress: Progress
 ) -> Result:
     config, warnings = load_config(path, overrides)
-    return _result(run_stages(config, warnings, _files(config), progress, until, force))
+    return _result(run_stages(config, warnings, output_files(config), progress, until, force))
 
 
 def check_config(path: Path, overrides: Iterable[str], progress: Progress) -> list[str]:
@@ -44,7 +53,7 @@ def check_config(path: Path, overrides: Iterable[str], progress: Progress) -> li
     config, warnings = load_config(path, overrides)
     if config.preprocess_parameters.src_dir:
         config = config.reading_images_directly()
-    return run_stages(config, warnings, _files(config), progress, "preprocess").warnings
+    return run_stages(config, warnings, output_files(config), progress, "preprocess").warnings
 
 
 def write_samples(
@@ -54,7 +63,9 @@ def write_samples(
     if not config.preprocess_parameters.src_dir:
         message = "missing, so there is nothing to write. Add the folder of images to read."
         raise QuantlineError(config.about("src_dir", message))
-    return run_stages(config, warnings, _files(config), progress, "preprocess", force).warnings
+    return run_stages(
+        config, warnings, output_files(config), progress, "preprocess", force
+    ).warnings
 
 
 def convert_options(
@@ -65,13 +76,13 @@ def convert_options(
     overrides: Iterable[str] = (),
 ) -> Result:
     """Convert from flat config keys, keeping only the model, its plan and its report."""
-    config, warnings = config_from_options(options, overrides)
+    config, warnings = config_without_folder(options, overrides)
     beside = OutputFiles.under(output.absolute().parent, output.stem)
     with tempfile.TemporaryDirectory() as scratch:
         files = replace(
             OutputFiles.under(Path(scratch), "model"),
             quantized=output.absolute(),
-            lock=Path(tempfile.gettempdir(), f"quantline-{digest(output.resolve())[:16]}.lock"),
+            lock=lock_for(output),
             plan=beside.plan,
             input_steps=beside.input_steps,
             output_steps=beside.output_steps,
@@ -80,7 +91,18 @@ def convert_options(
         return _result(run_stages(config, [*notes, *warnings], files, progress))
 
 
-def _files(config: Config) -> OutputFiles:
+def config_without_folder(
+    options: Mapping[str, object], overrides: Iterable[str] = ()
+) -> tuple[Config, list[str]]:
+    """For a run in a temporary folder, with a warning for each key that needs a lasting one."""
+    config, warnings = config_from_options(options, overrides)
+    message = "no effect, because only `quantline convert` keeps a working folder."
+    return config, warnings + [
+        config.about(key, message) for key in _NEED_WORKING_DIR if config.is_set(key)
+    ]
+
+
+def output_files(config: Config) -> OutputFiles:
     settings = config.model_parameters
     return OutputFiles.under(settings.working_dir, settings.output_model_file_prefix)
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from quantline.api.conversion import output_files
 from quantline.config.load import load_config
 from quantline.config.schema import Config
 from quantline.errors import QuantlineError
@@ -16,7 +17,6 @@ from quantline.progress import Progress
 from quantline.report.schema import Evaluation
 from quantline.runtime.session import operator_libraries
 from quantline.stages.evaluation import evaluated, missed_drop, open_models, unpacking
-from quantline.stages.files import OutputFiles
 from quantline.stages.job import Job
 from quantline.stages.runner import run_stages
 
@@ -85,7 +85,7 @@ def infer_files(
     with unpacking() as archives, operator_libraries(config.model_parameters.custom_op_library):
         paths = list(map(archives.folder, files))
         # Before a conversion, which may take minutes.
-        inputs = run_stages(config, warnings, _files(config), Progress(), "check").inputs
+        inputs = run_stages(config, warnings, output_files(config), Progress(), "check").inputs
         datasets = datasets_of(config, inputs, paths)
         dump = Dump(dump_dir, datasets, data_folders) if dump_dir else None
         models = open_models(_built(config, warnings, float_only, progress, tell), float_only)
@@ -102,15 +102,10 @@ def dump_folders(dump_dir: Path, float_only: bool) -> list[Path]:
     return [dump_dir / model for model in MODELS[: 1 if float_only else None]]
 
 
-def _files(config: Config) -> OutputFiles:
-    settings = config.model_parameters
-    return OutputFiles.under(settings.working_dir, settings.output_model_file_prefix)
-
-
 def _built(
     config: Config, warnings: list[str], float_only: bool, progress: Progress, tell: Tell
 ) -> Job:
-    files = _files(config)
+    files = output_files(config)
     was_there = files.quantized.is_file()
     if not (float_only or was_there):
         tell("There is no quantized model yet, so it is converted first.")

@@ -16,9 +16,10 @@ from pathlib import Path
 import onnx
 import onnx_ir as ir
 
-from quantline.api.compiling import compile_model, partition
+from quantline.api.compiling import compile_model
+from quantline.api.conversion import config_without_folder
 from quantline.api.forge import idle_options, parse_target
-from quantline.config.load import config_from_options
+from quantline.backends.tensorrt import partition
 from quantline.data.datasets import save_dataset
 from quantline.errors import QuantlineError
 from quantline.files import shown, write_atomically
@@ -34,6 +35,8 @@ from quantline.stages.runner import run_stages
 from quantline.targets.schema import load_target
 
 _Path = str | os.PathLike[str]
+# The samples are stored in the model's input order, and these would read them otherwise.
+_FIXED_KEYS = ("onnx_model", "input_name", "cal_data_dir", "src_dir", "preprocess_on")
 
 
 class _Stored:
@@ -136,6 +139,11 @@ class Model:
         else dynamic. `keys` are further keys of the config, such as `effort` or `exclude`.
         """
         self._require_float("quantize")
+        if fixed := [key for key in keys if key.strip().lower() in _FIXED_KEYS]:
+            raise QuantlineError(
+                f"quantize() does not take {fixed[0]}: the model comes from from_onnx, and its "
+                "samples from calibrate. Remove the key, or use quantline.convert."
+            )
         state, kind = self._state, str(quant_type).lower()
         if kind not in ("static", "dynamic", "any"):
             raise QuantlineError(f"quant_type is {quant_type!r}. Use static, dynamic or any.")
@@ -221,6 +229,7 @@ class Model:
             model._graph(),
             name,
             Path(output_path),
+            source=state.origin,
             backend=backend,
             arch=arch or own_arch,
             force=force_overwrite,
@@ -262,7 +271,7 @@ def _run(state: _State, options: Mapping[str, object], until: str) -> tuple[Job,
         )
     if state.use_cuda:
         given["calibration_device"] = "cuda"
-    config, notes = config_from_options(given | dict(options))
+    config, notes = config_without_folder(given | dict(options))
     result = _Stored()
     with tempfile.TemporaryDirectory() as scratch:
         files = replace(

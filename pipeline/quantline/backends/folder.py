@@ -1,19 +1,27 @@
 """Putting a compiled folder in place without harming what is there."""
 
 import os
+import re
 import secrets
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+
+from filelock import FileLock, Timeout
 
 from quantline.backends.manifest import MANIFEST, own_manifest
 from quantline.errors import QuantlineError
 from quantline.files import shown, unwritable
 
+_ASIDE = re.compile(r"\.compiling\.[0-9a-f]+\.partial")
+_LOCK = "lock"
+
 
 def is_vacant(folder: Path) -> bool:
-    return not os.path.lexists(folder) or (folder.is_dir() and not any(folder.iterdir()))
+    return not os.path.lexists(folder) or (
+        folder.is_dir() and all(map(_is_aside, folder.iterdir()))
+    )
 
 
 def replaceable_files(folder: Path, force: bool, source: Path | None) -> set[str]:
@@ -43,20 +51,41 @@ def replaceable_files(folder: Path, force: bool, source: Path | None) -> set[str
 @contextmanager
 def staging(folder: Path, force: bool, source: Path | None) -> Iterator[Path]:
     """Yield an empty folder, whose files reach `folder` only if the block succeeds."""
-    earlier, exists = replaceable_files(folder, force, source), folder.is_dir()
+    replaceable_files(folder, force, source)
+    for place in (folder, folder.parent):
+        _remove_abandoned(place)
     # A rename cannot leave the file system, and an existing folder may be a mount point.
-    aside = (folder if exists else folder.parent) / f".compiling.{secrets.token_hex(4)}.partial"
+    place = folder if folder.is_dir() else folder.parent
+    aside = place / f".compiling.{secrets.token_hex(4)}.partial"
     try:
         aside.mkdir(parents=True)
-        yield aside
-        if exists:
-            _move_in(aside, folder, earlier)
-        else:
-            aside.rename(folder)
+        with FileLock(aside / _LOCK):
+            build = aside / "build"
+            build.mkdir()
+            yield build
+            if folder.is_dir():  # another build may have ended meanwhile, so it is judged anew
+                _move_in(build, folder, replaceable_files(folder, force, source))
+            else:
+                build.rename(folder)
     except OSError as error:
         raise unwritable(folder, error) from error
     finally:
         shutil.rmtree(aside, ignore_errors=True)
+
+
+def _is_aside(path: Path) -> bool:
+    return bool(_ASIDE.fullmatch(path.name)) and path.is_dir() and not path.is_symlink()
+
+
+def _remove_abandoned(place: Path) -> None:
+    """What killed builds left. The system frees a build's lock when its process dies."""
+    for aside in filter(_is_aside, place.glob(".compiling.*")):
+        with suppress(OSError, Timeout):
+            # One that holds nothing yet may be about to take its lock.
+            if any(path.name != _LOCK for path in aside.iterdir()):
+                with FileLock(aside / _LOCK, timeout=0):
+                    pass
+                shutil.rmtree(aside)
 
 
 def _move_in(aside: Path, folder: Path, earlier: set[str]) -> None:

@@ -16,6 +16,10 @@ from quantline.signature import Array, Feed, fits, shape_text
 class CompiledModel:
     """A compiled folder, ready to run. Calls from several threads take turns."""
 
+    manifest: Manifest
+    input_names: list[str]
+    output_names: list[str]
+
     def __init__(self, folder: Path, manifest: Manifest) -> None:
         self.manifest = manifest
         self.input_names = [tensor.name for tensor in manifest.inputs]

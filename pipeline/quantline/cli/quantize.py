@@ -1,5 +1,6 @@
 """The commands that need no config. Their flags are those of onnx2quant."""
 
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -24,6 +25,14 @@ def _accepted(flag: str, *short: str) -> typer.models.OptionInfo:
         show_default=False,
     )
     return option
+
+
+def _output_path(given: str | None, default: Path) -> Path:
+    """A folder gets the default's name. `given` is text, as a Path drops the final slash."""
+    if not given:
+        return default
+    is_folder = given.endswith(("/", os.sep)) or os.path.isdir(given)  # noqa: PTH112 (never raises)
+    return Path(given, default.name) if is_folder else Path(given)
 
 
 @app.command(
@@ -52,8 +61,13 @@ def quantize(
         ),
     ] = False,
     output: Annotated[
-        Path | None,
-        typer.Option("-o", "--output", help="[default: <model>_quant.onnx, in this folder]"),
+        str | None,
+        typer.Option(
+            "-o",
+            "--output",
+            metavar="PATH",
+            help="A file, or a folder for <model>_quant.onnx. [default: this folder]",
+        ),
     ] = None,
     target: Annotated[
         str | None,
@@ -113,8 +127,8 @@ def quantize(
         options |= shape_options(model, options.get("input_name"), dimensions or (), shapes or ())
         if per_channel is not None:
             options["weight_granularity"] = "channel" if per_channel else "tensor"
-        output = output or Path(f"{model.stem}_quant.onnx")
-        result = convert_options(options, output, progress, notes, keys or ())
+        written = _output_path(output, Path(f"{model.stem}_quant.onnx"))
+        result = convert_options(options, written, progress, notes, keys or ())
     finish(progress.console, result)
 
 
@@ -131,12 +145,13 @@ def verify(
         ),
     ],
     prefix: Annotated[
-        Path | None,
+        str | None,
         typer.Option(
             "-o",
             "--output",
             metavar="PREFIX",
-            help="Writes PREFIX_report.json and .html. [default: beside QUANT]",
+            help="Writes PREFIX_report.json and .html; into PREFIX, if that is a folder. "
+            "[default: beside QUANT]",
         ),
     ] = None,
     target: Annotated[str, typer.Option(help="The target whose rules are checked.")] = "cpu",
@@ -149,6 +164,6 @@ def verify(
         from quantline.report.outcome import finish
 
         options = {"onnx_model": float_model, "target": target, "min_sqnr_db": min_sqnr_db}
-        prefix = prefix or quantized.with_name(f"{quantized.stem}_verify")
-        result = verify_model(options | data_options(data, False), quantized, prefix, progress)
+        start = _output_path(prefix, quantized.parent / f"{quantized.stem}_verify")
+        result = verify_model(options | data_options(data, False), quantized, start, progress)
     finish(progress.console, result)

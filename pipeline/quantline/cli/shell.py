@@ -1,4 +1,4 @@
-"""What the commands share: the application and the closing summary."""
+"""The application that the commands register with, and its own options."""
 
 from typing import Annotated
 
