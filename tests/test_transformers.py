@@ -39,6 +39,14 @@ def test_resize_matches_scikit_image(order):
     np.testing.assert_allclose(result, expected, atol=1e-5)
 
 
+def test_nearest_resizing_of_integers_makes_no_new_values():
+    stripes = np.tile(np.uint8([0, 200])[None, :, None], (30, 20, 1))
+    result = apply(t.ResizeTransformer((12, 17), method=0), stripes)
+    assert set(np.unique(result)) == {0, 200}
+    expected = skimage.transform.resize(stripes, (12, 17), order=0, preserve_range=True)
+    np.testing.assert_array_equal(result, expected)
+
+
 def test_resize_by_opencv_keeps_a_lone_channel_and_can_give_uint8():
     result = apply(t.ResizeTransformer((12, 17), "opencv", data_type="uint8"), IMAGE[:, :, :1])
     assert result.dtype == np.uint8

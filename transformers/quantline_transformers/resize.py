@@ -77,5 +77,10 @@ class ResizeTransformer(Transformer):
             return cast(opencv_resize(data, self.size, self.flag), self.dtype)
         from skimage.transform import resize
 
-        source = data.astype(np.float32, copy=False)
+        # At order 0, scikit-image smooths floats only, so integers must reach it as they are.
+        source = (
+            data
+            if self.method == 0 and data.dtype.kind in "iu"
+            else data.astype(np.float32, copy=False)
+        )
         return cast(resize(source, self.size, order=self.method, preserve_range=True), self.dtype)
