@@ -1,8 +1,8 @@
 """What calibration keeps of a tensor: a summary of fixed size that merges in any order."""
 
 import math
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 
 import numpy as np
@@ -53,6 +53,10 @@ class TensorStatistics:
     histogram: Histogram
     channels: dict[int, Channels]  # by axis
     not_finite: bool
+    # By method and options. A search plans the same tensor dozens of times.
+    ranges: dict[Hashable, tuple[float, float]] = field(
+        default_factory=dict, init=False, compare=False, repr=False
+    )
 
     def __add__(self, other: "TensorStatistics") -> "TensorStatistics":
         channels = self.channels | other.channels

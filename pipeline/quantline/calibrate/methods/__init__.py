@@ -21,7 +21,9 @@ def choose_range(method: str, statistics: TensorStatistics, options: RangeOption
     """A range that holds 0, and that is empty only if the tensor was always 0."""
     if not statistics.samples:
         return 0.0, 0.0
-    low, high = METHODS[method](statistics, options)
+    if (method, options) not in statistics.ranges:
+        statistics.ranges[method, options] = METHODS[method](statistics, options)
+    low, high = statistics.ranges[method, options]
     if low == high == 0:  # a sparse tensor, of which the method clipped everything
         low, high = statistics.low, statistics.high
     return min(low, 0.0), max(high, 0.0)
