@@ -4,10 +4,12 @@ import json
 import shutil
 
 import numpy as np
+import onnx
 import pytest
 
 from graphs import build, normal, operators, residual_net, run, runtime_operators, sqnr, weight
 from projects import cli, target_file
+from quantline.runtime.host import saturates as host_saturates
 from quantline.tune.costs import Costs
 
 MAP = "float[1, 16, 12, 12]"
@@ -205,6 +207,71 @@ def test_a_model_that_is_slower_in_integers_computes_in_float(searched, monkeypa
     assert job.report.integer_mac_share == 0
     assert job.report.sizes.ratio < 0.35
     assert "100% of the work stays in float" in [finding.title for finding in job.report.findings]
+
+
+def attention(opset=17, loud=1):
+    """Two heads. With `loud`, the second's keys have a large offset, which Softmax ignores."""
+    body = "".join(
+        f" q{n} = MatMul(x, wq{n}) p{n} = MatMul(x, wk{n}) k{n} = Add(p{n}, lift{n})"
+        f" t{n} = Transpose<perm = [0, 2, 1]>(k{n}) s{n} = MatMul(q{n}, t{n})"
+        f" m{n} = Mul(s{n}, eighth) a{n} = Softmax(m{n}) o{n} = MatMul(a{n}, x)"
+        for n in range(2)
+    )
+    names = ("wq0", "wk0", "wq1", "wk1")
+    return build(
+        f"(float[B, T, 64] x) => (float[B, T, 64] y) {{ {body} y = Add(o0, o1) }}",
+        opset,
+        **{name: weight(64, 64, seed=seed) for seed, name in enumerate(names)},
+        lift0=normal(64, scale=0.1),
+        lift1=normal(64, scale=0.1 * loud),
+        eighth=0.125,
+    )
+
+
+def sentence(seed, shape=(1, 24, 64)):
+    return {"x": normal(*shape, seed=seed)}
+
+
+@pytest.mark.parametrize(("opset", "saturates"), [(13, False), (18, False), (17, True)])
+def test_attention_scores_run_in_integers_where_that_is_faster(
+    searched, monkeypatch, opset, saturates
+):
+    clock(monkeypatch, set())
+    monkeypatch.setattr(
+        "quantline.stages.choices._needs_pair_limit", lambda _: saturates or host_saturates()
+    )
+    job = searched(attention(opset), sentence, target="cpu")
+    kernels = {node.name: node.integer_kernel for node in job.report.nodes}
+    assert [kernels[name] for name in ("s0", "s1", "o0")] == [True, True, False]
+    assert not job.report.violations
+    for feed in (sentence(5000, (3, 50, 64)), sentence(5001, (1, 1, 64))):
+        assert sqnr(run(job.model, feed), run(job.quantized, feed)) > 27
+    assert np.isfinite(run(job.quantized, {"x": np.zeros((1, 4, 64), np.float32)})).all()
+
+    first, model = job.quantized.read_bytes(), onnx.load(job.quantized)
+    model.graph.output.add(name="s0_keys_quantized")
+    keys = run(model, sentence(0))[-1]
+    assert np.abs(keys).max() == (64 if saturates or host_saturates() else 127)
+    job.convert(force=True)
+    assert job.quantized.read_bytes() == first
+
+
+def test_keys_that_round_badly_keep_their_scores_in_float(searched, monkeypatch):
+    clock(monkeypatch, set())
+    job = searched(attention(loud=1000), sentence, target="cpu")
+    assert job.read("plan")["choices"]["integer_scores"] == ["s0"]
+    assert job.sqnr() > 25
+
+
+@pytest.mark.parametrize(
+    ("slowdown", "keys", "expected"),
+    [(0.99, {}, []), (0.5, {"quant_type": "static"}, []), (0.5, {"exclude": "s0"}, ["s1"])],
+)
+def test_a_tie_or_the_config_keeps_scores_in_float(searched, monkeypatch, slowdown, keys, expected):
+    clock(monkeypatch, set())
+    monkeypatch.setattr("quantline.tune.trials.Trials.slowdown", lambda *_: slowdown)
+    job = searched(attention(), sentence, target="cpu", **keys)
+    assert job.read("plan")["choices"]["integer_scores"] == expected
 
 
 def test_other_timings_do_not_change_a_rerun_or_a_replay(searched, monkeypatch, tmp_path):

@@ -7,8 +7,10 @@ import numpy as np
 import onnx_ir as ir
 
 from quantline.analysis.sensitivity import Change
+from quantline.graph.attention import find_score_products
 from quantline.graph.editing import name_of
 from quantline.graph.layers import find_layers
+from quantline.quantize.emit_scores import key_limit
 from quantline.quantize.grid import MIN_SCALE, dequantize, quantize, tensor_plan
 from quantline.quantize.plan import INTEGER_PRECISIONS, Plan, TensorPlan
 from quantline.signature import Array
@@ -29,6 +31,11 @@ def tensor_rounders(model: ir.Model, plan: Plan) -> dict[str, Rounder]:
         if plan.nodes[name].precision == "dynamic":
             rounder = _by_row if name in plan.choices.per_row else _by_own_range
             rounders.setdefault(name_of(layer.input), rounder)
+    products = find_score_products(model)
+    for name in plan.score_products:
+        queries, keys = map(name_of, products[name].inputs)
+        rounders.setdefault(queries, _by_own_range)
+        rounders.setdefault(keys, partial(_by_peak, key_limit(plan.choices.limit_pairs)))
     return rounders
 
 
@@ -39,6 +46,11 @@ def on_grid(tensor: TensorPlan, array: Array) -> Array:
 def _by_own_range(array: Array) -> Array:
     finite = array[np.isfinite(array)]
     return on_grid(tensor_plan(finite.min(initial=0), finite.max(initial=0), _DYNAMIC), array)
+
+
+def _by_peak(limit: int, array: Array) -> Array:
+    step = max(np.abs(array).max(initial=0) / limit, MIN_SCALE)
+    return np.asarray(np.rint(array / step) * step)
 
 
 def _by_row(array: Array) -> Array:

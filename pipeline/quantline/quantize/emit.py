@@ -12,6 +12,7 @@ from quantline.graph.halves import compute_in_float16
 from quantline.graph.layers import find_layers, inner_layers
 from quantline.graph.saturation import clamp_bounds
 from quantline.quantize.bias import for_kernel
+from quantline.quantize.emit_scores import write_score_product
 from quantline.quantize.emit_weights import WeightWriter
 from quantline.quantize.grid import clamps_like, quantize
 from quantline.quantize.guards import Guards
@@ -24,7 +25,7 @@ from quantline.targets.schema import Target
 class Emitted:
     model: ir.Model
     integer_tensors: dict[str, str]  # a float tensor's name → that of its integer form
-    integer_weights: dict[str, str]  # a layer's name → that of its int8 weight
+    integer_weights: dict[str, str]  # a layer's name → that of its int8 weight, or its keys
 
 
 def emit(
@@ -75,9 +76,14 @@ class _Emitter:
             elif plan.nodes[name].precision == "int4_weights":
                 writer.for_block_kernel(layer, weights[name])
                 self.guards.keep_fusable(layer)
+        scores = set(plan.score_products)
         for node in list(graph):
             if node.name in plan.nodes and plan.nodes[name_of(node)].precision == "int8_weights":
                 self._round_bodies(node, writer)
+            if node.name in scores:
+                integer_weights[name_of(node)] = write_score_product(
+                    node, self.builder, plan.choices.limit_pairs
+                )
             self.guards.keep_operator_float(node)
         if self.target.pair_for_each_reader:
             self.guards.split_pairs()

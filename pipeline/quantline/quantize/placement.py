@@ -52,7 +52,7 @@ class _Placer:
     def __init__(self, model: ir.Model, target: Target, choices: Choices) -> None:
         self.graph, self.target, self.chosen = model.graph, target, choices.nodes
         self.choices, self.per_row, self.forced = choices, set(choices.per_row), set(choices.forced)
-        self.layers = find_layers(model)
+        self.layers, self.scores = find_layers(model), set(choices.integer_scores)
         self.result = Placement()
         self.wanted: set[ir.Value] = set()  # lead to an integer layer
         self.produced: set[ir.Value] = set()  # come out of an integer node
@@ -146,6 +146,8 @@ class _Placer:
         rule, chosen = self._rule(node), self.chosen.get(name_of(node))
         if chosen:
             self._set(node, chosen.precision, chosen.reason)
+        elif node.name in self.scores:
+            self._set(node, "dynamic", "finds the ranges of its queries and keys at run time")
         elif count := len(inner_layers(node)):
             reason = f"the {count} layer(s) in its body compute in float, with 8-bit weights"
             self._set(node, "int8_weights", reason)
@@ -244,7 +246,7 @@ class _Placer:
 
     def _rule(self, node: ir.Node) -> OperatorRule | None:
         rule = self.target.operators.get(node.op_type) if node.domain == "" else None
-        if rule is None or node.name in self.chosen:
+        if rule is None or node.name in self.chosen or node.name in self.scores:
             return None
         if rule.on_request and node.name not in self.forced:
             return None

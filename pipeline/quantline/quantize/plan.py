@@ -67,6 +67,7 @@ class Choices(Record):
     compensate: bool = False
     dynamic: bool = False
     per_row: list[str] = []  # dynamic layers that find a range for each row, such as each token
+    integer_scores: list[str] = []  # products of queries and keys that are dynamic
     equalized: dict[str, list[float]] = {}  # a layer's input → what its channels are divided by
     forced: list[str] = []  # nodes that the user wants in integers
     widths: dict[str, Widths] = {}  # by node
@@ -113,6 +114,10 @@ class Plan(Record):
     choices: Choices
     nodes: dict[str, NodePlan]
     tensors: dict[str, TensorPlan]
+
+    @property
+    def score_products(self) -> list[str]:
+        return [n for n in self.choices.integer_scores if self.nodes[n].precision == "dynamic"]
 
     @property
     def needs_wide_types(self) -> bool:

@@ -13,6 +13,7 @@ from quantline.calibrate.methods.base import DEFAULT_PERCENTILE
 from quantline.config.schema import Config
 from quantline.errors import QuantlineError
 from quantline.files import digest, shown
+from quantline.graph.attention import find_score_products
 from quantline.graph.layers import Layer, find_layers
 from quantline.quantize.channels import find_chains
 from quantline.quantize.placement import place
@@ -152,6 +153,7 @@ def _fits(plan: Plan, model: ir.Model) -> bool:
             widths.get(tensor) == len(f) and min(f) > 0 for tensor, f in choices.equalized.items()
         )
         and all(name in layers and not layers[name].is_convolution for name in choices.per_row)
+        and find_score_products(model).keys() >= set(choices.integer_scores)
     )
 
 

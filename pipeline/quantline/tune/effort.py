@@ -9,6 +9,7 @@ from quantline.data.samples import Split
 DEFAULT_AIM_DB = 25.5
 INT4_AIM_DB = 21.5  # 4-bit weights were asked for, so it is enough to stay `good`
 MAX_SIZE_RATIO = 0.38  # of the float weights; the default aim does not go past it
+TIMING_NOISE = 1.05  # timings closer than this are a tie
 MIN_RANKING_RUNS = 256  # however heavy the model; a ranking of more tensors groups them
 
 

@@ -7,14 +7,13 @@ from quantline.quantize.balance import Balance
 from quantline.quantize.plan import Choices, NodeChoice
 from quantline.tune.bisection import first_that
 from quantline.tune.costs import Costs
-from quantline.tune.effort import MAX_SIZE_RATIO
+from quantline.tune.effort import MAX_SIZE_RATIO, TIMING_NOISE
 from quantline.tune.frontier import Frontier, Point
 from quantline.tune.ranking import weight_losses
 from quantline.tune.structure import find_heads
 from quantline.tune.trials import Trials
 
 _FREE = 1.01  # a predicted slowdown below this is none
-_NOISE = 1.05  # timings closer than this are a tie
 _MIN_FREE_GAIN_DB = 0.1
 _SLOWER = "int8 is slower than float on this machine"
 _NEAR_DB = 1.0  # of the best possible, where the aim is out of reach
@@ -45,12 +44,12 @@ class PrecisionSearch:
         fastest = self.points[0]
         if (
             not (self.workshop.target.runs_here and fastest.floats)
-            or fastest.time * _NOISE > self._point(choices).time
+            or fastest.time * TIMING_NOISE > self._point(choices).time
         ):
             return choices
         candidate = self._with_floats(choices, fastest.floats, _SLOWER)
         slowdown = self.trials.slowdown(candidate, choices)
-        kept = slowdown * _NOISE <= 1
+        kept = slowdown * TIMING_NOISE <= 1
         name = f"float for {len(fastest.floats)} node(s) that int8 slows down"
         self.trials.record(name, kept, f"{slowdown:.2f} of the time")
         return candidate if kept else choices
@@ -60,7 +59,7 @@ class PrecisionSearch:
         if not self.workshop.target.runs_here or choices == in_float:
             return choices
         slowdown = self.trials.slowdown(choices, None)
-        if slowdown <= _NOISE:
+        if slowdown <= TIMING_NOISE:
             return choices
         reason = f"with integers it took {slowdown:.2f} of the float model's time"
         self.trials.record("float for every node", True, reason)
@@ -84,7 +83,7 @@ class PrecisionSearch:
         kept, reason = gain >= _MIN_FREE_GAIN_DB, f"{gain:+.2f} dB"
         if kept and self.workshop.target.runs_here:
             slowdown = trials.slowdown(candidate, choices)
-            kept, reason = slowdown <= _NOISE, f"{reason}, for {slowdown:.2f} of the time"
+            kept, reason = slowdown <= TIMING_NOISE, f"{reason}, for {slowdown:.2f} of the time"
         trials.record(f"float for {len(floats)} node(s) that cost no time", kept, reason, score)
         return candidate if kept else choices
 

@@ -9,6 +9,7 @@ import onnx_ir as ir
 from quantline.analysis.rounding import on_grid, rounding_change, tensor_rounders
 from quantline.analysis.sensitivity import Change, estimate_changes, measure_changes
 from quantline.calibrate.methods import METHODS
+from quantline.graph.attention import find_score_products
 from quantline.graph.editing import name_of
 from quantline.graph.layers import Layer, find_layers
 from quantline.quantize.grid import tensor_plan
@@ -45,6 +46,19 @@ def tensor_losses(trials: Trials, choices: Choices, only_free: bool) -> dict[str
     return dict(
         zip(rounders, _measure(trials, draft, changes, budget, least=1).tolist(), strict=True)
     )
+
+
+def product_losses(trials: Trials, choices: Choices) -> dict[str, float]:
+    """For each integer product of queries and keys."""
+    draft = trials.workshop.draft(choices)
+    products, rounders = find_score_products(draft.model), tensor_rounders(draft.model, draft.plan)
+    changes = [
+        Change(tensor, rounders[tensor], frozenset([name]))
+        for name in choices.integer_scores
+        for tensor in map(name_of, products[name].inputs)
+    ]
+    losses = _measure(trials, draft, changes, trials.effort.sensitivity / 4, least=1)
+    return dict(zip(choices.integer_scores, losses.reshape(-1, 2).sum(1).tolist(), strict=True))
 
 
 def try_mixed_ranges(trials: Trials, choices: Choices, tensors: Iterable[str]) -> Choices:

@@ -10,6 +10,7 @@ from quantline.tune.effort import INT4_AIM_DB
 from quantline.tune.extras import drop_spare_equalizers, try_row_ranges
 from quantline.tune.precision import PrecisionSearch
 from quantline.tune.ranking import tensor_losses, try_mixed_ranges
+from quantline.tune.scores import try_integer_scores
 from quantline.tune.trials import Trials
 from quantline.tune.widths import narrow_weights, widen_tensors
 
@@ -27,7 +28,7 @@ class Brief:
     choose_method: bool
     mix_ranges: bool
     choose_dynamic: bool
-    choose_rows: bool
+    choose_rows: bool  # and integer attention scores: quant_type allows ranges found at run time
     choose_bias_correction: bool = True
     must_equalize: bool = False
 
@@ -89,9 +90,14 @@ class _Search:
         costs = layer_costs(workshop.model, workshop.target, choices, trials.workload)
         precision = PrecisionSearch(trials, choices, losses, costs, self.balances)
         choices = precision.float_where_faster(choices)
-        if not self._falls_short(choices):
-            return precision.never_slower(precision.float_where_free(choices))
-        return precision.never_slower(self._reach_aim(choices, precision, losses, costs))
+        if self._falls_short(choices):
+            choices = self._reach_aim(choices, precision, losses, costs)
+        else:
+            choices = precision.float_where_free(choices)
+        choices = precision.never_slower(choices)
+        if brief.choose_rows and not self._falls_short(choices):
+            choices = try_integer_scores(trials, choices, brief.aim_db)
+        return choices
 
     def _recover(self, choices: Choices) -> Choices:
         trials, balances = self.trials, self.balances

@@ -1,0 +1,28 @@
+"""Finds the products of queries and keys."""
+
+import onnx_ir as ir
+
+from quantline.graph.editing import constant, is_op, name_of
+
+_BEFORE_SOFTMAX = ("Add", "Div", "Mul", "Reshape", "Sub", "Where")  # scaling and masking
+
+
+def find_score_products(model: ir.Model) -> dict[str, ir.Node]:
+    """The MatMuls of two float32 activations whose result only a Softmax reads."""
+    return {
+        name_of(node): node
+        for node in model.graph
+        if is_op(node, "MatMul")
+        and all(v and v.dtype == ir.DataType.FLOAT and constant(v) is None for v in node.inputs)
+        and _ends_in_softmax(node)
+    }
+
+
+def _ends_in_softmax(node: ir.Node) -> bool:
+    readers = [reader for reader in node.outputs[0].consumers() if not is_op(reader, "Shape")]
+    if len(readers) != 1:
+        return False
+    reader = readers[0]
+    return is_op(reader, "Softmax") or (
+        is_op(reader, *_BEFORE_SOFTMAX) and _ends_in_softmax(reader)
+    )
