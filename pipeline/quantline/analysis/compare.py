@@ -66,8 +66,11 @@ def compare_nodes(
     Results are read in their integer form where they have one, which leaves the fusions intact.
     """
     present = {*integer_tensors, *(v.name for node in quantized_model.graph for v in node.outputs)}
+    scores = set(plan.score_products)  # tokens² values each, too many to hold at once
     watched = {
-        n: tensor for n, tensor in node_results(float_model, plan).items() if tensor in present
+        name: tensor
+        for name, tensor in node_results(float_model, plan).items()
+        if tensor in present and name not in scores
     }
     tensors = list(dict.fromkeys(watched.values()))
     inside = {name: integer_tensors.get(name, name) for name in tensors}
