@@ -9,8 +9,10 @@ import pytest
 
 from graphs import build, normal, operators, residual_net, run, runtime_operators, sqnr, weight
 from projects import cli, target_file
+from quantline.analysis.objective import Score
 from quantline.runtime.host import saturates as host_saturates
 from quantline.tune.costs import Costs
+from quantline.tune.trials import Trials
 
 MAP = "float[1, 16, 12, 12]"
 SPREAD = np.geomspace(1, 300, 16, dtype=np.float32).reshape(16, 1, 1, 1)
@@ -159,6 +161,25 @@ def test_a_technique_that_loses_is_dropped(searched, monkeypatch):
     job = searched(residual_net())
     assert {step.name: step.kept for step in job.report.search}["compensated rounding"] is False
     assert job.sqnr() > 30
+
+
+@pytest.mark.parametrize("has_many_values", [True, False])
+def test_a_baseline_that_is_lucky_on_few_samples_is_judged_on_more(
+    searched, monkeypatch, has_many_values
+):
+    real = Trials.score
+
+    def score(self, choices, samples):  # compensation halves the noise, except on two samples
+        noise = np.full_like(real(self, choices, samples).noise, 1e-4)
+        if not choices.compensate:
+            noise[:2] /= 100
+            noise[2:] *= 2
+        return Score(noise)
+
+    monkeypatch.setattr(Trials, "score", score)
+    dense = build("(float[1, 64] x) => (float[1, 64] y) { y = MatMul(x, w) }", w=weight(64, 64))
+    job = searched(chain() if has_many_values else dense)
+    assert job.read("plan")["choices"]["compensate"] is has_many_values
 
 
 @pytest.mark.parametrize("keys", [{"calibration_type": "mix"}, {"effort": "max"}])

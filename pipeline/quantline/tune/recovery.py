@@ -32,8 +32,10 @@ def keep_if_better(
     gain, error = trials.gain(candidate, current)
     kept = gain >= needed + error * doubted
     changed = next(key for key, value in candidate if getattr(current, key) != value)
-    score = trials.score(candidate, trials.held_out)
-    trials.record(name, kept, f"{gain:+.2f} ± {error:.2f} dB", score, changed)
+    samples, reason = trials.judges(candidate, current), f"{gain:+.2f} ± {error:.2f} dB"
+    if len(samples) > len(trials.held_out):
+        reason += f", on {len(samples)} samples"
+    trials.record(name, kept, reason, trials.score(candidate, samples), changed)
     return candidate if kept else current
 
 

@@ -24,10 +24,14 @@ from quantline.tune.workshop import Workshop
 _LOG = logging.getLogger(__name__)
 _MIN_SAMPLES, _MAX_SAMPLES = 10, 128
 _MAX_OUTPUT_BYTES = 1 << 28  # of float outputs held for comparison
+_VAGUE_DB = 0.5  # a standard error
+_VALUES_PER_WEIGHT = (
+    10  # from here on, a technique does about as well on new samples as on fit ones
+)
 
 
 class Trials:
-    """Techniques fitted to data are judged on `held_out` alone. How many layers must go to float
+    """Techniques fitted to data are judged on `held_out` first. How many layers must go to float
     depends on rare errors, so that is judged on `all`: those, then fit samples within the budget.
     """
 
@@ -47,6 +51,8 @@ class Trials:
         )
         self.held_out = split.choose[:count]
         self.all = [*split.choose, *(split.fit if split.held_out else ())][:count]
+        weights = sum(layer.weight.size for layer in workshop.layers.values())
+        self._may_overfit = workload.values * len(split.fit) < _VALUES_PER_WEIGHT * weights
         session = Session(runnable(workshop.model), "the float model")
         self._seconds: dict[str | None, list[float]] = defaultdict(list)  # None is the float model
         outputs = ordered_map(lambda sample: self._timed_run(session, sample, None), self.all)
@@ -72,8 +78,15 @@ class Trials:
         return Score(np.array(rows[: len(samples)]), round(own / plain, 3))
 
     def gain(self, choices: Choices, baseline: Choices) -> tuple[float, float]:
-        """In dB on the held-out samples, with its standard error."""
-        return self.score(choices, self.held_out).gain_over(self.score(baseline, self.held_out))
+        """In dB, with its standard error."""
+        return self._gain_on(self.judges(choices, baseline), choices, baseline)
+
+    def judges(self, choices: Choices, baseline: Choices) -> Sequence[Sample]:
+        """The held-out samples, or all if those leave the answer open. Where errors are rare and
+        large, a baseline that was lucky on a few samples would beat every real gain."""
+        gain, error = self._gain_on(self.held_out, choices, baseline)
+        is_open = error > _VAGUE_DB and abs(gain) < 3 * error
+        return self.all if is_open and not self._may_overfit else self.held_out
 
     def sqnr_db(self, choices: Choices) -> float:
         return self.score(choices, self.all).sqnr_db
@@ -111,6 +124,11 @@ class Trials:
             else step
             for step in self.steps[steps]
         ]
+
+    def _gain_on(
+        self, samples: Sequence[Sample], choices: Choices, baseline: Choices
+    ) -> tuple[float, float]:
+        return self.score(choices, samples).gain_over(self.score(baseline, samples))
 
     def _timed_run(self, session: Session, sample: Sample, key: str | None) -> dict[str, Array]:
         """These times are only shown. They are too rough to steer by, as runs overlap."""
