@@ -155,10 +155,12 @@ def test_vmaf_falls_with_blur(folders):
 
 
 @needs_av
-@pytest.mark.parametrize("size", [(32, 32), (33, 47), (32, 301), (301, 32)])
+@pytest.mark.parametrize("size", [(32, 32), (33, 47), (32, 47), (32, 301), (301, 32)])
 def test_vmaf_of_the_smallest_and_odd_frames(folders, size):
     put(folders, "x.png", textured(*size), blurred(textured(*size), 1))
-    assert 0 < compared(folders)["mean"]["vmaf"] < 97
+    scores = {compared(folders)["mean"]["vmaf"] for _ in range(3)}
+    assert len(scores) == 1
+    assert 45 < scores.pop() < 97
 
 
 def test_an_absent_vmaf_is_explained(folders, monkeypatch):

@@ -15,6 +15,7 @@ from quantline.signature import Array
 from quantline.similarity.metrics import UndefinedError
 
 MIN_SIDE = 32  # libvmaf can crash below this
+_STABLE_SHAPE = (33, 37, 3)  # below it, its score changes by several points from call to call
 
 
 def vmaf(baseline: Array, other: Array) -> float:
@@ -22,6 +23,8 @@ def vmaf(baseline: Array, other: Array) -> float:
     if min(baseline.shape[:2]) < MIN_SIDE:
         raise UndefinedError(f"it needs frames of {MIN_SIDE}×{MIN_SIDE} or more")
     av = _pyav()
+    margins = [(0, max(0, n - side)) for n, side in zip(_STABLE_SHAPE, baseline.shape, strict=True)]
+    baseline, other = (np.pad(image, margins, "symmetric") for image in (baseline, other))
     with tempfile.TemporaryDirectory() as folder:
         log = Path(folder) / "vmaf.json"
         try:
