@@ -81,8 +81,9 @@ def test_a_mask_sets_no_range(converted, form, lowest, target, effort):
     assert job.precisions()["query"] != "float32"
 
 
-@EFFORTS
-def test_a_loud_channel_in_a_residual_before_a_norm(converted, effort):
+@pytest.mark.parametrize(("effort", "floor_db"), [("fast", 24), ("default", ACCURATE_DB)])
+def test_a_loud_channel_in_a_residual_before_a_norm(converted, effort, floor_db):
+    """`fast` does not equalize. Rare tokens decide the error, so it takes many samples."""
     model = build(
         """(float[1, 24, 64] x) => (float[1, 24, 64] y) {
             branch = MatMul(x, w) sum = Add(x, branch)
@@ -92,7 +93,7 @@ def test_a_loud_channel_in_a_residual_before_a_norm(converted, effort):
         gamma=np.ones(64, np.float32),
         v=weight(64, 64, seed=1) * np.float32([0.01] + [1] * 63)[:, None],
     )
-    assert converted(model, effort=effort).sqnr() > ACCURATE_DB
+    assert sqnr(*converted(model, effort=effort).outputs(count=200)) > floor_db
 
 
 @pytest.mark.parametrize("target", ["arm", "tflite", "ryzenai", "tensorrt"])
