@@ -268,6 +268,7 @@ def test_attention_scores_run_in_integers_where_that_is_faster(
     for feed in (sentence(5000, (3, 50, 64)), sentence(5001, (1, 1, 64))):
         assert sqnr(run(job.model, feed), run(job.quantized, feed)) > 27
     assert np.isfinite(run(job.quantized, {"x": np.zeros((1, 4, 64), np.float32)})).all()
+    assert run(job.quantized, sentence(0, (0, 4, 64)))[0].shape == (0, 4, 64)
 
     first, model = job.quantized.read_bytes(), onnx.load(job.quantized)
     model.graph.output.add(name="s0_keys_quantized")

@@ -10,9 +10,9 @@ from quantline.analysis.sensitivity import Change
 from quantline.graph.attention import find_score_products
 from quantline.graph.editing import name_of
 from quantline.graph.layers import find_layers
-from quantline.quantize.emit_scores import key_limit
 from quantline.quantize.grid import MIN_SCALE, dequantize, quantize, tensor_plan
 from quantline.quantize.plan import INTEGER_PRECISIONS, Plan, TensorPlan
+from quantline.quantize.weights import key_limit
 from quantline.signature import Array
 from quantline.targets.schema import Activations
 

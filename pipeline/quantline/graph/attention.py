@@ -19,10 +19,7 @@ def find_score_products(model: ir.Model) -> dict[str, ir.Node]:
 
 
 def _ends_in_softmax(node: ir.Node) -> bool:
-    readers = [reader for reader in node.outputs[0].consumers() if not is_op(reader, "Shape")]
-    if len(readers) != 1:
-        return False
-    reader = readers[0]
-    return is_op(reader, "Softmax") or (
-        is_op(reader, *_BEFORE_SOFTMAX) and _ends_in_softmax(reader)
-    )
+    while True:
+        readers = [reader for reader in node.outputs[0].consumers() if not is_op(reader, "Shape")]
+        if len(readers) != 1 or not is_op(node := readers[0], *_BEFORE_SOFTMAX):
+            return len(readers) == 1 and is_op(readers[0], "Softmax")

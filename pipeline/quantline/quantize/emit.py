@@ -12,12 +12,11 @@ from quantline.graph.halves import compute_in_float16
 from quantline.graph.layers import find_layers, inner_layers
 from quantline.graph.saturation import clamp_bounds
 from quantline.quantize.bias import for_kernel
-from quantline.quantize.emit_scores import write_score_product
 from quantline.quantize.emit_weights import WeightWriter
 from quantline.quantize.grid import clamps_like, quantize
 from quantline.quantize.guards import Guards
 from quantline.quantize.plan import STATIC_PRECISIONS, Plan
-from quantline.quantize.weights import RoundedWeight, WeightFormat, round_nearest
+from quantline.quantize.weights import RoundedWeight, WeightFormat, key_limit, round_nearest
 from quantline.targets.schema import Target
 
 
@@ -76,14 +75,12 @@ class _Emitter:
             elif plan.nodes[name].precision == "int4_weights":
                 writer.for_block_kernel(layer, weights[name])
                 self.guards.keep_fusable(layer)
-        scores = set(plan.score_products)
+        scores, limit = set(plan.score_products), key_limit(plan.choices.limit_pairs)
         for node in list(graph):
             if node.name in plan.nodes and plan.nodes[name_of(node)].precision == "int8_weights":
                 self._round_bodies(node, writer)
             if node.name in scores:
-                integer_weights[name_of(node)] = write_score_product(
-                    node, self.builder, plan.choices.limit_pairs
-                )
+                integer_weights[name_of(node)] = writer.for_score_product(node, limit)
             self.guards.keep_operator_float(node)
         if self.target.pair_for_each_reader:
             self.guards.split_pairs()

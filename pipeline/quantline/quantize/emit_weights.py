@@ -101,6 +101,25 @@ class WeightWriter:
         take_over(node.outputs[0], result)
         return name_of(stored)
 
+    def for_score_product(self, node: ir.Node, limit: int) -> str:
+        """The keys take the weight's part. They are int8, as onnxruntime uses VNNI for no other
+        type, on a scale found at run time. Returns their name."""
+        builder, name, (queries, keys) = self.builder, name_of(node), node.inputs
+        assert queries is not None
+        integers, query_scale, zero_point = self._quantize_at_run_time(queries, per_row=False)
+        sizes = builder.op("Abs", [keys], f"{name}_key_sizes")
+        peak = builder.op("ReduceMax", [sizes], f"{name}_key_peak", keepdims=0)
+        steps = builder.constant(f"{name}_key_limit", np.array(limit, np.float32))
+        tiny = builder.constant(f"{name}_tiny", np.array(MIN_SCALE, np.float32))
+        step = builder.op("Div", [peak, steps], f"{name}_key_step")
+        key_scale = builder.op("Max", [step, tiny], f"{name}_keys_scale")
+        zero = builder.constant(f"{name}_keys_zero_point", np.array(0, np.int8))
+        signed = builder.op("QuantizeLinear", [keys, key_scale, zero], f"{name}_keys_quantized")
+        sums = builder.op("MatMulInteger", [integers, signed, zero_point, zero], f"{name}_sums")
+        scale = builder.op("Mul", [query_scale, key_scale], f"{name}_scale")
+        take_over(node.outputs[0], self._times(sums, scale, name))
+        return name_of(signed)
+
     def _quantize_at_run_time(self, source: ir.Value, per_row: bool) -> list[ir.Value]:
         """The integers, their scale and their zero point; then what each row was divided by."""
         builder, name = self.builder, name_of(source)

@@ -110,3 +110,8 @@ def coarsened(weight: RoundedWeight, least_scale: Array | float) -> RoundedWeigh
     scale = np.asarray(np.maximum(weight.scale, least_scale), np.float32)
     rows = np.rint(weight.real_rows() / scale.reshape(-1, 1)).astype(weight.rows.dtype)
     return RoundedWeight(rows, scale, weight.bias)
+
+
+def key_limit(limit_pairs: bool) -> int:
+    """For attention's keys. Where kernels saturate, two neighbours may sum to 128 at most."""
+    return (LIMIT + 1) // 2 if limit_pairs else LIMIT

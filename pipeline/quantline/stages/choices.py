@@ -86,7 +86,7 @@ def brief_for(job: Job) -> Brief:
         choose_method=method in ("default", "mix"),
         mix_ranges=method == "mix" or (method == "default" and settings.effort == "max"),
         choose_dynamic=settings.quant_type is None,
-        choose_rows=settings.quant_type != "static",
+        allows_dynamic=settings.quant_type != "static",
         choose_bias_correction=job.wishes.correct_bias is None,
         must_equalize=job.wishes.equalize,
     )

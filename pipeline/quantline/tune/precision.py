@@ -78,7 +78,7 @@ class PrecisionSearch:
         candidate = self._with_floats(
             choices, floats, "float gains accuracy here and costs no time"
         )
-        gain, _ = trials.gain(candidate, choices)
+        gain = trials.gain(candidate, choices).db
         score = trials.score(candidate, trials.held_out)
         kept, reason = gain >= _MIN_FREE_GAIN_DB, f"{gain:+.2f} dB"
         if kept and self.workshop.target.runs_here:

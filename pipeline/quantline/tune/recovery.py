@@ -29,10 +29,10 @@ def keep_if_better(
     """A `doubted` candidate has no theory behind it, so its gain must exceed the error too."""
     if candidate == current:
         return current
-    gain, error = trials.gain(candidate, current)
+    gain, error, samples = trials.gain(candidate, current)
     kept = gain >= needed + error * doubted
     changed = next(key for key, value in candidate if getattr(current, key) != value)
-    samples, reason = trials.judges(candidate, current), f"{gain:+.2f} ± {error:.2f} dB"
+    reason = f"{gain:+.2f} ± {error:.2f} dB"
     if len(samples) > len(trials.held_out):
         reason += f", on {len(samples)} samples"
     trials.record(name, kept, reason, trials.score(candidate, samples), changed)
@@ -120,7 +120,7 @@ def try_dynamic_ranges(trials: Trials, choices: Choices) -> Choices:
 def try_rounding(trials: Trials, choices: Choices, choose_correction: bool) -> Choices:
     """Compensated rounding corrects the bias too, so that is tried alone only if it fails."""
     name, candidate = "compensated rounding", choices.but(compensate=True)
-    gain, error = trials.gain(candidate, choices)
+    gain, error, _ = trials.gain(candidate, choices)
     if gain < MIN_GAIN_DB < gain + 2 * error:
         # The activations' noise hides the answer, so ask with the weights alone rounded.
         alone = NodeChoice(precision="int8_weights", reason="")

@@ -1,6 +1,7 @@
 """Spends accuracy above the aim on integer attention scores, which pay on long sequences."""
 
 from quantline.graph.attention import find_score_products
+from quantline.quantize.placement import place
 from quantline.quantize.plan import Choices
 from quantline.tune.bisection import first_that, quarters
 from quantline.tune.effort import TIMING_NOISE
@@ -12,14 +13,16 @@ _MIN_SHARE = 0.015  # of all multiply-accumulates; less cannot save more than th
 
 def try_integer_scores(trials: Trials, choices: Choices, aim_db: float) -> Choices:
     workshop, macs = trials.workshop, trials.workload.macs
-    rule, nodes = workshop.target.layers.get("MatMul"), workshop.draft(choices).plan.nodes
+    rule, products = workshop.target.layers.get("MatMul"), find_score_products(workshop.model)
+    if not (products and workshop.target.runs_here and rule and rule.dynamic):
+        return choices
+    nodes = place(workshop.model, workshop.target, choices).nodes
     names = [
         name
-        for name in find_score_products(workshop.model)
+        for name in products
         if macs[name] and nodes[name].precision == "float32" and name not in choices.nodes
     ]
-    is_much = sum(macs[name] for name in names) > _MIN_SHARE * sum(macs.values())
-    if not (is_much and workshop.target.runs_here and rule and rule.dynamic):
+    if sum(macs[name] for name in names) <= _MIN_SHARE * sum(macs.values()):
         return choices
 
     def pays(candidate: Choices) -> tuple[bool, str]:

@@ -28,7 +28,7 @@ class Brief:
     choose_method: bool
     mix_ranges: bool
     choose_dynamic: bool
-    choose_rows: bool  # and integer attention scores: quant_type allows ranges found at run time
+    allows_dynamic: bool
     choose_bias_correction: bool = True
     must_equalize: bool = False
 
@@ -95,7 +95,7 @@ class _Search:
         else:
             choices = precision.float_where_free(choices)
         choices = precision.never_slower(choices)
-        if brief.choose_rows and not self._falls_short(choices):
+        if brief.allows_dynamic and not self._falls_short(choices):
             choices = try_integer_scores(trials, choices, brief.aim_db)
         return choices
 
@@ -132,7 +132,9 @@ class _Search:
         first = len(trials.steps)
         plain = precision.reach(choices, brief.aim_db, brief.aim_is_required)
         time = precision.predicted_time(plain)
-        if not brief.choose_rows or time <= _WORTH_ANOTHER_WAY * precision.predicted_time(choices):
+        if not brief.allows_dynamic or time <= _WORTH_ANOTHER_WAY * precision.predicted_time(
+            choices
+        ):
             return plain
         second = len(trials.steps)
         by_row = try_row_ranges(trials, choices, losses, brief.aim_db)

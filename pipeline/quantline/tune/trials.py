@@ -4,6 +4,7 @@ import logging
 import time
 from collections import defaultdict
 from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -25,9 +26,13 @@ _LOG = logging.getLogger(__name__)
 _MIN_SAMPLES, _MAX_SAMPLES = 10, 128
 _MAX_OUTPUT_BYTES = 1 << 28  # of float outputs held for comparison
 _VAGUE_DB = 0.5  # a standard error
-_VALUES_PER_WEIGHT = (
-    10  # from here on, a technique does about as well on new samples as on fit ones
-)
+_VALUES_PER_WEIGHT = 10  # with fewer in the fit samples, a technique could overfit them
+
+
+class Gain(NamedTuple):
+    db: float
+    error: float  # the standard one
+    samples: Sequence[Sample]
 
 
 class Trials:
@@ -77,16 +82,17 @@ class Trials:
         own, plain = (min(self._seconds[k]) for k in (key, None))
         return Score(np.array(rows[: len(samples)]), round(own / plain, 3))
 
-    def gain(self, choices: Choices, baseline: Choices) -> tuple[float, float]:
-        """In dB, with its standard error."""
-        return self._gain_on(self.judges(choices, baseline), choices, baseline)
+    def gain(self, choices: Choices, baseline: Choices) -> Gain:
+        """On the held-out samples, or on all if those leave the answer open. Where errors are rare
+        and large, a baseline that was lucky on a few samples would beat every real gain."""
 
-    def judges(self, choices: Choices, baseline: Choices) -> Sequence[Sample]:
-        """The held-out samples, or all if those leave the answer open. Where errors are rare and
-        large, a baseline that was lucky on a few samples would beat every real gain."""
-        gain, error = self._gain_on(self.held_out, choices, baseline)
-        is_open = error > _VAGUE_DB and abs(gain) < 3 * error
-        return self.all if is_open and not self._may_overfit else self.held_out
+        def on(samples: Sequence[Sample]) -> Gain:
+            own, other = (self.score(plan, samples) for plan in (choices, baseline))
+            return Gain(*own.gain_over(other), samples)
+
+        first = on(self.held_out)
+        is_open = first.error > _VAGUE_DB and abs(first.db) < 3 * first.error
+        return on(self.all) if is_open and not self._may_overfit else first
 
     def sqnr_db(self, choices: Choices) -> float:
         return self.score(choices, self.all).sqnr_db
@@ -124,11 +130,6 @@ class Trials:
             else step
             for step in self.steps[steps]
         ]
-
-    def _gain_on(
-        self, samples: Sequence[Sample], choices: Choices, baseline: Choices
-    ) -> tuple[float, float]:
-        return self.score(choices, samples).gain_over(self.score(baseline, samples))
 
     def _timed_run(self, session: Session, sample: Sample, key: str | None) -> dict[str, Array]:
         """These times are only shown. They are too rough to steer by, as runs overlap."""
