@@ -3,6 +3,7 @@ from functools import partial
 import pytest
 from hypothesis import settings
 
+from graphs import residual_net
 from projects import Project
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -12,3 +13,11 @@ settings.load_profile("seeded")
 @pytest.fixture
 def project(tmp_path):
     return partial(Project, tmp_path)
+
+
+@pytest.fixture
+def bpu(project):
+    def make(model=None, **keys):
+        return project(model or residual_net(), **{"march": "bayes-e"} | keys)
+
+    return make
