@@ -8,7 +8,7 @@ import onnxruntime
 
 from benchmarks.cache import Feed
 from benchmarks.errors import BenchmarkError
-from quantline.backends.openvino import import_openvino
+from quantline.runtime.compilers.openvino import import_openvino
 
 FATAL_ONLY = 4
 

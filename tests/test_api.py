@@ -11,7 +11,7 @@ import pytest
 import quantline
 from graphs import build, normal, operators, read_types, residual_net, run, sqnr, stored, weight
 from quantline import QuantlineError
-from quantline.api.forge import parse_target
+from quantline.config.compat.forge import parse_target
 from quantline.runtime.host import has_cuda
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")

@@ -13,8 +13,8 @@ from compilers import agreement, compiled, needs_no_gpu
 from graphs import build, normal, operators, residual_net, run, weight
 from projects import cli, snapshot
 from quantline import QuantlineError
-from quantline.backends import onnxruntime as backend
-from quantline.backends.folder import staging
+from quantline.runtime.compilers import onnxruntime as backend
+from quantline.runtime.compilers.folder import staging
 
 X = {"x": normal(1, 3, 16, 16)}
 
@@ -247,7 +247,7 @@ def test_load_explains_a_damaged_folder(source):
 
 DIES_WHILE_BUILDING = """
 import os, pathlib, sys
-from quantline.backends.folder import staging
+from quantline.runtime.compilers.folder import staging
 with staging(pathlib.Path(sys.argv[1]), False, None) as aside:
     (aside / "half").touch()
     os._exit(9)

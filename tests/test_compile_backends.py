@@ -22,8 +22,8 @@ from compilers import (
 from graphs import build, normal, residual_net, weight
 from projects import write_photos
 from quantline import QuantlineError
-from quantline.backends.manifest import read_manifest
-from quantline.backends.recipes import host_arch
+from quantline.runtime.compilers.manifest import read_manifest
+from quantline.runtime.compilers.recipes import host_arch
 
 X = {"x": normal(1, 3, 16, 16)}
 ELF_AARCH64, ELF_CUDA = 183, 190
@@ -179,7 +179,9 @@ def test_openvino_refuses_16_bit_activations(project, tmp_path):
 @needs_openvino
 def test_openvino_is_imported_without_its_telemetry(tmp_path):
     (tmp_path / "openvino_telemetry.py").write_text("raise SystemExit('telemetry was imported')")
-    code = "from quantline.backends.openvino import *; print(import_openvino().convert_model)"
+    code = (
+        "from quantline.runtime.compilers.openvino import *; print(import_openvino().convert_model)"
+    )
     result = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True)
     assert b"convert_model" in result.stdout, result.stderr
 

@@ -13,7 +13,8 @@ import onnx
 import quantline
 from compilers import agreement, compiled, needs_no_gpu, needs_tensorrt
 from graphs import build, normal, run
-from quantline.backends import cuda, engine
+from quantline.runtime.compilers import cuda
+from quantline.runtime.compilers import tensorrt_engine as engine
 
 
 class HostDriver:

@@ -11,10 +11,10 @@ import quantline
 from compilers import agreement, compiled, needs_gpu, needs_no_gpu, needs_tensorrt
 from graphs import build, normal, residual_net, run, weight
 from quantline import QuantlineError
-from quantline.backends.engine import TensorRT
-from quantline.backends.manifest import read_manifest
-from quantline.backends.partition import split
-from quantline.backends.tensorrt import partition
+from quantline.runtime.compilers.manifest import read_manifest
+from quantline.runtime.compilers.partition import split
+from quantline.runtime.compilers.tensorrt import partition
+from quantline.runtime.compilers.tensorrt_engine import TensorRT
 
 
 def around_det():

@@ -13,8 +13,8 @@ from PIL import Image
 
 from graphs import build, normal, residual_net, weight
 from projects import cli, photo
-from quantline.analysis.metrics import Energy, sqnr_interval
 from quantline.data.samples import Split
+from quantline.metrics.signal import Energy, sqnr_interval
 from quantline.runtime.host import saturates
 
 
@@ -145,7 +145,7 @@ def test_needless_float_is_found_and_a_remedy_that_would_hurt_is_not_made(projec
 
 
 def test_poor_samples_and_no_speed_up_are_findings(project, monkeypatch):
-    monkeypatch.setattr("quantline.stages.measure.median_latencies", lambda runs: [0.2, 0.25])
+    monkeypatch.setattr("quantline.workflow.measure.median_latencies", lambda runs: [0.2, 0.25])
     job = project(residual_net(), count=5)
     found = findings(job.convert().report)
     assert "Only 5 distinct" in found["samples"].detail
@@ -198,7 +198,7 @@ def test_a_good_verdict_that_hangs_on_one_sample_is_doubted(project, monkeypatch
         samples = sorted(by_digest.values(), key=lambda sample: -sample.feed()["x"][0, 0, 0, 0])
         return Split(samples[12:], samples[6:12], samples[:6], True, len(samples))
 
-    monkeypatch.setattr("quantline.stages.preprocess.split_samples", peak_in_the_report)
+    monkeypatch.setattr("quantline.workflow.preprocess.split_samples", peak_in_the_report)
     text = "(float[1, 16, 8, 8] x) => (float[1, 16, 8, 8] y) { y = Conv(x, w) }"
     job = project(build(text, w=weight(16, 16, 1, 1)), feed, target="arm", run_on_bpu="y")
     report = job.convert().report
@@ -301,7 +301,7 @@ def test_verify_refuses_models_that_do_not_belong_together(project):
 
 def test_nodes_that_the_budget_leaves_out_keep_their_share(project, monkeypatch):
     monkeypatch.setattr(
-        "quantline.diagnosis.blame.affordable", lambda budget, cost, least: min(least, 2)
+        "quantline.verify.attribution.affordable", lambda budget, cost, least: min(least, 2)
     )
     shares = [
         n.own_share for n in project(chain(), target="arm").convert().report.nodes if n.own_share

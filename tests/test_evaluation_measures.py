@@ -5,11 +5,11 @@ import pytest
 from scipy import stats
 
 from graphs import normal
-from quantline.evaluation import intervals
-from quantline.evaluation.agreement import agreement
-from quantline.evaluation.boxes import count_matches, detect, form_of
-from quantline.evaluation.figures import Score, figure_of
-from quantline.evaluation.kinds import channel_axis, kind_of
+from quantline.metrics import intervals
+from quantline.metrics.boxes import count_matches, detect, form_of
+from quantline.metrics.figures import Score, figure_of
+from quantline.metrics.output_kinds import channel_axis, kind_of
+from quantline.metrics.tasks.agreement import agreement
 from scenes import SCENE, anchors
 
 

@@ -19,8 +19,8 @@ from onnx.reference import ReferenceEvaluator
 from graphs import build, normal, operators, residual_net, run, sqnr, stored, weight
 from projects import cli, random_feed, snapshot
 from quantline import QuantlineError
-from quantline.formats import functions
-from quantline.formats.simulate import round_to_bfloat16
+from quantline.export import float_functions as functions
+from quantline.export.float_simulation import round_to_bfloat16
 from quantline.tools.convert_fp16_to_bf16 import convert_fp16_to_bf16
 from quantline.tools.convert_fp16_to_bfp16 import convert_fp16_to_bfp16
 from quantline.tools.convert_fp16_to_fp32 import convert_fp16_to_fp32

@@ -16,7 +16,7 @@ import quantline
 from graphs import build, normal, residual_net, run, sqnr
 from projects import cli
 from quantline import QuantlineError, io_quant, io_quantization
-from quantline.graph.stamp import stamp
+from quantline.export.stamp import stamp
 from quantline.io_quant import STAMP_KEY, Grid, ModelError
 
 DATA = Path(__file__).parent / "data"

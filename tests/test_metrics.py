@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from graphs import normal, sqnr
-from quantline.analysis.metrics import Energy, verdict_for
-from quantline.analysis.slices import OutputError
+from quantline.metrics.signal import Energy, verdict_for
+from quantline.metrics.slices import OutputError
 
 
 def error_of(reference, candidate):

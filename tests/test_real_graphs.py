@@ -13,7 +13,7 @@ import pytest
 from graphs import build, normal, operators, residual_net, run, sqnr, weight
 from projects import cli
 from quantline import QuantlineError, from_onnx
-from quantline.analysis.selections import paired
+from quantline.metrics.selections import paired
 
 BODIES = {
     "If": """y = If(flag) <

@@ -12,19 +12,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from graphs import batch_norm, build, normal, operators, residual_net, run, sqnr, stored, weight
-from quantline.analysis.objective import Objective, Score
-from quantline.analysis.sensitivity import Change, estimate_changes, measure_changes
-from quantline.calibrate.patches import Moments, draw_patches
+from quantline.calibrate.hessian import Hessian, draw_patches
 from quantline.calibrate.statistics import summarize
 from quantline.graph.layers import find_layers
 from quantline.graph.saturation import visible_range
+from quantline.metrics.noise import Objective, Score
 from quantline.progress import Progress
-from quantline.quantize.balance import balance
-from quantline.quantize.channels import find_chains
-from quantline.quantize.compensate import round_compensated
-from quantline.quantize.equalize import equalize
+from quantline.quantize.equalization.chains import find_chains
+from quantline.quantize.equalization.factors import choose_factors
+from quantline.quantize.equalization.rewrite import equalize
+from quantline.quantize.gptq import round_gptq
 from quantline.quantize.weights import WeightFormat, round_nearest, with_corrected_bias
-from quantline.tune.cut import Term, cheapest_labels
+from quantline.search.min_cut import Term, cheapest_labels
+from quantline.search.sensitivity import Change, estimate_changes, measure_changes
 
 RANDOM = np.random.default_rng(0)
 
@@ -62,7 +62,7 @@ def test_each_rounding_beats_the_one_before_on_unseen_inputs(groups, channels):
     model, layer = conv(
         f"<group = {groups}>", weight(16, channels // groups, 3, 3), f"1, {channels}, 8, 8"
     )
-    moments = Moments(layer)
+    moments = Hessian(layer)
     for seed in range(300):
         moments.add(draw_patches(layer, image(seed), 16, RANDOM))
     moments.flush()
@@ -70,7 +70,7 @@ def test_each_rounding_beats_the_one_before_on_unseen_inputs(groups, channels):
     scale = form.scales(layer.rows())
     nearest = round_nearest(layer, scale, form)
     corrected = with_corrected_bias(layer, nearest, np.full(channels, 2.0))
-    compensated = round_compensated(layer, scale, moments, np.ones(channels), form)
+    compensated = round_gptq(layer, scale, moments, np.ones(channels), form)
     assert np.abs(compensated.rows[:, :-1:2].astype(int) + compensated.rows[:, 1::2]).max() <= 128
 
     def accuracy(rounded):
@@ -265,7 +265,7 @@ def test_equalizing_through_relu6_keeps_the_float_function():
     )
     feed, graph = {"x": normal(1, 4, 16, 16)}, ir.from_proto(model)
     seen = np.clip(np.einsum("oi,nihw->nohw", stored(model)["w1"][:, :, 0, 0], feed["x"]), 0, 6)
-    found = balance(find_chains(graph)["act"], {"act": summarize(seen, [1])})
+    found = choose_factors(find_chains(graph)["act"], {"act": summarize(seen, [1])})
     equalized = ir.to_proto(equalize(graph, {"act": found.factors}).model)
     assert sqnr(run(model, feed)[0], run(equalized, feed)[0]) > 100
 

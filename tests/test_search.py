@@ -9,10 +9,10 @@ import pytest
 
 from graphs import build, normal, operators, residual_net, run, runtime_operators, sqnr, weight
 from projects import cli, target_file
-from quantline.analysis.objective import Score
+from quantline.metrics.noise import Score
 from quantline.runtime.host import saturates as host_saturates
-from quantline.tune.costs import Costs
-from quantline.tune.trials import Trials
+from quantline.search.costs import Costs
+from quantline.search.trials import Trials
 
 MAP = "float[1, 16, 12, 12]"
 SPREAD = np.geomspace(1, 300, 16, dtype=np.float32).reshape(16, 1, 1, 1)
@@ -157,7 +157,7 @@ def test_a_technique_that_loses_is_dropped(searched, monkeypatch):
         steps = weights / step
         return np.rint(steps / 8) * 8 * (np.abs(steps) < 120)
 
-    monkeypatch.setattr("quantline.quantize.compensate._round_block", reckless)
+    monkeypatch.setattr("quantline.quantize.gptq._round_block", reckless)
     job = searched(residual_net())
     assert {step.name: step.kept for step in job.report.search}["compensated rounding"] is False
     assert job.sqnr() > 30
@@ -210,8 +210,8 @@ def clock(monkeypatch, slow_layers):
         integer = {name: 3.0 if name in slow_layers else 1 / 3 for name in layers}
         return Costs(integer, dict.fromkeys(layers, 1.0), 0, 0)
 
-    monkeypatch.setattr("quantline.tune.costs._timed", costs)
-    monkeypatch.setattr("quantline.tune.trials.Trials.slowdown", lambda *_: 0.5)
+    monkeypatch.setattr("quantline.search.costs._timed", costs)
+    monkeypatch.setattr("quantline.search.trials.Trials.slowdown", lambda *_: 0.5)
 
 
 def test_a_layer_that_is_slower_in_integers_keeps_only_its_8_bit_weights(searched, monkeypatch):
@@ -223,7 +223,7 @@ def test_a_layer_that_is_slower_in_integers_keeps_only_its_8_bit_weights(searche
 
 def test_a_model_that_is_slower_in_integers_computes_in_float(searched, monkeypatch):
     clock(monkeypatch, set())
-    monkeypatch.setattr("quantline.tune.trials.Trials.slowdown", lambda *_: 1.5)
+    monkeypatch.setattr("quantline.search.trials.Trials.slowdown", lambda *_: 1.5)
     job = searched(residual_net(), target="cpu")
     assert job.report.integer_mac_share == 0
     assert job.report.sizes.ratio < 0.35
@@ -259,7 +259,7 @@ def test_attention_scores_run_in_integers_where_that_is_faster(
 ):
     clock(monkeypatch, set())
     monkeypatch.setattr(
-        "quantline.stages.choices._needs_pair_limit", lambda _: saturates or host_saturates()
+        "quantline.workflow.choices._needs_pair_limit", lambda _: saturates or host_saturates()
     )
     job = searched(attention(opset), sentence, target="cpu")
     kernels = {node.name: node.integer_kernel for node in job.report.nodes}
@@ -291,7 +291,7 @@ def test_keys_that_round_badly_keep_their_scores_in_float(searched, monkeypatch)
 )
 def test_a_tie_or_the_config_keeps_scores_in_float(searched, monkeypatch, slowdown, keys, expected):
     clock(monkeypatch, set())
-    monkeypatch.setattr("quantline.tune.trials.Trials.slowdown", lambda *_: slowdown)
+    monkeypatch.setattr("quantline.search.trials.Trials.slowdown", lambda *_: slowdown)
     job = searched(attention(), sentence, target="cpu", **keys)
     assert job.read("plan")["choices"]["integer_scores"] == expected
 

@@ -13,7 +13,7 @@ import quantline
 from quantline import io_quant, transformers
 from quantline.cli import app
 from quantline.config.schema import SECTIONS
-from quantline.similarity.folders import Comparison
+from quantline.metrics.similarity.folders import Comparison
 from quantline.tools import NAMES
 
 SNAPSHOT = Path(__file__).parent / "data" / "surface.txt"

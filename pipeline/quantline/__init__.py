@@ -10,12 +10,12 @@ if TYPE_CHECKING:
     from quantline.api.conversion import convert
     from quantline.api.inspection import io_quantization
     from quantline.api.model import Model, from_onnx
-    from quantline.report.outcome import Result
+    from quantline.report.result import Result
 
 __all__ = ["Model", "QuantlineError", "Result", "convert", "from_onnx", "io_quantization", "load"]
 _MODULES = {
     "Model": "api.model",
-    "Result": "report.outcome",
+    "Result": "report.result",
     "convert": "api.conversion",
     "from_onnx": "api.model",
     "io_quantization": "api.inspection",

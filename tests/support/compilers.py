@@ -10,7 +10,7 @@ import pytest
 import quantline
 from graphs import run, sqnr
 from quantline.api.compiling import compile_model
-from quantline.backends.cuda import find_gpu
+from quantline.runtime.compilers.cuda import find_gpu
 
 
 def _needs(what, is_present):

@@ -6,14 +6,14 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from quantline.api.flags import shape_options
-from quantline.backends.build import build_folder, comparison_text
-from quantline.backends.folder import replaceable_files
-from quantline.backends.loading import CompiledModel, load_folder
-from quantline.backends.recipes import make_recipe, target_and_backend
-from quantline.backends.shapes import Shapes, input_specs
+from quantline.config.compat.onnx2quant import shape_options
 from quantline.config.values import parse_shape
 from quantline.graph.io import load_model
+from quantline.runtime.compilers.folder import replaceable_files
+from quantline.runtime.compilers.loading import CompiledModel, load_folder
+from quantline.runtime.compilers.recipes import make_recipe, target_and_backend
+from quantline.runtime.compilers.shapes import Shapes, input_specs
+from quantline.workflow.building import build_folder, comparison_text
 
 
 @dataclass(frozen=True)

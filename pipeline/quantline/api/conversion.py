@@ -11,10 +11,10 @@ from quantline.config.schema import Config
 from quantline.errors import QuantlineError
 from quantline.files import lock_for
 from quantline.progress import Progress
-from quantline.report.outcome import Result
-from quantline.stages.files import OutputFiles
-from quantline.stages.job import Job
-from quantline.stages.runner import run_foreign, run_stages
+from quantline.report.result import Result
+from quantline.workflow.files import OutputFiles
+from quantline.workflow.request import Job
+from quantline.workflow.runner import run_foreign, run_stages
 
 _NEED_WORKING_DIR = (
     "working_dir",

@@ -9,16 +9,16 @@ from pathlib import Path
 from quantline.api.conversion import output_files
 from quantline.config.load import load_config
 from quantline.config.schema import Config
+from quantline.data.dataset import Inference
 from quantline.errors import QuantlineError
-from quantline.evaluation.dataset import Inference
-from quantline.evaluation.inference import MODELS, Dump, datasets_of
 from quantline.files import write_atomically
 from quantline.progress import Progress
+from quantline.report.inference import MODELS, Dump, datasets_of
 from quantline.report.schema import Evaluation
-from quantline.runtime.session import operator_libraries
-from quantline.stages.evaluation import evaluated, missed_drop, open_models, unpacking
-from quantline.stages.job import Job
-from quantline.stages.runner import run_stages
+from quantline.runtime.onnxruntime import operator_libraries
+from quantline.workflow.evaluate import evaluated, missed_drop, open_models, unpacking
+from quantline.workflow.request import Job
+from quantline.workflow.runner import run_stages
 
 FORMAT_VERSION = 1
 Tell = Callable[[str], None]

@@ -18,21 +18,21 @@ import onnx_ir as ir
 
 from quantline.api.compiling import compile_model
 from quantline.api.conversion import config_without_folder
-from quantline.api.forge import idle_options, parse_target
-from quantline.backends.tensorrt import partition
-from quantline.data.datasets import save_dataset
+from quantline.config.compat.forge import ignored_options, parse_target
+from quantline.data.in_memory import save_dataset
 from quantline.errors import QuantlineError
 from quantline.files import shown, write_atomically
 from quantline.graph.interface import declared_inputs, quantized_node
 from quantline.graph.io import load_model, save_model
-from quantline.graph.simplify import simplified
 from quantline.graph.standardize import opset_of, standardize
+from quantline.prepare.simplify import simplified
 from quantline.progress import Progress
 from quantline.report.schema import Report
-from quantline.stages.files import OutputFiles
-from quantline.stages.job import Job
-from quantline.stages.runner import run_stages
+from quantline.runtime.compilers.tensorrt import partition
 from quantline.targets.schema import load_target
+from quantline.workflow.files import OutputFiles
+from quantline.workflow.request import Job
+from quantline.workflow.runner import run_stages
 
 _Path = str | os.PathLike[str]
 # The samples are stored in the model's input order, and these would read them otherwise.
@@ -208,7 +208,7 @@ class Model:
         `shapes` fixes dynamic axes, which TVM and TensorRT need.
         """
         name, own_arch, notes = parse_target(target)
-        notes += idle_options({"host": host, **forge_options})
+        notes += ignored_options({"host": host, **forge_options})
         model, state = self, self._state
         if state.for_tensorrt and name in ("cuda", "tensorrt"):
             backend = backend or "tensorrt"

@@ -13,7 +13,7 @@ from quantline.graph.io import runnable
 from quantline.graph.saturation import Bounds, visible_range
 from quantline.parallel import ordered_map
 from quantline.progress import Progress
-from quantline.runtime.session import RuntimeRefusal, Session
+from quantline.runtime.onnxruntime import RuntimeRefusal, Session
 from quantline.signature import Array
 
 _Reduced = TypeVar("_Reduced")

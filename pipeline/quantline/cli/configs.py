@@ -35,7 +35,7 @@ def convert(
     """Quantize and verify the model that CONFIG describes."""
     with terminal() as progress:
         from quantline.api.conversion import convert_config
-        from quantline.report.outcome import finish
+        from quantline.report.result import finish
 
         result = convert_config(config, overrides or (), until, force, progress)
     finish(progress.console, result)
@@ -79,7 +79,7 @@ def check(
 
 def _check_model(model: Path, target: str, has_config_options: bool) -> None:
     with terminal() as progress:
-        from quantline.api.models import broken_rules, preview_placement
+        from quantline.api.preview import broken_rules, preview_placement
         from quantline.report.terminal import print_placement
 
         if has_config_options:
@@ -124,7 +124,7 @@ def init(
 ) -> None:
     """Write a commented config from the inputs of MODEL."""
     with terminal() as progress:
-        from quantline.api.models import write_starter_config
+        from quantline.api.preview import write_starter_config
 
         output = output or Path(f"{model.stem}.yaml")
         steps = write_starter_config(model, data, output)

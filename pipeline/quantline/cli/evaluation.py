@@ -34,8 +34,8 @@ def infer(
     """Run samples through the float and the quantized model of CONFIG."""
     with terminal() as progress:
         from quantline.api.evaluation import dump_folders, infer_files
-        from quantline.evaluation.inference import views
         from quantline.report.evaluation import print_table
+        from quantline.report.inference import views
 
         console, count = progress.console, 0
         for inference in infer_files(

@@ -38,7 +38,7 @@ def inspect(
             raise QuantlineError("-o names the stamped copy. Add --stamp, or remove -o.")
         found = survey(model)
         if stamp:
-            from quantline.graph.stamp import write_stamped
+            from quantline.export.stamp import write_stamped
 
             write_stamped(model, output or model, found.interface)
     inputs, outputs, console = found.interface.inputs, found.interface.outputs, progress.console

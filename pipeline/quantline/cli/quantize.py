@@ -119,8 +119,8 @@ def quantize(
     notes = [f"{flag}: no effect, as {why}." for (flag, why), value in given if value is not None]
     with terminal() as progress:
         from quantline.api.conversion import convert_options
-        from quantline.api.flags import data_options, shape_options
-        from quantline.report.outcome import finish
+        from quantline.config.compat.onnx2quant import data_options, shape_options
+        from quantline.report.result import finish
 
         options: dict[str, object] = {"onnx_model": model, "target": target, "effort": effort}
         options |= data_options(data or (), use_random)
@@ -160,8 +160,8 @@ def verify(
     """Write the report for a model from any quantizer."""
     with terminal() as progress:
         from quantline.api.conversion import verify_model
-        from quantline.api.flags import data_options
-        from quantline.report.outcome import finish
+        from quantline.config.compat.onnx2quant import data_options
+        from quantline.report.result import finish
 
         options = {"onnx_model": float_model, "target": target, "min_sqnr_db": min_sqnr_db}
         start = _output_path(prefix, quantized.parent / f"{quantized.stem}_verify")

@@ -12,7 +12,7 @@ from quantline.errors import QuantlineError, did_you_mean
 from quantline_transformers.base import REGISTRY, Transformer
 
 
-class Step(BaseModel):
+class TransformerCall(BaseModel):
     model_config = ConfigDict(frozen=True)
 
     name: str
@@ -36,7 +36,7 @@ class Step(BaseModel):
             ) from error
 
 
-def parse_chain(value: object) -> list[Step]:
+def parse_chain(value: object) -> list[TransformerCall]:
     if not isinstance(value, list | tuple):
         raise ValueError("this must be a list, with one `- Name: {parameter: value}` a line.")
     steps, problems = [], []
@@ -50,7 +50,7 @@ def parse_chain(value: object) -> list[Step]:
     return steps
 
 
-def _parse_step(item: object) -> Step:
+def _parse_step(item: object) -> TransformerCall:
     if isinstance(item, dict) and item.keys() == {"name", "parameters"}:  # a resolved config
         item = {item["name"]: item["parameters"]}
     if isinstance(item, str):
@@ -62,19 +62,21 @@ def _parse_step(item: object) -> Step:
         return _own_step(spelled.strip(), given or {})
     name = _registered_name(spelled)
     try:
-        step = Step(name=name, parameters=_typed_parameters(REGISTRY[name], given or {}))
+        step = TransformerCall(name=name, parameters=_typed_parameters(REGISTRY[name], given or {}))
         REGISTRY[name](**step.parameters)
     except ValueError as error:
         raise ValueError(f"{name}: {error}") from error
     return step
 
 
-def _own_step(name: str, given: object) -> Step:
+def _own_step(name: str, given: object) -> TransformerCall:
     if not is_reference(name) or not isinstance(given, dict):
         raise ValueError(
             f"{name!r}: write your own class as `- module:Class: {{parameter: value}}`."
         )
-    return Step(name=name, parameters={key: _guessed(value) for key, value in given.items()})
+    return TransformerCall(
+        name=name, parameters={key: _guessed(value) for key, value in given.items()}
+    )
 
 
 def _guessed(value: object) -> object:

@@ -5,7 +5,7 @@ from typing import Any, Literal, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
-from quantline.config import foreign
+from quantline.config.compat import horizon
 from quantline.config.schema import SECTIONS
 from quantline.targets.schema import built_in_targets
 from quantline_transformers.base import REGISTRY
@@ -19,17 +19,17 @@ def config_schema() -> dict[str, Any]:
         for section in SECTIONS.values()
         for key, field in section.model_fields.items()
     }
-    keys |= {alias: keys[key] for alias, key in foreign.ALIASES.items()}
-    vendor = {key: {"description": "The vendor's; no effect."} for key in sorted(foreign.NO_EFFECT)}
+    keys |= {alias: keys[key] for alias, key in horizon.ALIASES.items()}
+    vendor = {key: {"description": "The vendor's; no effect."} for key in sorted(horizon.NO_EFFECT)}
     vendor |= {
-        key: {"description": f"Not supported. {why}"} for key, why in foreign.UNSUPPORTED.items()
+        key: {"description": f"Not supported. {why}"} for key, why in horizon.UNSUPPORTED.items()
     }
 
     def refer(names: list[str]) -> dict[str, Any]:
         return {name: {"$ref": f"#/definitions/{name}"} for name in names}
 
     def section(names: list[str]) -> dict[str, Any]:
-        aliases = [alias for alias, key in foreign.ALIASES.items() if key in names]
+        aliases = [alias for alias, key in horizon.ALIASES.items() if key in names]
         return {
             "type": ["object", "null"],
             "properties": refer(names + aliases),
@@ -39,7 +39,7 @@ def config_schema() -> dict[str, Any]:
         }
 
     sections = {name: section(list(fields.model_fields)) for name, fields in SECTIONS.items()}
-    others = {name: section([]) for name in foreign.SECTIONS if name not in sections}
+    others = {name: section([]) for name in horizon.SECTIONS if name not in sections}
     return {
         "$schema": "http://json-schema.org/draft-07/schema#",
         "title": "Quantline config",

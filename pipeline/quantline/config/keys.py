@@ -3,13 +3,13 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from quantline.config import foreign
+from quantline.config.compat import horizon
 from quantline.config.reader import Entries, Entry, plain, read_text
 from quantline.config.schema import SECTION_OF, SECTIONS
 from quantline.config.values import is_unset
 from quantline.errors import QuantlineError, did_you_mean
 
-_ALL_SECTIONS = (*SECTIONS, *foreign.SECTIONS)
+_ALL_SECTIONS = (*SECTIONS, *horizon.SECTIONS)
 
 
 @dataclass
@@ -59,17 +59,17 @@ class Keys:
 
     def _add(self, entry: Entry, section: str | None) -> None:
         key = _canonical(entry.key)
-        if key in foreign.NO_EFFECT:
+        if key in horizon.NO_EFFECT:
             self.without_effect += [key] * (not is_unset(entry.value))
-        elif key in foreign.UNSUPPORTED:
+        elif key in horizon.UNSUPPORTED:
             if not is_unset(entry.value) and str(entry.value).lower() != "false":
-                self._complain(entry, f"not supported. {foreign.UNSUPPORTED[key]}")
+                self._complain(entry, f"not supported. {horizon.UNSUPPORTED[key]}")
             elif not is_unset(entry.value):
                 self.without_effect.append(key)
         elif key in _ALL_SECTIONS:
             self._complain(entry, "this is a section. Start it at the left margin.")
         elif key not in SECTION_OF:
-            hint = did_you_mean(key, [*SECTION_OF, *foreign.ALIASES, *_ALL_SECTIONS])
+            hint = did_you_mean(key, [*SECTION_OF, *horizon.ALIASES, *_ALL_SECTIONS])
             self._complain(entry, f"unknown key.{hint or ' Remove it.'}")
         else:
             if section not in (None, SECTION_OF[key]):
@@ -94,10 +94,10 @@ class Keys:
 
 def _canonical(key: str) -> str:
     key = key.strip().lower()
-    return foreign.ALIASES.get(key, key)
+    return horizon.ALIASES.get(key, key)
 
 
 def _holds_keys(entry: Entry) -> bool:
     inner = entry.value if isinstance(entry.value, Entries) else []
-    is_foreign = _canonical(entry.key) in {*foreign.UNSUPPORTED, *foreign.NO_EFFECT}
-    return not is_foreign and any(_canonical(item.key) in SECTION_OF for item in inner)
+    is_vendor_key = _canonical(entry.key) in {*horizon.UNSUPPORTED, *horizon.NO_EFFECT}
+    return not is_vendor_key and any(_canonical(item.key) in SECTION_OF for item in inner)

@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from quantline.config.consistency import find_conflicts
-from quantline.config.idle import find_idle_keys
+from quantline.config.ignored_keys import find_ignored_keys
 from quantline.config.keys import Keys
 from quantline.config.reader import Entries, Entry, read_file
 from quantline.config.schema import SECTION_OF, SECTIONS, Config
@@ -61,7 +61,7 @@ def _validate(keys: Keys, name: str, folder: Path) -> tuple[Config, list[str]]:
     if problems:
         raise QuantlineError("\n".join(sorted(dict.fromkeys(problems), key=_line_number)))
 
-    warnings = list(find_idle_keys(config))
+    warnings = list(find_ignored_keys(config))
     if keys.without_effect:
         listed = ", ".join(keys.without_effect)
         warnings.append(f"{name}: no effect, as they steer the vendor's compiler: {listed}.")

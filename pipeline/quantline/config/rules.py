@@ -1,4 +1,4 @@
-"""Wishes for single nodes, in one form whichever key spelled them: `node_info`, `optimization`."""
+"""Overrides for single nodes, in one form whichever key gave them."""
 
 import re
 from collections.abc import Mapping

@@ -14,9 +14,9 @@ from pydantic import (
     field_validator,
 )
 
-from quantline.config.chain import Step, parse_chain
+from quantline.config.chain import TransformerCall, parse_chain
+from quantline.config.compat.quant_config import read_quant_config
 from quantline.config.plugins import is_reference
-from quantline.config.quant_config import read_quant_config
 from quantline.config.rules import as_mapping, parse_node_info, parse_optimization
 from quantline.config.values import (
     CHANNEL_VALUES,
@@ -192,7 +192,7 @@ class PreprocessParameters(Section):
     """A folder of images, from which samples are written to cal_data_dir."""
     read_mode: Annotated[ReadMode, choice(ReadMode)] = "skimage"
     """skimage: RGB floats in 0-1. opencv: BGR uint8."""
-    transformers: Annotated[tuple[Step, ...], BeforeValidator(parse_chain)] = ()
+    transformers: Annotated[tuple[TransformerCall, ...], BeforeValidator(parse_chain)] = ()
     """The steps from an image to a sample."""
     max_samples: int = Field(default=100, ge=1)
     """The most images to read, spread evenly over the folder."""

@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 from filelock import FileLock
 
+from quantline.data.checks import check_brightness, check_values
 from quantline.data.images import ImageReader
-from quantline.data.survey import check_brightness, check_values
 from quantline.errors import QuantlineError
 from quantline.files import (
     file_digest,

@@ -101,3 +101,8 @@ class Builder:
         self, op_type: str, inputs: Sequence[ir.Value | None], output: str, **attributes: Any
     ) -> ir.Value:
         return self.node(op_type, inputs, output, **attributes).outputs[0]
+
+
+def made_by(value: ir.Value | None, *op_types: str) -> ir.Node | None:
+    node = None if value is None else value.producer()
+    return node if is_op(node, *op_types) else None

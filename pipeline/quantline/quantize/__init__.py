@@ -1,1 +1,1 @@
-"""The plan, and turning it into a quantized model."""
+"""From choices to a `QuantizedGraph`: placement, grids, equalization and weight rounding."""

@@ -8,7 +8,7 @@ from importlib.resources import files
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from quantline.analysis.metrics import DEGRADED_DB, GOOD_DB, verdict_for
+from quantline.metrics.signal import DEGRADED_DB, GOOD_DB, verdict_for
 from quantline.report import page_plots, page_text
 from quantline.report.page_code import python_snippet
 from quantline.report.schema import NodeReport, Report

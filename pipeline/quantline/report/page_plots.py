@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from quantline.analysis.metrics import DEGRADED_DB, GOOD_DB
+from quantline.metrics.signal import DEGRADED_DB, GOOD_DB
 from quantline.quantize.plan import Step
 from quantline.report.page_text import number
 from quantline.report.schema import NodeReport, TensorReport

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from quantline.analysis.metrics import Verdict
+from quantline.metrics.signal import Verdict
 from quantline.quantize.plan import Precision, Step
 
 FORMAT_VERSION = 1

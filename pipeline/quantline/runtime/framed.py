@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from quantline.runtime.session import Session
+from quantline.runtime.onnxruntime import Session
 from quantline.signature import Array, Feed
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from quantline.runtime.session import RuntimeRefusal, Session
+from quantline.runtime.onnxruntime import RuntimeRefusal, Session
 
 _DEPTH = 64
 _PROBE = f"""

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import onnx
 
-from quantline.runtime.session import Session
+from quantline.runtime.onnxruntime import Session
 from quantline.signature import Detached
 
 _INTEGER_PRODUCTS = frozenset(

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
-from quantline.runtime.session import Runner, Session
+from quantline.runtime.onnxruntime import Runner, Session
 from quantline.signature import Feed
 
 _MIN_ROUNDS, _MAX_ROUNDS = 3, 200

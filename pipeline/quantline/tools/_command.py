@@ -55,7 +55,7 @@ def two_paths(
 
 
 def parse_shapes(flags: Sequence[str] | None) -> "Shapes":
-    from quantline.api.flags import parse_shape_flag
+    from quantline.config.compat.onnx2quant import parse_shape_flag
 
     return dict(map(parse_shape_flag, flags or ()))
 
@@ -63,7 +63,7 @@ def parse_shapes(flags: Sequence[str] | None) -> "Shapes":
 def show(convert: Callable[[], "Converted"]) -> None:
     """Runs a converter and prints its account. Exit 3 if the outputs are far off."""
     with terminal() as progress:
-        from quantline.analysis.metrics import verdict_for
+        from quantline.metrics.signal import verdict_for
 
         result = convert()
     moved = [

@@ -9,12 +9,11 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from quantline.analysis.compare import is_numeric
-from quantline.analysis.slices import OutputError
 from quantline.data.random import RandomReader
 from quantline.errors import QuantlineError
+from quantline.export.float_functions import PAIR_NAMES
+from quantline.export.stamp import stamp
 from quantline.files import shown
-from quantline.formats.functions import PAIR_NAMES
 from quantline.graph.editing import name_of
 from quantline.graph.interface import declared_inputs
 from quantline.graph.io import (
@@ -27,10 +26,11 @@ from quantline.graph.io import (
     staged_model,
     weight_files,
 )
-from quantline.graph.stamp import stamp
 from quantline.graph.standardize import inline_functions
 from quantline.io_quant import STAMP_KEY
-from quantline.runtime.session import RuntimeRefusal, Session
+from quantline.metrics.outputs import is_numeric
+from quantline.metrics.slices import OutputError
+from quantline.runtime.onnxruntime import RuntimeRefusal, Session
 from quantline.signature import Array, Feed, InputSpec
 
 PathLike = str | os.PathLike[str]

@@ -9,15 +9,15 @@ from typing import get_args
 import onnx_ir as ir
 
 from quantline.errors import QuantlineError, did_you_mean
-from quantline.formats.functions import BFP_OPSET, PAIR_NAMES
-from quantline.formats.operands import FLOAT, float_types, size_arithmetic
-from quantline.formats.retype import Retyped, retype
-from quantline.formats.simulate import BFLOAT16, Form, round_to_bfloat16, round_to_blocks
+from quantline.export.float_functions import BFP_OPSET, PAIR_NAMES
+from quantline.export.float_simulation import BFLOAT16, Form, round_to_bfloat16, round_to_blocks
 from quantline.graph.interface import quantized_node
 from quantline.graph.io import load_model, serialize
-from quantline.graph.simplify import simplified
+from quantline.graph.operands import FLOAT, float_types, size_arithmetic
+from quantline.graph.retype import Retyped, retype
 from quantline.graph.standardize import opset_of, standardize, with_opset
-from quantline.runtime.session import Session
+from quantline.prepare.simplify import simplified
+from quantline.runtime.onnxruntime import Session
 from quantline.signature import Array, Feed
 from quantline.tools._converter import Change
 

@@ -7,9 +7,9 @@ import onnx_ir as ir
 import typer
 
 from quantline.errors import QuantlineError, did_you_mean
-from quantline.formats.retype import retype
 from quantline.graph.editing import name_of
-from quantline.quantize.selection import nodes_between
+from quantline.graph.retype import retype
+from quantline.graph.selection import nodes_between
 from quantline.tools import _float_formats as formats
 from quantline.tools._command import (
     ExternalData,

@@ -6,9 +6,9 @@ from typing import Annotated
 import onnx_ir as ir
 import typer
 
-from quantline.formats.operands import size_arithmetic
-from quantline.formats.overflow import at_risk
-from quantline.formats.retype import retype
+from quantline.graph.operands import size_arithmetic
+from quantline.graph.retype import retype
+from quantline.quantize.fp16_overflow import at_risk
 from quantline.tools import _float_formats as formats
 from quantline.tools._command import (
     ExternalData,

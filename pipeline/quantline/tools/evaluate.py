@@ -10,12 +10,12 @@ from quantline.report.console import terminal
 from quantline.tools._command import run_command, two_paths
 
 if TYPE_CHECKING:
-    from quantline.similarity.folders import Comparison
+    from quantline.metrics.similarity.folders import Comparison
 
 
 def evaluate(folder1: str | Path, folder2: str | Path) -> "Comparison":
     """Scores each file of `folder2` against the baseline of the same name in `folder1`."""
-    from quantline.similarity.folders import compare_folders
+    from quantline.metrics.similarity.folders import compare_folders
 
     return compare_folders(Path(folder1), Path(folder2), Progress())
 
@@ -33,8 +33,8 @@ def command(
 ) -> None:
     """Compare two folders of JPG, PNG or NPY files: cosine, L2, PSNR, SSIM and VMAF."""
     with terminal() as progress:
-        from quantline.similarity.folders import compare_folders
-        from quantline.similarity.printing import as_json, print_comparison
+        from quantline.metrics.similarity.folders import compare_folders
+        from quantline.report.similarity import as_json, print_comparison
 
         paths = two_paths(folders, folder1, folder2)
         if not wants_json:

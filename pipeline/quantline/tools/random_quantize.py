@@ -8,12 +8,12 @@ from typing import Annotated
 import typer
 
 from quantline.api.conversion import convert_options
-from quantline.api.flags import shape_options
+from quantline.config.compat.onnx2quant import shape_options
 from quantline.errors import QuantlineError, did_you_mean
 from quantline.graph.io import load_model, open_model, save_model
 from quantline.progress import Progress
 from quantline.report.console import terminal
-from quantline.report.outcome import Result, finish
+from quantline.report.result import Result, finish
 from quantline.tools._command import ExternalData, Files, parse_shapes, run_command, two_paths
 from quantline.tools._converter import PathLike, Shapes, require_apart
 

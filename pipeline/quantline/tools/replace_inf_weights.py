@@ -8,9 +8,9 @@ import numpy as np
 import onnx_ir as ir
 import typer
 
-from quantline.analysis.metrics import LIMIT_DB
 from quantline.errors import QuantlineError
 from quantline.graph.editing import name_of
+from quantline.metrics.signal import LIMIT_DB
 from quantline.signature import Array
 from quantline.tools._command import (
     ExternalData,

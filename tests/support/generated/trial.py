@@ -15,12 +15,12 @@ from generated.graph import Generated, generate
 from quantline.config.load import load_config
 from quantline.graph.layers import find_layers
 from quantline.progress import Progress
-from quantline.report.judge import judge
-from quantline.stages.files import OutputFiles
-from quantline.stages.job import Job
-from quantline.stages.runner import run_stages
 from quantline.targets.conformance import violations
 from quantline.targets.schema import built_in_targets, load_target
+from quantline.verify.verdict import judge
+from quantline.workflow.files import OutputFiles
+from quantline.workflow.request import Job
+from quantline.workflow.runner import run_stages
 
 # Every pair of target and effort; `arm` at default effort more often, as it has an aim of its own.
 SETTINGS = [(target, effort) for effort in ("fast", "default") for target in built_in_targets()]

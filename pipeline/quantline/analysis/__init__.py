@@ -1,1 +1,0 @@
-"""Measuring how far a quantized model is from the float one."""

@@ -1,1 +1,0 @@
-"""Compiling a model into a deployable folder, and loading one. One file for each compiler."""

@@ -1,0 +1,1 @@
+"""Other tools' keys, flags and spellings, translated into ours."""

@@ -1,0 +1,133 @@
+"""Keys that are set and change nothing, or that seem to contradict each other."""
+
+from collections.abc import Iterator
+
+from quantline.config.consistency import input_indices, item_for
+from quantline.config.schema import Config
+
+_DECIDED_BY_A_PLAN = (
+    "effort",
+    "quant_type",
+    "weight_granularity",
+    "exclude",
+    "calibration_type",
+    "max_percentile",
+    "per_channel",
+    "run_on_cpu",
+    "run_on_bpu",
+    "node_info",
+    "optimization",
+    "quant_config",
+    "activation_dtype",
+    "weight_dtype",
+)
+
+
+def find_ignored_keys(config: Config) -> Iterator[str]:
+    """A warning for each."""
+    ignored = _inputs(config) | _samples(config) | _quantization(config) | _evaluation(config)
+    for key, reason in ignored.items():
+        if config.is_set(key):
+            yield config.about(key, f"no effect, because {reason}.")
+    if (made := _colours_made(config)) and config.input_parameters.input_type_train == (
+        {"rgb": "bgr", "bgr": "rgb"}[made],
+    ):
+        message = f"these make {made} samples, unlike input_type_train. Correct one of the two."
+        yield config.about("transformers", message)
+    if "lstm_batch_last" in config.calibration_parameters.optimization:
+        yield config.about("optimization", "no effect for lstm_batch_last, a vendor's layout.")
+
+
+def _colours_made(config: Config) -> str | None:
+    """The order in which the chain leaves the colours, if it only ever swaps them."""
+    settings = config.preprocess_parameters
+    names = [step.name for step in settings.transformers]
+    swaps = sum(name in ("RGB2BGR", "BGR2RGB") for name in names)
+    converts = any(
+        word in name for name in names for word in (":", "YUV", "NV12", "GRAY", "Channel")
+    )
+    if not (config.reads_images and names) or converts:
+        return None
+    return ("rgb", "bgr")[(swaps + (settings.read_mode == "opencv")) % 2]
+
+
+def _inputs(config: Config) -> dict[str, str]:
+    inputs, ignored = config.input_parameters, {}
+    for key, word in (("mean_value", "mean"), ("scale_value", "scale"), ("std_value", "scale")):
+        values = getattr(inputs, key)
+        norms = [
+            item_for(inputs.norm_type, index)
+            for index in input_indices(inputs)
+            if item_for(values, index)
+        ]
+        if norms and all(norm and word not in norm for norm in norms):
+            ignored[key] = f"norm_type is {norms[0]}"
+    runtime_types = {
+        item_for(inputs.input_type_rt, index) or item_for(inputs.input_type_train, index)
+        for index in input_indices(inputs)
+    }
+    if runtime_types == {"nv12"}:
+        ignored["input_layout_rt"] = "nv12 has one layout, [N, H·3/2, W]"
+    if "bt601_video" in inputs.input_space_and_range and not runtime_types & {"nv12", "yuv444"}:
+        ignored["input_space_and_range"] = "no input runs as yuv444 or nv12"
+    normalizes = inputs.mean_value or inputs.scale_value or inputs.std_value
+    if config.calibration_parameters.cal_data_normalized and not normalizes:
+        ignored["cal_data_normalized"] = "neither mean_value nor scale_value is set"
+    return ignored
+
+
+def _samples(config: Config) -> dict[str, str]:
+    calibration = config.calibration_parameters
+    ignored: dict[str, str] = {}
+    if not config.reads_images:
+        reason = "no images are read without src_dir or preprocess_on: true"
+        may_evaluate_images = bool(config.evaluation_parameters.data_dir)
+        chain = () if may_evaluate_images else ("transformers", "read_mode")
+        ignored |= dict.fromkeys((*chain, "max_samples"), reason)
+    elif not config.preprocess_parameters.transformers:
+        ignored |= dict.fromkeys(("read_mode", "cal_data_normalized"), "there are no transformers")
+    if calibration.preprocess_on:
+        ignored["cal_data_type"] = "preprocess_on is true, so cal_data_dir holds images"
+    if calibration.calibration_type == "skip":
+        reason = "calibration_type is skip, so the samples are random"
+        ignored |= dict.fromkeys(("cal_data_dir", "src_dir", "cal_data_type"), reason)
+    return ignored
+
+
+def _evaluation(config: Config) -> dict[str, str]:
+    settings = config.evaluation_parameters
+    if not settings.data_dir:
+        return dict.fromkeys(("labels", "metric"), "there is no data_dir to evaluate on")
+    if settings.metric == "detections":
+        return {"labels": "detections compares with the float model's boxes"}
+    return {}
+
+
+def _quantization(config: Config) -> dict[str, str]:
+    model, calibration = config.model_parameters, config.calibration_parameters
+    settings, method, ignored = config.quantization_parameters, calibration.calibration_type, {}
+    if model.march and config.target_name != "bpu":
+        ignored["march"] = f"target is {model.target}"
+    if method not in ("max", "percentile") and not calibration.quant_config:
+        ignored["max_percentile"] = "calibration_type is neither max nor percentile"
+    if settings.effort != "fast" and method in ("skip", "load"):
+        ignored["effort"] = f"calibration_type {method} leaves nothing to search"
+    elif settings.effort != "fast" and "run_fast" in calibration.optimization:
+        ignored["effort"] = "optimization has run_fast"
+    if calibration.per_channel and method == "load":
+        ignored["per_channel"] = "calibration_type load keeps the trained scales"
+    if settings.effort == "fast" and method == "mix":
+        ignored["calibration_type"] = "mix needs a search, and effort is fast"
+    if settings.quant_type == "dynamic" and method not in ("skip", "load"):
+        ignored["calibration_type"] = "quant_type is dynamic, so ranges are found at run time"
+    if settings.plan:
+        ignored |= dict.fromkeys(_DECIDED_BY_A_PLAN, "plan replays saved choices")
+        if method in ("skip", "load"):  # these say where the scales come from
+            del ignored["calibration_type"]
+    if not config.is_integer:
+        still_work = {"exclude", "run_on_cpu", *["calibration_type"] * (method == "skip")}
+        keys = (key for key in (*_DECIDED_BY_A_PLAN, "plan") if key not in still_work)
+        ignored = {k: v for k, v in ignored.items() if k == "march"} | dict.fromkeys(
+            keys, f"precision is {settings.precision}"
+        )
+    return ignored

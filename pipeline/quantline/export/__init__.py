@@ -1,0 +1,1 @@
+"""Writers that turn a `QuantizedGraph` into a file format."""

@@ -1,0 +1,123 @@
+"""Small rewrites that make a runtime read the graph as the plan means it. None changes a value."""
+
+import math
+
+import numpy as np
+import onnx_ir as ir
+
+from quantline.graph.editing import Builder, is_op, name_of, sole_consumer
+from quantline.graph.layers import Layer
+from quantline.graph.saturation import clamp_bounds
+from quantline.quantize.grid import real_range
+from quantline.quantize.plan import Plan
+from quantline.targets.schema import WIDE_TYPES_OPSET, Target
+
+_PROPAGATED = ("MaxPool", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
+
+
+class FusionGuards:
+    """The emitter fills `integer` and `dequantized` as it adds pairs."""
+
+    def __init__(self, builder: Builder, plan: Plan, target: Target) -> None:
+        self.builder, self.plan, self.target = builder, plan, target
+        self.integer: dict[str, ir.Value] = {}
+        self.dequantized: dict[ir.Value, str] = {}
+
+    def stops_pairs(self, tensor: str) -> bool:
+        """onnxruntime carries a pair past data movement, also past the Reshape that it puts
+        before a MatMul with a one-axis bias. From opset 21, that breaks an int8 pair."""
+        is_late = self.builder.graph.opset_imports[""] >= WIDE_TYPES_OPSET
+        return is_late and self.plan.tensors[tensor].dtype == "int8"
+
+    def keep_fusable(self, layer: Layer) -> None:
+        """onnxruntime gives a layer no integer kernel if a Relu or Clip follows it and no
+        QuantizeLinear follows that. Max and Min compute the same, and do not have that effect."""
+        clamp = sole_consumer(layer.output)
+        bounds = clamp_bounds(clamp) if clamp else None
+        if clamp is None or bounds is None:
+            return
+        result = clamp.outputs[0]
+        readers = [self.plan.nodes.get(name_of(reader)) for reader in result.consumers()]
+        if not result.is_graph_output() and all(reader and reader.inputs for reader in readers):
+            return
+        low, high = (
+            self.builder.constant(f"{clamp.name}_bound", np.array(b, np.float32)) for b in bounds
+        )
+        operands = [layer.output, low]
+        if bounds[1] < math.inf:
+            operands = [self.builder.op("Max", operands, f"{result.name}_floored"), high]
+        clamp.op_type = "Min" if bounds[1] < math.inf else "Max"
+        clamp.resize_inputs(2)
+        for index, value in enumerate(operands):
+            clamp.replace_input_with(index, value)
+
+    def keep_float(self, layer: Layer) -> None:
+        """onnxruntime quantizes by itself a float layer that reads a per-tensor DequantizeLinear
+        and feeds a QuantizeLinear. The same scale, repeated for each channel, prevents that. So
+        does a Clip that cuts nothing, which costs time but which other runtimes accept."""
+        name = self.dequantized.get(layer.input)
+        if name is None:
+            return
+        if not is_op(layer.node, "Conv", "ConvTranspose", "Gemm"):
+            has_pair = self.plan.nodes[layer.name].precision == "int8_weights"
+            if has_pair and not self.target.runs_in_onnxruntime:
+                self._clip_nothing(layer.node, 1 - layer.weight_index)
+            return
+        tensor, builder, channels = self.plan.tensors[name], self.builder, layer.input_channels
+        if not self.target.runs_in_onnxruntime:
+            self._clip_nothing(layer.node, 0)
+            return
+        scale = builder.constant(f"{name}_scales", np.full(channels, tensor.scale, np.float32))
+        zero = builder.constant(f"{name}_zeros", np.full(channels, tensor.zero_point, tensor.dtype))
+        axis = 0 if layer.node.attributes.get_int("transA", 0) else 1
+        inputs = [self.integer[name], scale, zero]
+        layer.node.replace_input_with(
+            0, builder.op("DequantizeLinear", inputs, f"{name}_float", axis=axis)
+        )
+
+    def keep_operator_float(self, node: ir.Node) -> None:
+        """A vendor's tool takes any known operator between pairs for an integer one."""
+        planned = self.plan.nodes.get(name_of(node))
+        if (
+            planned is None
+            or planned.inputs
+            or not node.inputs
+            or node.inputs[0] not in self.dequantized
+        ):
+            return
+        assert node.inputs[0] is not None
+        if is_op(node, *_PROPAGATED) and self.stops_pairs(self.dequantized[node.inputs[0]]):
+            self._clip_nothing(node, 0)
+            return
+        if not self.target.float_is_costly or node.op_type not in self.target.operators:
+            return
+        follower = sole_consumer(node.outputs[0])
+        ends = [*node.outputs, *(follower.outputs if follower and clamp_bounds(follower) else ())]
+        if any(is_op(r, "QuantizeLinear") for v in ends for r in v.consumers()):
+            self._clip_nothing(node, 0)
+
+    def _clip_nothing(self, node: ir.Node, position: int) -> None:
+        value = node.inputs[position]
+        assert value is not None
+        name = self.dequantized[value]
+        ends = (np.array(2 * end, np.float32) for end in real_range(self.plan.tensors[name]))
+        bounds = [self.builder.constant(f"{name}_bound", end) for end in ends]
+        node.replace_input_with(
+            position, self.builder.op("Clip", [value, *bounds], f"{name}_float")
+        )
+
+    def split_pairs(self) -> None:
+        """A tensor at the boundary keeps one QuantizeLinear, so that this can be peeled off."""
+        for real, name in self.dequantized.items():
+            dequantizer = real.producer()
+            assert dequantizer is not None
+            integer, *parameters = dequantizer.inputs
+            quantizer = integer.producer() if integer else None
+            for node, position in list(real.uses())[not real.is_graph_output() :]:
+                own = integer
+                if quantizer and name not in self.plan.choices.rounded:
+                    own = self.builder.op("QuantizeLinear", quantizer.inputs, f"{name}_quantized")
+                copy = self.builder.op(
+                    "DequantizeLinear", [own, *parameters], f"{name}_dequantized"
+                )
+                node.replace_input_with(position, copy)

@@ -1,0 +1,154 @@
+"""emit(graph, plan, weights): writes the plan into a copy of the graph as Q/DQ pairs."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+import onnx_ir as ir
+from onnx_ir.passes import common as passes
+
+from quantline.export.fp16_nodes import compute_in_float16
+from quantline.export.fusion_guards import FusionGuards
+from quantline.export.qdq_weights import WeightWriter
+from quantline.graph.editing import Builder, constant, name_of, sole_consumer, take_over
+from quantline.graph.layers import find_layers, inner_layers
+from quantline.graph.saturation import clamp_bounds
+from quantline.quantize.bias import for_kernel
+from quantline.quantize.grid import clamps_like, quantize
+from quantline.quantize.plan import STATIC_PRECISIONS, Plan
+from quantline.quantize.weights import RoundedWeight, WeightFormat, key_limit, round_nearest
+from quantline.targets.schema import Target
+
+
+@dataclass(frozen=True)
+class Exported:
+    model: ir.Model
+    integer_tensors: dict[str, str]  # a float tensor's name → that of its integer form
+    integer_weights: dict[str, str]  # a layer's name → that of its int8 weight, or its keys
+
+
+def emit(
+    model: ir.Model, plan: Plan, weights: Mapping[str, RoundedWeight], target: Target
+) -> Exported:
+    return _Emitter(model.clone(), plan, target).run(weights)
+
+
+class _Emitter:
+    def __init__(self, model: ir.Model, plan: Plan, target: Target) -> None:
+        self.model, self.plan, self.target = model, plan, target
+        self.builder = Builder(model)
+        self.guards = FusionGuards(self.builder, plan, target)
+
+    def run(self, weights: Mapping[str, RoundedWeight]) -> Exported:
+        graph, plan = self.model.graph, self.plan
+        layers = find_layers(self.model)
+        writer = WeightWriter(self.builder, plan.choices.unsigned_weights)
+        integer_weights = {}
+        for name, weight in weights.items():
+            if plan.nodes[name].precision in STATIC_PRECISIONS:
+                scale = plan.tensors[name_of(layers[name].input)].scale
+                result = plan.tensors.get(name_of(layers[name].output))
+                operands = for_kernel(weight, scale, result.scale if result else None, self.target)
+                integer_weights[name] = writer.for_integer_kernel(
+                    layers[name], *operands, self.guards.stops_pairs(name_of(layers[name].input))
+                )
+                if self.target.runs_in_onnxruntime and not plan.nodes[name].integer_output:
+                    self.guards.keep_fusable(layers[name])
+        for node in list(graph):
+            if node.name in plan.nodes and plan.nodes[name_of(node)].integer_output:
+                self._drop_if_redundant(node)
+        values = [*graph.inputs, *graph.initializers.values()]
+        for value in [*values, *(output for node in graph for output in node.outputs)]:
+            if value.name in plan.tensors and not self._is_inside_kernel(value):
+                self._add_pair(value)
+        for name, layer in layers.items():
+            if plan.nodes[name].precision == "dynamic":
+                integer_weights[name] = writer.for_dynamic_kernel(
+                    layer, weights[name], name in plan.choices.per_row
+                )
+            elif plan.nodes[name].precision not in (*STATIC_PRECISIONS, "float16"):
+                self.guards.keep_float(layer)
+            if plan.nodes[name].precision == "int8_weights" and self.target.runs_in_onnxruntime:
+                writer.for_float_kernel(layer, weights[name])
+            elif plan.nodes[name].precision == "int8_weights":  # other runtimes fold this form
+                writer.for_integer_kernel(layer, weights[name], None)
+            elif plan.nodes[name].precision == "int4_weights":
+                writer.for_block_kernel(layer, weights[name])
+                self.guards.keep_fusable(layer)
+        scores, limit = set(plan.score_products), key_limit(plan.choices.limit_pairs)
+        for node in list(graph):
+            if node.name in plan.nodes and plan.nodes[name_of(node)].precision == "int8_weights":
+                self._round_bodies(node, writer)
+            if node.name in scores:
+                integer_weights[name_of(node)] = writer.for_score_product(node, limit)
+            self.guards.keep_operator_float(node)
+        if self.target.pair_for_each_reader:
+            self.guards.split_pairs()
+        in_fp16 = {name for name, node in plan.nodes.items() if node.precision == "float16"}
+        compute_in_float16([node for node in graph if node.name in in_fp16], self.builder)
+        graph.sort()
+        passes.RemoveUnusedNodesPass()(self.model)
+        # The pair of a result that nothing reads, such as one part of a Split, is gone.
+        integer_tensors = {n: name_of(v) for n, v in self.guards.integer.items() if v.graph}
+        return Exported(self.model, integer_tensors, integer_weights)
+
+    def _round_bodies(self, node: ir.Node, writer: WeightWriter) -> None:
+        """No run shows the tensors in a body, so its weights are rounded to nearest. They are
+        widened again in the outer graph: once, and not in every turn of a loop."""
+        form = WeightFormat(per_channel=self.plan.choices.per_channel)
+        for layer in inner_layers(node):
+            weight = round_nearest(layer, form.scales(layer.rows()), form)
+            old = layer.node.inputs[layer.weight_index]
+            writer.for_float_kernel(layer, replace(weight, bias=None))
+            if old and old.graph and not (old.uses() or old.is_graph_output()):
+                del old.graph.initializers[name_of(old)]  # the clean-up pass skips bodies
+
+    def _is_inside_kernel(self, value: ir.Value) -> bool:
+        """Before a fused activation, only onnxruntime needs a pair to find its kernel."""
+        reader = self.plan.nodes.get(name_of(sole_consumer(value)))
+        is_fused = reader is not None and reader.fused_into is not None and bool(reader.inputs)
+        return is_fused and not self.target.runs_in_onnxruntime
+
+    def _drop_if_redundant(self, node: ir.Node) -> None:
+        """Remove a fused Relu or Clip where quantizing clamps in the same way."""
+        bounds, source = clamp_bounds(node), node.inputs[0]
+        is_fused = self.plan.nodes[name_of(node)].fused_into
+        if (
+            is_fused
+            and bounds
+            and source
+            and clamps_like(self.plan.tensors[name_of(node.outputs[0])], *bounds)
+        ):
+            take_over(node.outputs[0], source)
+            self.model.graph.remove(node, safe=True)
+
+    def _add_pair(self, value: ir.Value) -> None:
+        name, builder = name_of(value), self.builder
+        tensor = self.plan.tensors[name]
+        uses = list(value.uses())
+        parameters = [
+            builder.constant(f"{name}_scale", np.array(tensor.scale, np.float32)),
+            builder.constant(f"{name}_zero_point", np.array(tensor.zero_point, tensor.dtype)),
+        ]
+        if (array := constant(value)) is not None:
+            integer = builder.constant(f"{name}_quantized", quantize(array, tensor))
+        else:
+            integer = builder.op("QuantizeLinear", [value, *parameters], f"{name}_quantized")
+            self.guards.integer[name] = integer
+        real = builder.op("DequantizeLinear", [integer, *parameters], f"{name}_dequantized")
+        self.guards.dequantized[real] = name
+
+        # An integer kernel has no float result. Otherwise only integer readers take the detour.
+        producer = self.plan.nodes.get(name_of(value.producer()))
+        for_all = (producer and producer.integer_output) or name in self.plan.choices.rounded
+        if for_all and (quantizer := integer.producer()):
+            if value.is_graph_output():
+                take_over(value, real)
+            else:
+                value.replace_all_uses_with(real)
+            quantizer.replace_input_with(0, value)
+            return
+        for node, index in uses:
+            reader = self.plan.nodes.get(name_of(node))
+            if reader and index in reader.inputs:
+                node.replace_input_with(index, real)

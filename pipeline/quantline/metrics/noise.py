@@ -1,0 +1,113 @@
+"""How the search judges outputs, without labels.
+
+Each slice's noise counts relative to that slice's own signal, so scores cannot die unseen beside
+boxes. A second measure covers the values that make the decisions. For probabilities it is the
+error in log-odds, which shows a shrinking margin long before a rare sample flips. For other values
+it is the error in the largest hundredth, such as the top classes.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from quantline.metrics.outputs import judged_outputs
+from quantline.metrics.selections import paired
+from quantline.metrics.signal import LIMIT_DB, aligned, holds_labels
+from quantline.metrics.slices import OutputError, Slice
+from quantline.signature import Array
+
+Outputs = Mapping[str, Array]
+_DECISIVE_SHARE = 0.01
+_CERTAIN = 1e-3  # probabilities nearer to 0 or 1 than this decide alike
+_FLOOR = 10 ** (-LIMIT_DB / 10)
+
+
+@dataclass(frozen=True)
+class Score:
+    noise: Array  # [samples, slices, (all values, decisive values)], relative to the signal
+    relative_time: float | None = None
+
+    @property
+    def sqnr_db(self) -> float:
+        """Of the worst slice."""
+        return -10 * math.log10(self.noise[:, :, 0].mean(axis=0).max() + _FLOOR)
+
+    def gain_over(self, other: "Score") -> tuple[float, float]:
+        """The gain in dB, and its standard error.
+
+        The gain in total noise can hang on one sample, and the mean of the samples' own gains can
+        miss a rare disaster, so this blends them.
+        """
+        own, others = (score.noise.mean(axis=(1, 2)) + _FLOOR for score in (self, other))
+        each = 10 * np.log10(others / own)
+        total = 10 * np.log10(others.mean() / own.mean())
+        return float(0.75 * each.mean() + 0.25 * total), float(each.std() / math.sqrt(each.size))
+
+
+@dataclass(frozen=True)
+class _Part:
+    output: str
+    slice: Slice
+    is_probability: bool = False
+
+    def values(self, reference: Outputs, candidate: Outputs) -> tuple[Array, Array]:
+        expected, actual = aligned(reference[self.output], candidate[self.output])
+        return self.slice.of(expected).ravel(), self.slice.of(actual).ravel()
+
+    def energies(self, reference: Outputs, candidate: Outputs) -> tuple[float, float]:
+        expected, actual = self.values(reference, candidate)
+        if not expected.size:
+            return 0, 0
+        error = actual - expected
+        if self.is_probability:
+            live = np.flatnonzero(np.maximum(expected, actual) > _CERTAIN)
+            decisive = _log_odds(actual[live]) - _log_odds(expected[live])
+        else:
+            rank = int(expected.size * (1 - _DECISIVE_SHARE))
+            decisive = error[expected >= np.partition(expected, rank)[rank]]
+        return float(np.square(error).sum()), float(np.square(decisive).sum())
+
+
+def _log_odds(probabilities: Array) -> Array:
+    clipped = np.clip(probabilities, _CERTAIN, 1 - _CERTAIN)
+    return np.asarray(np.log(clipped / (1 - clipped)))
+
+
+def _all_wrong(output: Array) -> Array:
+    """A result whose error is as large as the signal."""
+    return np.full(output.shape, np.nan if holds_labels(output) else 0.0)
+
+
+class Objective:
+    def __init__(
+        self, references: Sequence[Outputs], selections: Sequence[Sequence[str]] = ()
+    ) -> None:
+        self._selections = selections
+        self._parts: list[_Part] = []
+        for name in judged_outputs(references[0]):
+            error = OutputError(name)
+            for reference in references:
+                error.add(reference[name], reference[name])
+            for part in error.slices():
+                seen = (part.of(np.atleast_1d(reference[name])) for reference in references)
+                in_unit = all(0 <= v.min(initial=0) <= v.max(initial=0) <= 1 for v in seen)
+                self._parts.append(
+                    _Part(name, part, in_unit and not holds_labels(references[0][name]))
+                )
+        signals = [
+            self._energies(outputs, {p.output: _all_wrong(outputs[p.output]) for p in self._parts})
+            for outputs in references
+        ]
+        signal = np.mean(signals, axis=0)
+        self._signal = np.where(signal > 0, signal, 1)
+
+    def noise(self, reference: Outputs, candidate: Outputs) -> Array:
+        """One sample's row of a `Score`."""
+        worst = 1 / _FLOOR
+        relative = self._energies(*paired(reference, candidate, self._selections)) / self._signal
+        return np.asarray(np.minimum(np.nan_to_num(relative, nan=worst), worst))
+
+    def _energies(self, reference: Outputs, candidate: Outputs) -> Array:
+        return np.array([part.energies(reference, candidate) for part in self._parts], np.float64)

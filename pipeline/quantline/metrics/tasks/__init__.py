@@ -1,0 +1,1 @@
+"""One module for each task, whose `make_metric` returns that task's `TaskMetric`."""

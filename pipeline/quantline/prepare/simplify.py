@@ -1,0 +1,35 @@
+"""The clean-up passes, in order."""
+
+from collections.abc import Iterable
+
+import onnx_ir as ir
+from onnx_ir.passes import common as passes
+
+from quantline.graph.outputs import expose
+from quantline.graph.standardize import infer_shapes
+from quantline.prepare.passes.affine import fold_affine
+from quantline.prepare.passes.attention import drop_needless_masking
+from quantline.prepare.passes.constants import fold_constants
+from quantline.prepare.passes.fusions import with_fusions
+from quantline.prepare.passes.padding import fold_padding
+
+
+def simplified(model: ir.Model, max_opset: int, keep: Iterable[str] = ()) -> ir.Model:
+    """A cleaned-up copy. A fused node keeps the name of its main part.
+
+    The tensors in `keep` hold the same values under the same names afterwards.
+    """
+    model, output_count = model.clone(), len(model.graph.outputs)
+    expose(model, keep)
+    fold_constants(model)
+    infer_shapes(model)
+    model = with_fusions(model, max_opset)
+    infer_shapes(model)
+    fold_padding(model)
+    drop_needless_masking(model)
+    passes.RemoveUnusedNodesPass()(model)
+    fold_affine(model)
+    del model.graph.outputs[output_count:]
+    model.graph.sort()
+    passes.RemoveUnusedNodesPass()(model)
+    return model

@@ -1,0 +1,1 @@
+"""Cross-layer equalization and SmoothQuant: moving range between channels and weights."""

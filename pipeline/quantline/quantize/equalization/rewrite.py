@@ -1,0 +1,89 @@
+"""Channel equalization and SmoothQuant: rewrites a float graph so that tensors come divided."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+from onnx_ir.passes import common as passes
+
+from quantline.graph.editing import Builder, constant, name_of
+from quantline.graph.layers import Layer, as_layer
+from quantline.graph.saturation import self_gate
+from quantline.quantize.equalization.chains import Chain, find_chains, gated_input
+from quantline.signature import Array
+
+
+@dataclass(frozen=True)
+class Equalized:
+    model: ir.Model
+    changed: dict[str, list[str]]  # for each equalized tensor, those whose values differ with it
+
+
+def equalize(model: ir.Model, factors: Mapping[str, Sequence[float]]) -> Equalized:
+    """A copy that gives the same outputs. Nodes and tensors keep their names."""
+    if not factors:
+        return Equalized(model, {})
+    model = model.clone()
+    builder, chains = Builder(model), find_chains(model)
+    changed = {
+        name: _divide(chains[name], np.asarray(values, np.float32), builder)
+        for name, values in sorted(factors.items())
+    }
+    model.graph.sort()
+    passes.RemoveUnusedNodesPass()(model)
+    return Equalized(model, changed)
+
+
+def _divide(chain: Chain, factors: Array, builder: Builder) -> list[str]:
+    tensor, reader = chain.tensor, chain.readers[0]
+    shaped = factors.reshape(-1, *[1] * (reader.weight.ndim - 2))
+    changed = [chain.start, *(node.outputs[0] for node in chain.path)]
+    if chain.source is None:
+        inverse = builder.constant(f"{tensor.name}_equalizer", 1 / shaped)
+        changed = [builder.op("Mul", [tensor, inverse], f"{tensor.name}_equalized")]
+    elif isinstance(chain.source, Layer):
+        layer = _current(chain.source)
+        layer.set_rows(layer.rows() / factors[:, None], builder)
+        if layer.bias is not None:
+            layer.set_bias(builder.constant(f"{layer.name}_bias", layer.bias / factors))
+    else:
+        _divide_constants(chain.source, shaped, builder)
+    for node in chain.path:
+        if node.op_type == "Add":
+            _divide_constants(node, shaped, builder)
+        elif node.op_type in ("HardSwish", "Mul"):
+            changed += _restore_gate(node, shaped, builder)
+    for layer in map(_current, chain.readers):
+        layer.set_rows(layer.rows() * layer.spread(factors), builder)
+        layer.node.replace_input_with(0, changed[0] if chain.source is None else tensor)
+    return list(map(name_of, changed))
+
+
+def _current(layer: Layer) -> Layer:
+    """Another chain may have changed its weights."""
+    return as_layer(layer.node) or layer
+
+
+def _divide_constants(node: ir.Node, factors: Array, builder: Builder) -> None:
+    for index, value in enumerate(node.inputs):
+        if (array := constant(value)) is not None:
+            divided = builder.constant(f"{name_of(value)}_equalized", array / factors)
+            node.replace_input_with(index, divided)
+
+
+def _restore_gate(node: ir.Node, factors: Array, builder: Builder) -> list[ir.Value]:
+    """x · gate(x) / s = (x/s) · gate((x/s) · s), so only the gate needs the factors undone."""
+    x = node.inputs[0] if node.op_type == "HardSwish" else gated_input(node)
+    assert x is not None
+    gate = self_gate(x)
+    scale = builder.constant(f"{x.name}_equalizer", factors)
+    restored = builder.op("Mul", [x, scale], f"{x.name}_restored")
+    if gate:
+        gate[0].replace_input_with(0, restored)
+        return [restored]
+    opening = builder.op("HardSigmoid", [restored], f"{x.name}_gate", alpha=1 / 6, beta=0.5)
+    node.op_type = "Mul"
+    node.resize_inputs(2)
+    node.replace_input_with(1, opening)
+    return [restored, opening]

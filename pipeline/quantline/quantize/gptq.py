@@ -1,0 +1,93 @@
+"""Error-compensated rounding: each weight's rounding error is made up by those still to come.
+
+The error of a row is e·H·eᵀ, with H the second moment of the layer's input. With H = U·D·Uᵀ and
+U unit upper triangular, rounding wⱼ + Σᵢ<ⱼ eᵢ·Uᵢⱼ in turn leaves only the small terms D. This is
+GPTQ (Frantar et al., 2022) in a form that needs one Cholesky factor and no inverse.
+"""
+
+import numpy as np
+
+from quantline.calibrate.hessian import Hessian
+from quantline.graph.layers import Layer
+from quantline.quantize.weights import LIMIT, RoundedWeight, WeightFormat, spread_scale
+from quantline.signature import Array
+
+_DAMPING = 0.05  # of the diagonal, since H comes from a sample
+_FLOOR_DAMPING = 0.15  # of a typical diagonal element
+_CHUNK = 64  # columns that take earlier errors in through one matrix product
+
+
+def round_gptq(
+    layer: Layer,
+    scale: Array,
+    moments: Hessian,
+    input_factors: Array,
+    form: WeightFormat,
+    correct_bias: bool = True,
+) -> RoundedWeight:
+    """`input_factors` are what each input channel was divided by after `moments` were taken."""
+    groups = layer.groups
+    divisor = layer.spread(input_factors.astype(np.float32))[:: layer.channels // groups]
+    mean = moments.total / moments.count
+    # Where the bias takes the mean error, only the variation around the mean matters.
+    correct_bias = correct_bias and layer.bias_slot is not None
+    centre = mean if correct_bias else np.zeros_like(mean)
+    exact = layer.rows().reshape(groups, -1, mean.shape[1])
+    step = np.broadcast_to(spread_scale(scale, mean.shape[1]), (layer.channels, mean.shape[1]))
+    step = step.reshape(exact.shape)
+    integers = np.empty(exact.shape, form.dtype)
+    for block in moments.blocks:
+        part, factor = centre[:, block.columns], divisor[:, block.columns]
+        hessian = block.moment / moments.count - part[:, :, None] * part[:, None]
+        hessian /= factor[:, :, None] * factor[:, None]
+        integers[:, :, block.columns] = _round_block(
+            exact[:, :, block.columns], step[:, :, block.columns], hessian, form.limit
+        )
+    rows = integers.reshape(layer.channels, -1)
+    if form.limit_pairs:
+        _pull_pairs_in(rows)
+    if not correct_bias:
+        return RoundedWeight(rows, scale, layer.bias)
+    shift = ((exact - integers * step) @ (mean / divisor)[:, :, None]).ravel()
+    return RoundedWeight(rows, scale, shift if layer.bias is None else layer.bias + shift)
+
+
+def _round_block(weights: Array, steps: Array, hessian: Array, limit: int) -> Array:
+    """weights and their steps: [groups, rows, columns]. hessian: [groups, columns, columns]."""
+    size = weights.shape[2]
+    diagonal = np.maximum(np.einsum("gii->gi", hessian), 0)
+    # An input that was quiet on the samples may not stay so; it must not soak up all the error.
+    typical = np.median(diagonal, axis=1) + 0.01 * diagonal.mean(axis=1)
+    floor = _FLOOR_DAMPING * typical[:, None] + 1e-20
+    np.einsum("gii->gi", hessian)[...] = diagonal * (1 + _DAMPING) + floor
+    rising = np.argsort(diagonal.mean(axis=0), kind="stable")
+    order = rising[::-1]  # the most telling inputs first, while most weights can still adapt
+    try:
+        lower = np.linalg.cholesky(hessian.take(rising, axis=1).take(rising, axis=2))
+    except np.linalg.LinAlgError:
+        lower = np.array(np.nan)
+    if not np.isfinite(lower).all():
+        return np.asarray(np.clip(np.rint(weights / steps), -limit, limit))
+    lower /= np.einsum("gii->gi", lower)[:, None].copy()
+    feedback = np.ascontiguousarray(lower[:, ::-1, ::-1].transpose(0, 2, 1))  # Uᵀ
+
+    exact, step = (array.transpose(0, 2, 1).take(order, axis=1) for array in (weights, steps))
+    errors = np.empty_like(exact)
+    for start in range(0, size, _CHUNK):
+        chunk = slice(start, min(start + _CHUNK, size))
+        aims = exact[:, chunk] + feedback[:, chunk, :start] @ errors[:, :start]
+        for j in range(chunk.start, chunk.stop):
+            aim = aims[:, j - start] + (feedback[:, j, None, start:j] @ errors[:, start:j])[:, 0]
+            integer = np.minimum(np.maximum(np.rint(aim / step[:, j]), -limit), limit)
+            errors[:, j] = exact[:, j] - integer * step[:, j]
+    integers = np.rint((exact - errors) / step)
+    return np.asarray(integers.take(np.argsort(order), axis=1).transpose(0, 2, 1))
+
+
+def _pull_pairs_in(rows: Array) -> None:
+    """Compensation can push a pair a step or two past the limit that its scale was chosen for."""
+    first, second = rows[:, :-1:2], rows[:, 1::2]
+    total = first.astype(np.int16) + second
+    excess = total - np.clip(total, -LIMIT - 1, LIMIT + 1)
+    first -= (excess // 2).astype(np.int8)
+    second -= (excess - excess // 2).astype(np.int8)

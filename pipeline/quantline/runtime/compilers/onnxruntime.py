@@ -1,0 +1,53 @@
+"""onnxruntime: a graph that is optimized ahead of time, as `.onnx` or `.ort`."""
+
+from pathlib import Path
+
+import onnx_ir as ir
+
+from quantline.files import shown
+from quantline.graph.interface import quantized_node
+from quantline.graph.io import load_model, serialize
+from quantline.parallel import CORES
+from quantline.runtime.compilers.base import (
+    Built,
+    NotRunnableHere,
+    Recipe,
+    failing_as,
+    whole_model_step,
+)
+from quantline.runtime.compilers.manifest import Step
+from quantline.runtime.onnxruntime import Runner, Session
+from quantline.runtime.providers import LIBRARY, CudaSession, save_optimized
+
+
+def require(recipe: Recipe) -> None:
+    """It is part of the core."""
+
+
+def build(model: ir.Model, recipe: Recipe, folder: Path) -> Built:
+    is_cuda, notes = recipe.device == "cuda", []
+    # Fusions are for one provider, so CUDA's are left to the machine that loads the folder.
+    highest = 1 if is_cuda else 2
+    level = highest if recipe.opt_level is None else min(recipe.opt_level, highest)
+    file = "model.ort" if recipe.ort_format else "model.onnx"
+    with failing_as("onnxruntime cannot save the optimized model", "Try a lower opt_level."):
+        save_optimized(serialize(model), folder / file, level, recipe.arch == "aarch64")
+    if is_cuda and recipe.arch:
+        notes.append(f"{recipe.arch} has no effect: onnxruntime picks its kernels when it loads.")
+    if is_cuda and quantized_node(model):
+        notes.append(
+            "onnxruntime's CUDA provider computes quantized layers in float, so expect no gain in "
+            "speed. For int8 kernels, use the back end tensorrt."
+        )
+    step = whole_model_step(model, "onnxruntime", recipe.device, file)
+    if is_cuda:
+        return Built(LIBRARY, [step], None, notes, parts=[load_model(folder / file)])
+    return Built(LIBRARY, [step], recipe.arch, notes)
+
+
+def open_step(path: Path, step: Step, library: str, arch: str | None) -> Runner:
+    if step.device == "cpu":
+        return Session(path, shown(path), threads=CORES)
+    remedy = "It needs an NVIDIA GPU, and onnxruntime-gpu installed in place of onnxruntime."
+    with failing_as("This model is for CUDA", remedy, NotRunnableHere):
+        return CudaSession(path)

@@ -1,0 +1,90 @@
+"""From a target and options to a back end, a device and an architecture."""
+
+import platform
+import re
+from typing import get_args
+
+from quantline.errors import QuantlineError, did_you_mean
+from quantline.runtime.compilers.base import Recipe, backend_named
+from quantline.targets.schema import BackendName, Target, built_in_targets, load_target
+
+BACKENDS: tuple[BackendName, ...] = get_args(BackendName)
+_CPU_ARCHS = {"x86_64": "x86_64", "amd64": "x86_64", "aarch64": "aarch64", "arm64": "aarch64"}
+_GPU_ARCH = re.compile(r"sm_?(\d{2,3}[af]?)")
+
+
+def host_arch() -> str:
+    machine = platform.machine().lower()
+    return _CPU_ARCHS.get(machine, machine)
+
+
+def target_and_backend(name: str, backend: str | None) -> tuple[Target, str | None]:
+    if name.strip().lower() != "llvm":
+        return load_target(name), backend
+    if backend and backend.lower() != "tvm":
+        raise QuantlineError(f"llvm means the target cpu with tvm. For {backend}, name cpu.")
+    return load_target("cpu"), "tvm"
+
+
+def make_recipe(
+    target: Target,
+    backend: str | None = None,
+    arch: str | None = None,
+    opt_level: int | None = None,
+    ort_format: bool = False,
+) -> Recipe:
+    """Raises if the options contradict each other, or if the back end is not installed."""
+    name, arch = _backend(target, backend), _arch(arch)
+    wants_gpu = name == "tensorrt" or bool(arch and arch.startswith("sm_"))
+    is_gpu = target.name == "cuda" or target.backend == "tensorrt"
+    is_gpu |= wants_gpu and target.name not in built_in_targets()  # a user's own table
+    if wants_gpu and not is_gpu:
+        raise QuantlineError(
+            f"{name if name == 'tensorrt' else arch} is for NVIDIA GPUs, and the target "
+            f"{target.name} is not. Use the target cuda or tensorrt."
+        )
+    if is_gpu and name == "openvino":
+        raise QuantlineError(
+            f"openvino compiles for CPUs, and {target.name} is a GPU target. "
+            "Use the target openvino, or the back end tensorrt, tvm or onnxruntime."
+        )
+    if is_gpu and arch in _CPU_ARCHS:
+        raise QuantlineError(f"{arch} is a CPU. Give the GPU's architecture, such as sm_86.")
+    if target.host == "arm":
+        arch = arch or "aarch64"
+    highest = 5 if name == "tensorrt" else 3
+    if opt_level is not None and opt_level not in range(highest + 1):
+        raise QuantlineError(f"{name} has no opt_level {opt_level!r}. Use 0 to {highest}.")
+    if ort_format and (name != "onnxruntime" or is_gpu):
+        raise QuantlineError("The .ort format is for onnxruntime on a CPU. Leave it out.")
+    recipe = Recipe(target, name, "cuda" if is_gpu else "cpu", arch, opt_level, ort_format)
+    backend_named(name).require(recipe)
+    return recipe
+
+
+def _backend(target: Target, wanted: str | None) -> BackendName:
+    name = wanted.strip().lower() if wanted else target.backend
+    if name is None:
+        raise QuantlineError(
+            f"{target.name} has no back end here. Give the quantized (QDQ) model to the vendor's "
+            "tool, as it is."
+        )
+    if name not in BACKENDS:
+        raise QuantlineError(
+            f"There is no back end {name!r}.{did_you_mean(name, BACKENDS)} "
+            f"Use {', '.join(BACKENDS)}."
+        )
+    return name
+
+
+def _arch(text: str | None) -> str | None:
+    if not text:
+        return None
+    name = text.strip().lower()
+    if match := _GPU_ARCH.fullmatch(name):
+        return f"sm_{match[1]}"
+    if name not in _CPU_ARCHS:
+        raise QuantlineError(
+            f"There is no architecture {text!r}. Use x86_64, aarch64, or a GPU's, such as sm_86."
+        )
+    return _CPU_ARCHS[name]

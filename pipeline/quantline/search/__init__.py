@@ -1,0 +1,1 @@
+"""The search for the choices that give the fastest model that is accurate enough."""

@@ -1,0 +1,74 @@
+"""Other widths than 8 bits: 16 for the tensors that need it, 4 for the weights that bear it."""
+
+from collections.abc import Mapping, Sequence
+
+from quantline.quantize.plan import Choices
+from quantline.search.bisection import first_that
+from quantline.search.ranking import weight_losses
+from quantline.search.techniques import keep_if_better
+from quantline.search.trials import Trials
+from quantline.targets.schema import bits_of
+
+_NEAR_DB = 0.5  # of what 16 bits everywhere would give
+
+
+def widen_tensors(
+    trials: Trials, choices: Choices, losses: Mapping[str, float], aim_db: float
+) -> Choices:
+    """The fewest, by their loss for each value, that reach the aim or come near the best."""
+    draft = trials.quantizer.draft(choices)
+    workload, plan = trials.workload.extended_to(draft.model), draft.plan
+    held = {  # the config's own widths stand
+        plan.tensors[value.name].derived_from or value.name
+        for node in draft.model.graph
+        if node.name in choices.widths
+        for value in (*node.inputs, *node.outputs)
+        if value is not None and value.name in plan.tensors
+    }
+    narrow = [
+        name
+        for name, tensor in plan.tensors.items()
+        if name in losses and bits_of(tensor.dtype) == 8 and name not in {*held, *choices.rounded}
+    ]
+    narrow.sort(key=lambda name: -losses[name] / (workload.size(name) or 1))
+
+    def widened(count: int) -> Choices:
+        return choices.but(widened=narrow[:count])
+
+    best = trials.sqnr_db(widened(len(narrow)))
+    goal = aim_db if best >= aim_db else best - _NEAR_DB
+    count = first_that(range(len(narrow) + 1), lambda n: trials.sqnr_db(widened(n)) >= goal)
+    if count:
+        score = trials.score(widened(count), trials.all)
+        reason = f"the fewest to reach {goal:.1f} dB"
+        trials.record(f"16 bits for {count} tensor(s)", True, reason, score, "widened")
+    return widened(count)
+
+
+def narrow_weights(
+    trials: Trials, choices: Choices, layers: Sequence[str], aim_db: float
+) -> Choices:
+    """4 bits for as many of the layers as the aim bears, by their loss for each weight."""
+    known = trials.quantizer.layers
+    names = [name for name in layers if choices.nodes[name].precision == "int8_weights"]
+
+    def narrowed(count: int) -> Choices:
+        return choices.but(weight_bits=choices.weight_bits | dict.fromkeys(names[:count], 4))
+
+    def holds(count: int) -> bool:
+        """Not on fit samples: compensating errors this large flatters those."""
+        return trials.score(narrowed(count), trials.held_out).sqnr_db >= aim_db
+
+    count = len(names)
+    plain = narrowed(count).but(compensate=False)
+    name = "compensated rounding of 4-bit weights"
+    best = keep_if_better(trials, name, plain, plain.but(compensate=True))
+    choices = choices.but(compensate=best.compensate)
+    if not holds(count):
+        losses = weight_losses(trials, narrowed(count))
+        names.sort(key=lambda name: losses[name] / known[name].weight.size)
+        count = first_that(range(count, -1, -1), holds)
+    name = f"int4 weights for {count} of {len(layers)} layer(s)"
+    score = trials.score(narrowed(count), trials.held_out)
+    trials.record(name, True, f"as many as keep {aim_db:.1f} dB", score, "weight_bits")
+    return narrowed(count)

@@ -1,0 +1,69 @@
+"""What a plan's rounding does to single tensors, as changes to the float model."""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import onnx_ir as ir
+
+from quantline.graph.attention import find_score_products
+from quantline.graph.editing import name_of
+from quantline.graph.layers import find_layers
+from quantline.quantize.grid import MIN_SCALE, dequantize, quantize, tensor_plan
+from quantline.quantize.plan import INTEGER_PRECISIONS, Plan, TensorPlan
+from quantline.quantize.weights import key_limit
+from quantline.search.sensitivity import Change
+from quantline.signature import Array
+from quantline.targets.schema import Activations
+
+FakeQuantizer = Callable[[Array], Array]
+_DYNAMIC = Activations(dtype="uint8", symmetric=False)  # as DynamicQuantizeLinear defines it
+
+
+def fake_quantizers(model: ir.Model, plan: Plan) -> dict[str, FakeQuantizer]:
+    """For each tensor that is rounded on a scale of its own."""
+    fake_quant: dict[str, FakeQuantizer] = {
+        name: partial(on_grid, tensor)
+        for name, tensor in plan.tensors.items()
+        if tensor.source not in ("derived", "constant")
+    }
+    for name, layer in find_layers(model).items():
+        if plan.nodes[name].precision == "dynamic":
+            rounder = _by_row if name in plan.choices.per_row else _by_own_range
+            fake_quant.setdefault(name_of(layer.input), rounder)
+    products = find_score_products(model)
+    for name in plan.score_products:
+        queries, keys = map(name_of, products[name].inputs)
+        fake_quant.setdefault(queries, _by_own_range)
+        fake_quant.setdefault(keys, partial(_by_peak, key_limit(plan.choices.limit_pairs)))
+    return fake_quant
+
+
+def on_grid(tensor: TensorPlan, array: Array) -> Array:
+    return np.asarray(dequantize(quantize(array, tensor), tensor))
+
+
+def _by_own_range(array: Array) -> Array:
+    finite = array[np.isfinite(array)]
+    return on_grid(tensor_plan(finite.min(initial=0), finite.max(initial=0), _DYNAMIC), array)
+
+
+def _by_peak(limit: int, array: Array) -> Array:
+    step = max(np.abs(array).max(initial=0) / limit, MIN_SCALE)
+    return np.asarray(np.rint(array / step) * step)
+
+
+def _by_row(array: Array) -> Array:
+    peaks = np.abs(array).max(axis=-1, keepdims=True) + MIN_SCALE
+    return np.asarray(_by_own_range(array / peaks) * peaks)
+
+
+def rounding_change(plan: Plan, value: ir.Value, distort: FakeQuantizer) -> Change:
+    nodes = plan.nodes
+    producer = nodes.get(name_of(value.producer()))
+    readers = [name_of(node) for node in value.consumers()]
+    rounding = [n for n in readers if n in nodes and nodes[n].precision in INTEGER_PRECISIONS]
+    for_all = (producer and producer.integer_output) or (
+        rounding == readers and not value.is_graph_output()
+    )
+    return Change(name_of(value), distort, None if for_all else frozenset(rounding))

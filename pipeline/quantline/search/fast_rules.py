@@ -1,0 +1,67 @@
+"""Rules that need statistics but no trial. They are all that `effort: fast` does."""
+
+import math
+
+import numpy as np
+import onnx_ir as ir
+
+from quantline.calibrate.workload import Workload
+from quantline.graph.editing import name_of
+from quantline.graph.layers import Layer
+from quantline.graph.selection import leading_to
+from quantline.metrics.slices import group_by_range
+from quantline.quantize.equalization.factors import NoiseModel
+from quantline.quantize.plan import Choices, NodeChoice
+from quantline.quantize.quantizer import Draft, Quantizer
+
+_MIN_LAYER_DB = 20.0
+_MAX_HEAD_SHARE = 0.005  # of the multiply-accumulates
+
+
+def apply_structural_rules(quantizer: Quantizer, choices: Choices, workload: Workload) -> Choices:
+    draft = quantizer.draft(choices)
+    heads = find_heads(draft.model, workload)
+    feeders = {name_of(layer.input.producer()) for layer in quantizer.layers.values()}
+    inner = leading_to(draft.model, feeders)
+    raised = {}
+    for name, layer in quantizer.layers.items():
+        if draft.plan.nodes[name].precision != "int8" or name in choices.forced:
+            continue
+        reason = _uneven_input(layer, draft)
+        if name not in inner and draft.plan.nodes[name].integer_output:
+            is_free = name in heads and not (quantizer.target.float_is_costly or choices.rounded)
+            reason = reason or _needless_rounding(layer, draft, is_free)
+        if reason:
+            raised[name] = NodeChoice(precision="int8_weights", reason=reason)
+    return choices.but(nodes=raised | choices.nodes)
+
+
+def find_heads(model: ir.Model, workload: Workload) -> set[str]:
+    """The nodes at the end of the graph that do next to no multiplying, and lead to none."""
+    small = _MAX_HEAD_SHARE * sum(workload.macs.values())
+    body = leading_to(model, {name for name, macs in workload.macs.items() if macs > small})
+    return {name_of(node) for node in model.graph} - body
+
+
+def _uneven_input(layer: Layer, draft: Draft) -> str | None:
+    source = name_of(layer.input)
+    channels = draft.statistics[source].channels.get(layer.channel_axis)
+    if channels is None or not channels.variance.any():
+        return None
+    step = draft.plan.tensors[source].scale
+    noise = NoiseModel(layer, channels).from_input(np.ones(layer.input_channels), step**2)
+    if noise <= 10 ** (-_MIN_LAYER_DB / 10):
+        return None
+    decibels = -10 * math.log10(noise)
+    return f"its input joins very different ranges; one scale would leave {decibels:.0f} dB"
+
+
+def _needless_rounding(layer: Layer, draft: Draft, is_small: bool) -> str | None:
+    """For a last layer, whose integer kernel would round the model's result to 8 bits."""
+    if is_small:
+        return "it is a small last layer, and in float its result is not rounded"
+    observed = draft.statistics.get(name_of(layer.output))
+    channels = observed.channels.get(layer.channel_axis) if observed else None
+    if channels and len(group_by_range(-channels.low, channels.high)[0]) > 1:
+        return "it is a last layer whose channels have very different ranges"
+    return None

@@ -1,0 +1,136 @@
+"""The best sets of nodes to leave in float, from the fastest to the most accurate.
+
+Time is each node's own, plus a conversion wherever a tensor's users differ in kind. A tensor adds
+its loss if any of its users works in integers. Both are submodular, so for each price of loss the
+set with the least time + price · loss is a minimum cut.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from quantline.calibrate.workload import Workload
+from quantline.graph.editing import is_op, name_of
+from quantline.graph.layers import find_layers
+from quantline.quantize.plan import INTEGER_PRECISIONS, Plan
+from quantline.search.costs import Costs
+from quantline.search.min_cut import Term, cheapest_labels
+
+_PRICES = 2.0 ** (np.arange(-24, 49) / 2)  # of all the loss, in units of all the time
+
+
+@dataclass(frozen=True)
+class Point:
+    floats: frozenset[str]
+    time: float
+    loss: float
+
+
+class Frontier:
+    def __init__(
+        self,
+        model: ir.Model,
+        plan: Plan,
+        workload: Workload,
+        costs: Costs,
+        losses: Mapping[str, float],
+    ) -> None:
+        self._plan = plan
+        self._units = [n for n in plan.nodes if self._unit(n) == n]
+        self._times = list(self._time_terms(model, workload, costs))
+        self._losses = list(self._loss_terms(model, losses))
+        self._fixed = sum(
+            2 * costs.per_conversion * _size(node, workload)
+            + workload.macs.get(name_of(node), 0) * _time_per_mac(costs, workload)
+            for node in model.graph
+            if self._unit(name_of(node)) is None
+        )
+
+    def point(self, floats: frozenset[str]) -> Point:
+        time, loss = (
+            sum(term.cost(floats) for term in terms) for terms in (self._times, self._losses)
+        )
+        return Point(floats, self._fixed + time, loss)
+
+    def points(self, pinned: Collection[str] = ()) -> list[Point]:
+        """Ends with every node in float but the pinned ones, which stay in integers."""
+        start = self.point(frozenset())
+        found = {}
+        for price in (0, *(_PRICES * start.time / start.loss if start.loss else ())):
+            terms = self._times + [term.times(price) for term in self._losses]
+            floats = cheapest_labels(self._units, terms, pinned)
+            found[floats] = self.point(floats)
+        last = self.point(frozenset(self._units).difference(pinned))
+        return [point for point in found.values() if point != last] + [last]
+
+    def units_of(self, names: Collection[str]) -> set[str]:
+        return set(filter(None, map(self._unit, names)))
+
+    def _unit(self, name: str) -> str | None:
+        """The node whose label this one shares; None if it is float in any case."""
+        node = self._plan.nodes.get(name)
+        if node is None or node.precision not in INTEGER_PRECISIONS:
+            return None
+        return self._unit(node.fused_into) if node.fused_into else name
+
+    def _users(self, model: ir.Model) -> Iterator[tuple[str, list[str | None]]]:
+        """Each tensor that integer nodes touch, and the units that make and read it."""
+        nodes = self._plan.nodes
+        for value in [*model.graph.inputs, *(out for node in model.graph for out in node.outputs)]:
+            maker = name_of(value.producer())
+            users = [self._unit(maker) if maker and nodes[maker].integer_output else None]
+            for reader, index in value.uses():
+                node = nodes.get(name_of(reader))
+                reads = node and (index in node.inputs or node.precision == "dynamic")
+                users.append(self._unit(name_of(reader)) if reads else None)
+            if any(users):
+                yield name_of(value), users + [None] * value.is_graph_output()
+
+    def _time_terms(self, model: ir.Model, workload: Workload, costs: Costs) -> Iterator[Term]:
+        layers = find_layers(model)
+        for node in model.graph:
+            name = name_of(node)
+            if name in costs.in_float:
+                yield Term(
+                    (name,),
+                    if_any_integer=costs.in_integers[name],
+                    if_any_float=costs.in_float[name],
+                )
+            elif self._unit(name) == name:  # an element-wise operator moves a quarter of the bytes
+                yield Term((name,), if_any_float=costs.per_conversion * _size(node, workload) / 2)
+        for name in self._plan.choices.per_row:
+            # Three more passes over the input, and one over the output.
+            layer = layers[name]
+            passes = 3 * workload.size(name_of(layer.input)) + _size(layer.node, workload)
+            yield Term(tuple(filter(self._unit, [name])), costs.per_conversion * passes)
+        for tensor, users in self._users(model):
+            yield Term.unless_alike(users, costs.per_conversion * workload.size(tensor))
+        before: dict[ir.Value | None, ir.Node] = {}  # the latest convolution behind each tensor
+        for node in model.graph:
+            last = next((before[value] for value in node.inputs if value in before), None)
+            if is_op(node, "Conv") and node.name in layers:
+                users = [self._unit(name_of(last)), self._unit(name_of(node))]
+                size = workload.size(name_of(node.inputs[0]))
+                yield Term.unless_alike(users, costs.per_reorder * size * (last is not None))
+                last = node
+            if last is not None:
+                before.update(dict.fromkeys(node.outputs, last))
+
+    def _loss_terms(self, model: ir.Model, losses: Mapping[str, float]) -> Iterator[Term]:
+        sharing: dict[str, list[str]] = defaultdict(list)
+        for tensor, users in self._users(model):
+            planned = self._plan.tensors.get(tensor)
+            sharing[(planned and planned.derived_from) or tensor] += filter(None, users)
+        for tensor, units in sharing.items():
+            yield Term(tuple(dict.fromkeys(units)), if_any_integer=losses.get(tensor, 0))
+
+
+def _size(node: ir.Node, workload: Workload) -> int:
+    return sum(workload.size(name_of(output)) for output in node.outputs)
+
+
+def _time_per_mac(costs: Costs, workload: Workload) -> float:
+    return sum(costs.in_float.values()) / (sum(workload.macs[name] for name in costs.in_float) or 1)

@@ -1,0 +1,169 @@
+"""Raises the fewest and cheapest nodes to float until the aim holds, and those slower in int8."""
+
+import math
+from collections.abc import Collection, Mapping
+
+from quantline.quantize.equalization.factors import Equalization
+from quantline.quantize.plan import Choices, NodeChoice
+from quantline.search.bisection import first_that
+from quantline.search.costs import Costs
+from quantline.search.fast_rules import find_heads
+from quantline.search.frontier import Frontier, Point
+from quantline.search.ranking import weight_losses
+from quantline.search.thresholds import MAX_SIZE_RATIO, TIMING_NOISE
+from quantline.search.trials import Trials
+
+_FREE = 1.01  # a predicted slowdown below this is none
+_MIN_FREE_GAIN_DB = 0.1
+_SLOWER = "int8 is slower than float on this machine"
+_NEAR_DB = 1.0  # of the best possible, where the aim is out of reach
+
+
+class PrecisionSearch:
+    def __init__(
+        self,
+        trials: Trials,
+        choices: Choices,
+        losses: Mapping[str, float],
+        costs: Costs,
+        equalizations: Mapping[str, Equalization],
+    ) -> None:
+        self.trials, self.quantizer, self.equalizations = trials, trials.quantizer, equalizations
+        draft = self.quantizer.draft(choices)
+        workload = trials.workload.extended_to(draft.model)
+        self.frontier = Frontier(draft.model, draft.plan, workload, costs, losses)
+        self.forced = self.frontier.units_of(choices.forced)
+        self.points = self.frontier.points(self.forced)
+        # A float skip connection would keep the runtime from fusing the layer before it.
+        skips = [
+            n for n, node in draft.plan.nodes.items() if node.inputs and not node.integer_output
+        ]
+        self.body = {*costs.in_float, *skips} - find_heads(draft.model, workload)
+
+    def float_where_faster(self, choices: Choices) -> Choices:
+        fastest = self.points[0]
+        if (
+            not (self.quantizer.target.runs_here and fastest.floats)
+            or fastest.time * TIMING_NOISE > self._point(choices).time
+        ):
+            return choices
+        candidate = self._with_floats(choices, fastest.floats, _SLOWER)
+        slowdown = self.trials.slowdown(candidate, choices)
+        kept = slowdown * TIMING_NOISE <= 1
+        name = f"float for {len(fastest.floats)} node(s) that int8 slows down"
+        self.trials.record(name, kept, f"{slowdown:.2f} of the time")
+        return candidate if kept else choices
+
+    def never_slower(self, choices: Choices) -> Choices:
+        in_float = self._with_floats(choices, self.points[-1].floats, _SLOWER)
+        if not self.quantizer.target.runs_here or choices == in_float:
+            return choices
+        slowdown = self.trials.slowdown(choices, None)
+        if slowdown <= TIMING_NOISE:
+            return choices
+        reason = f"with integers it took {slowdown:.2f} of the float model's time"
+        self.trials.record("float for every node", True, reason)
+        return in_float
+
+    def float_where_free(self, choices: Choices) -> Choices:
+        """Only heads and the nodes between layers: a tie in time is no reason to give up int8."""
+        if self.quantizer.target.float_is_costly:
+            return choices
+        trials, point = self.trials, self._point(choices)
+        points = self.frontier.points(self.forced | (self.body - point.floats))
+        free = [other for other in points if other.time <= _FREE * point.time]
+        floats = min(free, key=lambda other: other.loss, default=point).floats - point.floats
+        if not floats:
+            return choices
+        candidate = self._with_floats(
+            choices, floats, "float gains accuracy here and costs no time"
+        )
+        gain = trials.gain(candidate, choices).db
+        score = trials.score(candidate, trials.held_out)
+        kept, reason = gain >= _MIN_FREE_GAIN_DB, f"{gain:+.2f} dB"
+        if kept and self.quantizer.target.runs_here:
+            slowdown = trials.slowdown(candidate, choices)
+            kept, reason = slowdown <= TIMING_NOISE, f"{reason}, for {slowdown:.2f} of the time"
+        trials.record(f"float for {len(floats)} node(s) that cost no time", kept, reason, score)
+        return candidate if kept else choices
+
+    def reach(self, choices: Choices, aim_db: float, required: bool) -> Choices:
+        """With `required`, the aim comes before the file's size, and before a near miss."""
+        point, reason = self._point(choices), f"raised to float to reach {aim_db:.1f} dB"
+        further = [other for other in self.points if other.loss < point.loss] or self.points[-1:]
+        ceiling = self._with_floats(choices, further[-1].floats, reason)
+        if self.trials.sqnr_db(ceiling) < aim_db + _NEAR_DB:
+            choices = self._raise_weights(choices, ceiling, aim_db + _NEAR_DB, required)
+            best = self.trials.sqnr_db(self._with_floats(choices, further[-1].floats, reason))
+            if best < aim_db + _NEAR_DB and not (required and best >= aim_db):
+                limit = "float" if required else "float, within the size limit,"
+                self.trials.record(
+                    f"reach {aim_db:.1f} dB", False, f"even {limit} gives {best:.1f} dB"
+                )
+                aim_db = best - _NEAR_DB
+                if self.trials.sqnr_db(choices) >= aim_db:
+                    return choices
+        options = [self._with_floats(choices, other.floats, reason) for other in further]
+        found = first_that(
+            range(len(options)), lambda index: self.trials.sqnr_db(options[index]) >= aim_db
+        )
+        cost = f"the cheapest set to reach {aim_db:.1f} dB; "
+        cost += f"predicted to take {further[found].time / point.time:.2f} of the time"
+        score = self.trials.score(options[found], self.trials.all)
+        self.trials.record(f"float for {len(further[found].floats)} node(s)", True, cost, score)
+        return options[found]
+
+    def _raise_weights(
+        self, choices: Choices, ceiling: Choices, aim_db: float, required: bool
+    ) -> Choices:
+        """8-bit weights alone miss the aim: keep in float32 those with the most loss a byte."""
+        layers, losses = self.quantizer.layers, weight_losses(self.trials, ceiling)
+        free = [name for name in losses if name not in self.forced]
+        ranked = sorted(free, key=lambda name: -losses[name] / layers[name].weight.size)
+        room = sum(layers[name].weight.size for name in ranked) * (MAX_SIZE_RATIO - 0.25) / 0.75
+        room = math.inf if required else room
+        allowed = []
+        for name in ranked:
+            if layers[name].weight.size <= room:
+                allowed.append(name)
+                room -= layers[name].weight.size
+        choice = NodeChoice(precision="float32", reason="8-bit weights cost too much accuracy here")
+
+        def raised(base: Choices, count: int) -> Choices:
+            return base.but(nodes=base.nodes | dict.fromkeys(allowed[:count], choice))
+
+        best = self.trials.sqnr_db(raised(ceiling, len(allowed)))
+        goal = aim_db if best >= aim_db else best - _NEAR_DB / 2
+        count = first_that(
+            range(len(allowed) + 1), lambda n: self.trials.sqnr_db(raised(ceiling, n)) >= goal
+        )
+        if count:
+            reason = (
+                f"with 8-bit weights everywhere, {self.trials.sqnr_db(ceiling):.1f} dB is the most"
+            )
+            self.trials.record(f"float32 weights for {count} layer(s)", True, reason)
+        return raised(choices, count)
+
+    def predicted_time(self, choices: Choices) -> float:
+        return self._point(choices).time
+
+    def _point(self, choices: Choices) -> Point:
+        return self.frontier.point(self.points[-1].floats.intersection(choices.nodes))
+
+    def _with_floats(self, choices: Choices, floats: Collection[str], reason: str) -> Choices:
+        layers, chains = self.quantizer.layers, self.quantizer.chains
+        added = {
+            name: NodeChoice(
+                precision="int8_weights" if name in layers else "float32", reason=reason
+            )
+            for name in sorted(floats)
+        }
+        nodes = added | choices.nodes
+        equalized = {
+            tensor: factors
+            for tensor, factors in choices.equalized.items()
+            if self.equalizations[tensor].weights_need_it
+            or any(c.name not in nodes for c in chains[tensor].layers)
+        }
+        per_row = [name for name in choices.per_row if name not in nodes]
+        return choices.but(nodes=nodes, equalized=equalized, per_row=per_row)

@@ -1,0 +1,129 @@
+"""Ranks tensors and weights by the output error that rounding each one causes."""
+
+from collections.abc import Iterable, Sequence
+from functools import partial
+
+import numpy as np
+import onnx_ir as ir
+
+from quantline.calibrate.methods import METHODS
+from quantline.graph.attention import find_score_products
+from quantline.graph.editing import name_of
+from quantline.graph.layers import Layer, find_layers
+from quantline.quantize.grid import tensor_plan
+from quantline.quantize.plan import INTEGER_PRECISIONS, Choices
+from quantline.quantize.planner import measured_range
+from quantline.quantize.quantizer import Draft
+from quantline.quantize.weights import RoundedWeight
+from quantline.search.fake_quantization import fake_quantizers, on_grid, rounding_change
+from quantline.search.fast_rules import find_heads
+from quantline.search.sensitivity import Change, estimate_changes, measure_changes
+from quantline.search.techniques import keep_if_better
+from quantline.search.thresholds import MIN_RANKING_RUNS, affordable
+from quantline.search.trials import Trials
+from quantline.signature import Array
+
+
+def tensor_losses(trials: Trials, choices: Choices, only_free: bool) -> dict[str, float]:
+    """For each tensor that is rounded on a scale of its own.
+
+    `only_free` leaves out those that a layer of the model's body makes or reads.
+    """
+    draft = trials.quantizer.draft(choices)
+    plan, layers = draft.plan, find_layers(draft.model)
+    values = ir.convenience.create_value_mapping(draft.model.graph)
+    fake_quant = fake_quantizers(draft.model, plan)
+    heads = find_heads(draft.model, trials.workload)
+    for name, layer in layers.items() if only_free else ():
+        if name not in heads and plan.nodes[name].precision in INTEGER_PRECISIONS:
+            for tensor in map(name_of, (layer.input, layer.output)):
+                planned = plan.tensors.get(tensor)
+                fake_quant.pop((planned and planned.derived_from) or tensor, None)
+    changes = [
+        rounding_change(draft.plan, values[name], rounder) for name, rounder in fake_quant.items()
+    ]
+    budget = trials.effort.sensitivity / (8 if only_free else 1)
+    return dict(
+        zip(fake_quant, _measure(trials, draft, changes, budget, least=1).tolist(), strict=True)
+    )
+
+
+def product_losses(trials: Trials, choices: Choices) -> dict[str, float]:
+    """For each integer product of queries and keys."""
+    draft = trials.quantizer.draft(choices)
+    products, fake_quant = (
+        find_score_products(draft.model),
+        fake_quantizers(draft.model, draft.plan),
+    )
+    changes = [
+        Change(tensor, fake_quant[tensor], frozenset([name]))
+        for name in choices.integer_scores
+        for tensor in map(name_of, products[name].inputs)
+    ]
+    losses = _measure(trials, draft, changes, trials.effort.sensitivity / 4, least=1)
+    return dict(zip(choices.integer_scores, losses.reshape(-1, 2).sum(1).tolist(), strict=True))
+
+
+def try_mixed_ranges(trials: Trials, choices: Choices, tensors: Iterable[str]) -> Choices:
+    """Give each of the tensors the range method under which it harms the outputs least."""
+    draft, target = trials.quantizer.draft(choices), trials.quantizer.target
+    values = ir.convenience.create_value_mapping(draft.model.graph)
+    methods = sorted(METHODS, key=lambda method: method != choices.range_method)
+    measured = {name for name, tensor in draft.plan.tensors.items() if tensor.source == "measured"}
+    names = [name for name in tensors if name in measured]
+    changes = []
+    for value in (values[name] for name in names):
+        for method in methods:
+            activations = target.activations.preferring(draft.plan.tensors[name_of(value)].dtype)
+            trial = choices.but(range_method=method)
+            grid = tensor_plan(
+                *measured_range(value, draft.statistics, activations, trial), activations
+            )
+            changes.append(rounding_change(draft.plan, value, partial(on_grid, grid)))
+    losses = _measure(trials, draft, changes, trials.effort.sensitivity / 2, least=2)
+    picked = {
+        name: methods[int(row.argmin())]
+        for name, row in zip(names, losses.reshape(-1, len(methods)), strict=True)
+        if row.min() < 0.8 * row[0]  # a smaller gain may be luck
+    }
+    name = f"a range method of their own for {len(picked)} tensor(s)"
+    candidate = choices.but(tensor_methods=choices.tensor_methods | picked)
+    return keep_if_better(trials, name, choices, candidate, doubted=True)
+
+
+def weight_losses(trials: Trials, choices: Choices) -> dict[str, float]:
+    """For each layer with 8-bit weights."""
+    draft = trials.quantizer.draft(choices)
+    layers, rounded = find_layers(draft.model), trials.quantizer.round_weights(draft)
+    changes = [
+        Change(name_of(layers[name].output), weights=partial(_constants, layers[name], weight))
+        for name, weight in rounded.items()
+    ]
+    losses = _measure(trials, draft, changes, trials.effort.sensitivity / 2, least=1)
+    return dict(zip(rounded, losses.tolist(), strict=True))
+
+
+def _measure(
+    trials: Trials, draft: Draft, changes: Sequence[Change], budget: float, least: int
+) -> Array:
+    if not changes:
+        return np.zeros(0)
+    cost = trials.workload.total / 2  # on average half the model runs again
+    objective, progress = trials.objective, trials.quantizer.progress
+    if len(changes) > (runs := affordable(budget, cost, MIN_RANKING_RUNS)):
+        return estimate_changes(draft.model, changes, trials.all[0], objective, progress, runs)
+    samples = trials.all[: min(affordable(budget, cost * len(changes), least), 32)]
+    losses = measure_changes(draft.model, changes, samples, objective, progress)
+    # A sample on which the model is unstable reacts to any change; it counts as a typical one.
+    totals = losses.sum(axis=0) + 1e-30
+    return np.asarray((losses * np.minimum(1, np.median(totals) / totals)).mean(axis=1))
+
+
+def _constants(layer: Layer, weight: RoundedWeight) -> dict[str, Array]:
+    constants = {
+        name_of(layer.node.inputs[layer.weight_index]): layer.from_rows(weight.real_rows())
+    }
+    if layer.bias_slot and layer.bias is not None and weight.bias is not None:
+        node, index = layer.bias_slot
+        constants[name_of(node.inputs[index])] = weight.bias.astype(np.float32)
+    return constants

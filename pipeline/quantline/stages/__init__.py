@@ -1,1 +1,0 @@
-"""The staged runner, and one module for each stage."""

@@ -1,0 +1,190 @@
+"""From measurements to findings, the weightiest first."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from quantline.metrics.outputs import node_results
+from quantline.metrics.signal import DEGRADED_DB, GOOD_DB
+from quantline.report.schema import Finding, Measurements, OutputReport
+from quantline.verify.attribution import NodeError, nodes_to_float
+from quantline.verify.model_pair import ModelPair
+from quantline.verify.nodes import Examination
+from quantline.verify.remedies import Remedies, Remedy
+
+_DEAD_DB = 3.0
+_FEW, _DOMINANT_SHARE = 3, 0.6
+_HEAVY_CLIPPING, _NOTABLE_SHARE = 0.001, 0.1
+_MOSTLY_INTEGER, _NO_SPEEDUP = 0.9, 1.05
+
+
+@dataclass(frozen=True)
+class Case:
+    pair: ModelPair
+    examination: Examination
+    measured: Measurements
+    sample_notes: Sequence[str]
+    remedies: Remedies | None  # None for another tool's model, which no config of ours made
+    expects_integers: bool
+    host_saturates: bool
+    unfused_db: float | None  # the worst slice without onnxruntime's integer kernels
+
+    @property
+    def worst(self) -> OutputReport:
+        return min(
+            (o for o in self.measured.outputs if o.judged), key=lambda o: o.worst_slice.sqnr_db
+        )
+
+    @property
+    def falls_short(self) -> bool:
+        return self.worst.worst_slice.sqnr_db < (
+            self.remedies.goal_db if self.remedies else GOOD_DB
+        )
+
+
+def find(case: Case) -> list[Finding]:
+    checks = (_saturation, _culprits, _clipping, _samples, _speed)
+    return [finding for check in checks for finding in check(case)]
+
+
+def _with(remedy: Remedy | None) -> dict[str, Any]:
+    return asdict(remedy) if remedy else {}
+
+
+def _saturation(case: Case) -> Iterator[Finding]:
+    now = case.worst.worst_slice.sqnr_db
+    if case.unfused_db is not None and case.unfused_db > now + 3:
+        yield Finding(
+            kind="saturation",
+            title="This CPU's integer kernels saturate",
+            detail=f"It has no VNNI. Computed exactly, the model has {case.unfused_db:.1f} dB, not "
+            f"{now:.1f}. To deploy on such a CPU, quantize for the target cpu-avx2.",
+        )
+
+
+def _culprits(case: Case) -> Iterator[Finding]:
+    node_errors, output, part = case.examination.node_errors, case.worst, case.worst.worst_slice
+    is_dead = part.sqnr_db < _DEAD_DB and part.name != output.name and output.sqnr_db >= DEGRADED_DB
+    total = case.examination.noise
+    if not total:
+        return
+    count = next(
+        (n for n in range(1, _FEW) if _share(node_errors[:n], total) >= _DOMINANT_SHARE), _FEW
+    )
+    share = _share(node_errors[:count], total)
+    dominates = share >= _DOMINANT_SHARE and len(node_errors) >= 2 * count
+    is_near = part.sqnr_db < GOOD_DB + 10
+    if not (case.falls_short or (dominates and is_near)):
+        return
+    remedy = None
+    if case.falls_short and case.remedies:
+        model, plan = case.pair.float_model, case.pair.plan
+        remedy = case.remedies.float_outputs([o.name for o in case.measured.outputs])
+        remedy = remedy or case.remedies.float_nodes(
+            [nodes_to_float(b, model, plan) for b in node_errors[:16]]
+        )
+    names = [blame.node for blame in node_errors[:count]]
+    causes = _cause(node_errors[0], case.pair)
+    if is_dead:
+        title = f"{part.name} is dead, at {part.sqnr_db:.1f} dB"
+        detail = (
+            f"The whole output's cosine of {output.cosine:.4f} hides that. "
+            f"The cause is {names[0]}: {causes}."
+        )
+        yield Finding(kind="dead_slice", title=title, detail=detail, nodes=names, **_with(remedy))
+        return
+    who = f"{names[0]} causes" if len(names) == 1 else f"{names[0]} and {len(names) - 1} more cause"
+    title = f"{who} {share:.0%} of the error"
+    title += "" if dominates or len(node_errors) <= _FEW else "; many nodes share the rest"
+    yield Finding(
+        kind="dominant_nodes",
+        title=title,
+        detail=f"With all else in float, {causes}.",
+        nodes=names,
+        **_with(remedy),
+    )
+
+
+def _share(node_errors: Sequence[NodeError], total: float) -> float:
+    return sum(blame.noise for blame in node_errors) / total
+
+
+def _cause(blame: NodeError, pair: ModelPair) -> str:
+    tensor = max(blame.tensor_noise, key=blame.tensor_noise.__getitem__, default=None)
+    if tensor is None or blame.weight_noise > blame.tensor_noise[tensor]:
+        return f"rounding its weights leaves {blame.sqnr_db:.1f} dB"
+    is_result = tensor == node_results(pair.float_model, pair.plan).get(blame.node)
+    return f"rounding its {'result' if is_result else 'input'} leaves {blame.sqnr_db:.1f} dB"
+
+
+def _clipping(case: Case) -> Iterator[Finding]:
+    node_errors, seen = case.examination.node_errors, case.examination.seen
+    total = case.examination.noise
+    clipped = {
+        tensor: (noise, blame.node)
+        for blame in node_errors
+        for tensor, noise in blame.tensor_noise.items()
+        if seen[tensor].clipped >= _HEAVY_CLIPPING
+    }
+    if (
+        case.falls_short
+        and clipped
+        and sum(n for n, _ in clipped.values()) >= _NOTABLE_SHARE * total
+    ):
+        worst = max(clipped, key=clipped.__getitem__)
+        yield Finding(
+            kind="clipping",
+            title=f"{len(clipped)} tensor(s) are heavily clipped",
+            detail=f"{seen[worst].clipped:.1%} of the values of {worst} lie outside its range. The "
+            "range method cuts too much, or calibration saw quieter data than this.",
+            nodes=list(dict.fromkeys(node for _, node in clipped.values())),
+            **_with(case.remedies.wider_ranges() if case.remedies else None),
+        )
+
+
+def _samples(case: Case) -> Iterator[Finding]:
+    if case.sample_notes:
+        yield Finding(
+            kind="samples", title="The samples are poor", detail=" ".join(case.sample_notes)
+        )
+
+
+def _speed(case: Case) -> Iterator[Finding]:
+    measured, latency = case.measured, case.measured.latency
+    if not case.expects_integers:
+        return
+    floats = [node for node in measured.nodes if node.macs and not node.integer_kernel]
+    is_slow = latency.is_target and latency.speedup < _NO_SPEEDUP
+    if floats and measured.integer_mac_share < _MOSTLY_INTEGER:
+        reasons: Counter[str] = Counter()
+        for node in floats:
+            is_unfused = node.precision in ("int8", "int16", "dynamic")
+            reasons[
+                "onnxruntime has no integer kernel for that form" if is_unfused else node.reason
+            ] += node.macs
+        names = [node.name for node in sorted(floats, key=lambda node: -node.macs)]
+        remedy = (
+            case.remedies.more_integers(names) if case.remedies and not case.falls_short else None
+        )
+        yield Finding(
+            kind="float_nodes",
+            title=f"{1 - measured.integer_mac_share:.0%} of the work stays in float",
+            detail=f"That is {len(floats)} node(s), the largest {names[0]}. "
+            f"The main reason: {reasons.most_common(1)[0][0]}.",
+            nodes=names,
+            **_with(remedy),
+        )
+    if is_slow:
+        if latency.float_ms < 1:
+            cause = "The model is so small that converting to and from integers outweighs the gain."
+        elif measured.integer_mac_share < _MOSTLY_INTEGER:
+            cause = "Too much of the work stays in float."
+        elif case.host_saturates:
+            cause = "This CPU has no VNNI, without which integer kernels gain little."
+        else:
+            cause = (
+                "Its time goes to other nodes than the products, or to converting between types."
+            )
+        title = f"No speed-up here: {latency.speedup:.2f}× as fast as float"
+        yield Finding(kind="no_speedup", title=title, detail=cause)

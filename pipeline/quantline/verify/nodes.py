@@ -1,0 +1,89 @@
+"""The report's table of nodes, and its worst tensors."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+from quantline.graph.editing import name_of
+from quantline.metrics.outputs import compare_nodes, node_results
+from quantline.report.schema import NodeReport, TensorReport
+from quantline.search.fake_quantization import fake_quantizers
+from quantline.verify.attribution import NodeError, attribute_error
+from quantline.verify.model_pair import ModelPair
+from quantline.verify.recovered_weights import RecoveredWeight
+from quantline.verify.tensors import TensorSample, describe, sample_tensors
+
+_WORST_TENSORS = 6
+
+
+@dataclass(frozen=True)
+class Examination:
+    nodes: list[NodeReport]
+    tensors: list[TensorReport]
+    node_errors: list[NodeError]
+    seen: dict[str, TensorSample]
+    noise: float  # of which each blame is a share
+
+
+def examine(
+    pair: ModelPair,
+    weights: Mapping[str, RecoveredWeight],
+    in_integers: Collection[str],
+    absorbed: Mapping[str, Sequence[str]],
+    budget: float,
+    sqnr_db: float,
+) -> Examination:
+    model, plan, macs = pair.float_model, pair.plan, pair.workload.macs
+    errors = {}
+    if pair.quantized:
+        errors = compare_nodes(
+            model,
+            pair.quantized,
+            plan,
+            pair.integer_tensors,
+            pair.samples,
+            pair.progress,
+        )
+    fake_quant = fake_quantizers(model, plan)
+    seen = sample_tensors(pair, fake_quant) if fake_quant else {}
+    node_errors, is_complete = attribute_error(pair, fake_quant, seen, weights, budget)
+    own, total = (
+        {blame.node: blame for blame in node_errors},
+        sum(blame.noise for blame in node_errors),
+    )
+    if not is_complete:  # the nodes that were not measured have their share too
+        total = max(total, 10 ** (-sqnr_db / 10))
+    results = node_results(model, plan)
+
+    nodes = []
+    for node in model.graph:
+        name, planned = name_of(node), plan.nodes[name_of(node)]
+        read = [name_of(node.inputs[position]) for position in planned.inputs]
+        tensor = next((t for t in (results.get(name, ""), *read) if t in plan.tensors), None)
+        grid = plan.tensors.get(tensor or "")
+        watched = seen.get((grid and grid.derived_from) or tensor or "")
+        nodes.append(
+            NodeReport(
+                name=name,
+                op_type=planned.op_type,
+                precision=planned.precision,
+                reason=planned.reason,
+                absorbed=list(absorbed.get(name, ())),
+                macs=macs.get(name, 0),
+                integer_kernel=name in in_integers if name in macs else None,
+                cosine=errors[name].cosine if name in errors else None,
+                sqnr_db=errors[name].sqnr_db if name in errors else None,
+                scale=grid.scale if grid else None,
+                clipped=watched.clipped if watched else None,
+                own_sqnr_db=own[name].sqnr_db if name in own else None,
+                own_share=own[name].noise / total if name in own and total else None,
+            )
+        )
+    harm = [
+        (noise, t, b.node)
+        for b in node_errors
+        for t, noise in b.tensor_noise.items()
+        if t in plan.tensors
+    ]
+    worst = sorted(harm, reverse=True)[:_WORST_TENSORS]
+    tensors = [describe(t, node, seen[t], plan.tensors[t]) for _, t, node in worst]
+    return Examination(nodes, tensors, node_errors, seen, total)

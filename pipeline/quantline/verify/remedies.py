@@ -1,0 +1,131 @@
+"""Changes to a config that might help. Each is built and run before it is suggested."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import yaml
+
+from quantline.config.schema import SECTION_OF, Config
+from quantline.metrics.signal import GOOD_DB
+from quantline.quantize.plan import Choices, NodeChoice
+
+_MIN_GAIN_DB, _MIN_SPEEDUP = 2.0, 1.1
+_STEPS = (1, 2, 4, 8, 16)
+
+
+@dataclass(frozen=True)
+class Trial:
+    sqnr_db: float  # of the worst slice, on the report's samples
+    integer_share: float
+    speedup: float | None
+
+
+@dataclass(frozen=True)
+class Remedy:
+    snippet: str
+    measured: str
+
+
+@dataclass(frozen=True)
+class Remedies:
+    config: Config
+    choices: Choices
+    now: Trial
+    attempt: Callable[[Choices], Trial]
+    nameable: frozenset[str]  # the nodes of the user's own file
+
+    @property
+    def goal_db(self) -> float:
+        return max(GOOD_DB, self.config.quantization_parameters.min_sqnr_db or 0)
+
+    def float_nodes(self, groups: Sequence[Sequence[str]]) -> Remedy | None:
+        """The first few groups, as few as reach the goal; else as many as still gain."""
+        best: tuple[list[str], Trial] | None = None
+        for names in self._growing(groups):
+            floats = dict.fromkeys(names, NodeChoice(precision="float32", reason=""))
+            trial = self.attempt(self.choices.but(nodes=self.choices.nodes | floats))
+            if (
+                trial.sqnr_db >= (best[1] if best else self.now).sqnr_db + _MIN_GAIN_DB
+                or trial.sqnr_db >= self.goal_db + 1
+            ):
+                best = names, trial
+            if trial.sqnr_db >= self.goal_db + 1:
+                break
+        if best is None:
+            return None
+        return self._remedy(
+            "exclude", [*self.config.quantization_parameters.exclude, *best[0]], best[1]
+        )
+
+    def wider_ranges(self) -> Remedy | None:
+        method = "mse" if self.choices.range_method == "minmax" else "minmax"
+        trial = self.attempt(self.choices.but(range_method=method, tensor_methods={}))
+        return self._remedy("calibration_type", method, trial) if self._gains(trial) else None
+
+    def float_outputs(self, outputs: Sequence[str]) -> Remedy | None:
+        if self.config.quantization_parameters.output_dtype == "float32":
+            return None
+        rounded = {name: bits for name, bits in self.choices.rounded.items() if name not in outputs}
+        trial = self.attempt(self.choices.but(rounded=rounded))
+        return self._remedy("output_dtype", "float32", trial) if self._gains(trial) else None
+
+    def more_integers(self, layers: Sequence[str]) -> Remedy | None:
+        """Only if the model stays good, and where it is timed, becomes faster."""
+        excluded = [
+            n
+            for n in layers
+            if n in self.choices.nodes and self.choices.nodes[n].reason.startswith("excluded")
+        ]
+        raised = [
+            n
+            for n in layers
+            if n in self.nameable
+            and n in self.choices.nodes
+            and self.choices.nodes[n].precision == "int8_weights"
+        ]
+        if excluded:
+            freed = [
+                name
+                for name, choice in self.choices.nodes.items()
+                if choice.reason.startswith("excluded")
+            ]
+            key, value = "exclude", []
+        elif raised:
+            key, value, freed = (
+                "run_on_bpu",
+                [*self.config.calibration_parameters.run_on_bpu, *raised],
+                raised,
+            )
+        else:
+            return None
+        nodes = {name: choice for name, choice in self.choices.nodes.items() if name not in freed}
+        trial = self.attempt(self.choices.but(nodes=nodes))
+        is_faster = trial.speedup is None or trial.speedup >= _MIN_SPEEDUP * (self.now.speedup or 0)
+        helps = trial.sqnr_db >= self.goal_db + 1 and trial.integer_share > self.now.integer_share
+        return self._remedy(key, value, trial) if helps and is_faster else None
+
+    def _growing(self, groups: Sequence[Sequence[str]]) -> Iterator[list[str]]:
+        last: list[str] = []
+        for count in _STEPS:
+            names = list(dict.fromkeys(n for g in groups[:count] for n in g if n in self.nameable))
+            if names != last:
+                yield names
+            last = names
+
+    def _gains(self, trial: Trial) -> bool:
+        return trial.sqnr_db >= self.now.sqnr_db + _MIN_GAIN_DB
+
+    def _remedy(self, key: str, value: object, trial: Trial) -> Remedy:
+        snippet = yaml.safe_dump({SECTION_OF[key]: {key: value}}, allow_unicode=True, width=1 << 20)
+        now, verb = self.now, "Replace" if self.config.is_set(key) else "Add"
+        speed = (
+            f", {now.speedup:.2f}× to {trial.speedup:.2f}× as fast as float"
+            if now.speedup and trial.speedup
+            else ""
+        )
+        measured = (
+            f"With the other choices unchanged, this went from {now.sqnr_db:.1f} to "
+            f"{trial.sqnr_db:.1f} dB, {now.integer_share:.0%} to {trial.integer_share:.0%} of the "
+            f"work in integers{speed}. {verb} {key}:"
+        )
+        return Remedy(snippet.rstrip(), measured)

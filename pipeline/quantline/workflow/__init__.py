@@ -1,0 +1,1 @@
+"""The `Request`, one module for each stage, and the runner with its cache."""

@@ -1,0 +1,155 @@
+"""From a model to a folder: check the rules, build, compare with onnxruntime, put in place."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx_ir as ir
+
+from quantline.errors import QuantlineError
+from quantline.files import file_digest
+from quantline.graph.interface import quantized_node
+from quantline.graph.io import serialize
+from quantline.graph.standardize import standardize
+from quantline.metrics.signal import DEGRADED_DB, GOOD_DB, Energy, holds_labels
+from quantline.runtime.compilers.base import Built, NotRunnableHere, Recipe, backend_named
+from quantline.runtime.compilers.folder import staging
+from quantline.runtime.compilers.loading import CompiledModel
+from quantline.runtime.compilers.manifest import MANIFEST, Comparison, Manifest
+from quantline.runtime.compilers.shapes import (
+    Shapes,
+    describe,
+    input_specs,
+    random_feed,
+    set_shapes,
+)
+from quantline.runtime.onnxruntime import RuntimeRefusal, Session
+from quantline.signature import Feed, fits
+from quantline.targets.conformance import violations
+from quantline.targets.schema import load_target
+
+
+@dataclass(frozen=True)
+class _Example:
+    feed: Feed
+    is_sample: bool
+
+
+def build_folder(
+    model: ir.Model,
+    recipe: Recipe,
+    folder: Path,
+    *,
+    force: bool,
+    source: Path | None = None,
+    shapes: Shapes | None = None,
+    sample: Feed | None = None,
+) -> Manifest:
+    """`source` is the model's file, and `sample` an input to compare on. `model` is unchanged."""
+    _require_conformance(model, recipe)
+    model = model.clone()
+    standardize(model)
+    # onnxruntime's own kernels may saturate on this CPU, so others meet the graph as written.
+    is_own = recipe.backend == "onnxruntime" and recipe.device == "cpu"
+    reference = Session(serialize(model), source.name if source else "the model", optimize=is_own)
+    if shapes:
+        set_shapes(model, shapes)
+    with staging(folder, force, source) as aside:
+        built = backend_named(recipe.backend).build(model, recipe, aside)
+        manifest = _manifest(model, recipe, built, aside, source)
+        _compare(manifest, aside, built, reference, _example(model, sample))
+        (aside / MANIFEST).write_text(manifest.model_dump_json(indent=1), "utf-8")
+    return manifest
+
+
+def comparison_text(manifest: Manifest) -> str:
+    comparison = manifest.comparison
+    if comparison is None:
+        return "not run here"
+    result = f"{min(comparison.sqnr_db.values()):.1f} dB on a {comparison.input}"
+    result += " input" * (comparison.input == "random")
+    if comparison.ran == "parts":
+        return f"not run on a GPU; as ONNX on the CPU, it agrees with the model to {result}"
+    return f"ran here; agrees with onnxruntime to {result}"
+
+
+def _require_conformance(model: ir.Model, recipe: Recipe) -> None:
+    targets = [recipe.target]
+    if recipe.backend == "tensorrt" and recipe.target.backend != "tensorrt":
+        targets.append(load_target("tensorrt"))
+    for target in targets:
+        if broken := violations(model, target):
+            remedy = f"Quantize the float model for the target {target.name}."
+            heading = f"The model breaks the rules of {target.name}. {remedy}"
+            raise QuantlineError("\n".join([heading, *broken]))
+
+
+def _manifest(
+    model: ir.Model, recipe: Recipe, built: Built, folder: Path, source: Path | None
+) -> Manifest:
+    notes = list(built.notes)
+    if recipe.target.backend is None:
+        notes.append(
+            f"This folder runs in {recipe.backend}, not on {recipe.target.name} hardware. "
+            "For that, give the quantized (QDQ) model to the vendor's tool."
+        )
+    return Manifest(
+        generator="quantline",
+        source=source.name if source else None,
+        target=recipe.target.name,
+        backend=recipe.backend,
+        device=recipe.device,
+        arch=built.arch,
+        library=built.library.__name__,
+        library_version=built.library.__version__,
+        quantized=quantized_node(model) is not None,
+        inputs=list(map(describe, model.graph.inputs)),
+        outputs=list(map(describe, model.graph.outputs)),
+        steps=built.steps,
+        files={path.name: file_digest(path) for path in sorted(folder.iterdir())},
+        notes=notes,
+    )
+
+
+def _example(model: ir.Model, sample: Feed | None) -> _Example:
+    specs = input_specs(model)
+    if sample and all(s.shape is None or fits(sample[s.name].shape, s.shape) for s in specs):
+        return _Example(sample, is_sample=True)
+    return _Example(random_feed(model), is_sample=False)
+
+
+def _compare(
+    manifest: Manifest, folder: Path, built: Built, reference: Session, example: _Example
+) -> None:
+    """Records the result in the manifest."""
+    try:
+        expected = reference.run(example.feed)
+    except RuntimeRefusal:
+        manifest.notes.append("Not run here: the model does not take random inputs.")
+        return
+    actual, has_run = dict(example.feed), True
+    try:
+        compiled = CompiledModel(folder, manifest)
+        actual |= zip(compiled.output_names, compiled.run(example.feed), strict=True)
+    except NotRunnableHere as error:
+        has_run = False
+        manifest.notes.append(f"Not run here. {error}")
+        if not built.parts:
+            return
+        for part in built.parts:
+            session = Session(serialize(part), "a part of the model", optimize=False)
+            actual |= session.run({name: actual[name] for name in session.input_names})
+    sqnr_db = {name: Energy.between(expected[name], actual[name]).sqnr_db for name in expected}
+    # One rounding step can swap two near-equal scores, so labels count only if they are all.
+    judged = [name for name in expected if not holds_labels(expected[name])] or list(expected)
+    worst = min(judged, key=sqnr_db.__getitem__)
+    manifest.comparison = Comparison(
+        ran="compiled" if has_run else "parts",
+        input="sample" if example.is_sample else "random",
+        sqnr_db={name: round(value, 1) for name, value in sqnr_db.items()},
+        matches=sqnr_db[worst] >= DEGRADED_DB,
+    )
+    if sqnr_db[worst] < GOOD_DB:
+        manifest.notes.append(
+            f"The output {worst} differs from onnxruntime's ({sqnr_db[worst]:.1f} dB). "
+            "Check it on your own data before you deploy it, or use another back end."
+        )

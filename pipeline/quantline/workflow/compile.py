@@ -1,0 +1,111 @@
+"""compile: builds the deployable folder, with the target's back end or the config's."""
+
+from copy import copy
+from importlib.metadata import distributions
+from pathlib import Path
+
+from quantline.config.schema import Config
+from quantline.errors import QuantlineError
+from quantline.files import shown
+from quantline.graph.io import load_model, output_digest
+from quantline.runtime.compilers.base import Recipe
+from quantline.runtime.compilers.cuda import find_gpu
+from quantline.runtime.compilers.folder import is_vacant
+from quantline.runtime.compilers.manifest import MANIFEST, damaged_files, own_manifest
+from quantline.runtime.compilers.recipes import make_recipe
+from quantline.runtime.framed import Framed
+from quantline.runtime.host import cpu_name
+from quantline.targets.schema import Target
+from quantline.workflow.building import build_folder, comparison_text
+from quantline.workflow.cache import Outcome
+from quantline.workflow.request import Job
+from quantline.workflow.verify import written_model
+
+_COMPILERS = ("apache-tvm", "openvino", "tensorrt")
+
+
+def check_compiler(config: Config, target: Target) -> None:
+    """For the check stage: raises if the config asks for a build that cannot be made here."""
+    if _is_requested(config):
+        try:
+            _recipe(config, target)
+        except QuantlineError as error:
+            key = "backend" if config.compiler_parameters.backend else "arch"
+            raise QuantlineError(config.about(key, str(error))) from error
+
+
+def compile(job: Job) -> Outcome:
+    shared = job.files.compiled
+    if shared is None or shared.parent != job.files.quantized.parent:  # a scratch working folder
+        return Outcome(summary="skipped; `quantline compile` builds a deployable folder")
+    folder, is_requested = _folder(job, shared), _is_requested(job.config)
+    if not (job.target.backend or is_requested):
+        summary = f"skipped; for {job.target.name}, the QDQ model goes to the vendor's tool"
+        return Outcome(summary=summary, warnings=_stale(folder))
+    try:
+        return _cached(job, _recipe(job.config, job.target), folder)
+    except QuantlineError as error:
+        if is_requested:
+            raise
+        # Nobody asked for this build, so its failure must not cost the report.
+        warnings = [f"Not compiled: {' '.join(str(error).splitlines())}", *_stale(folder)]
+        return Outcome(summary="skipped", warnings=warnings)
+
+
+def _is_requested(config: Config) -> bool:
+    return bool(config.compiler_parameters.backend or config.compiler_parameters.arch)
+
+
+def _recipe(config: Config, target: Target) -> Recipe:
+    return make_recipe(target, config.compiler_parameters.backend, config.compiler_parameters.arch)
+
+
+def _folder(job: Job, shared: Path) -> Path:
+    """`compiled/`, unless that holds another prefix's build or the user's own files."""
+    name = job.files.quantized.name
+    own = shared.with_name(f"{job.config.model_parameters.output_model_file_prefix}_compiled")
+    if own_manifest(own):
+        return own
+    manifest = own_manifest(shared)
+    return shared if is_vacant(shared) or (manifest and manifest.source == name) else own
+
+
+def _stale(folder: Path) -> list[str]:
+    if not own_manifest(folder):
+        return []
+    return [f"{shown(folder)} is from an earlier run, and may hold another model."]
+
+
+def _cached(job: Job, recipe: Recipe, folder: Path) -> Outcome:
+    gpu = find_gpu() if recipe.device == "cuda" else None
+    reads = (
+        output_digest(job.files.quantized),
+        (recipe.target.model_dump(), recipe.backend, recipe.arch, shown(folder)),
+        (cpu_name(), gpu and gpu.arch),
+        sorted(f"{d.name} {d.version}" for d in distributions() if d.name.startswith(_COMPILERS))
+        if recipe.backend != "onnxruntime"
+        else None,
+    )
+    # The manifest has the other files' hashes, so it stands for them in the cache.
+    manifest = own_manifest(folder)
+    is_whole = manifest is not None and not damaged_files(folder, manifest)
+    cache = copy(job.cache)
+    cache.force |= not is_whole
+    writes = [folder / MANIFEST]
+    return cache.run("compile", reads, writes, Outcome, lambda: _compile(job, recipe, folder))
+
+
+def _compile(job: Job, recipe: Recipe, folder: Path) -> Outcome:
+    path, sample, written = job.files.quantized, job.workload.feed, written_model(job)
+    if isinstance(written, Framed):
+        sample = written.model_feed(sample)
+    manifest = build_folder(
+        load_model(path), recipe, folder, force=True, source=path, sample=sample
+    )
+    warnings = list(manifest.notes)
+    if (shared := job.files.compiled) and folder != shared:
+        warnings.append(
+            f"{shown(shared)} belongs to something else, so this build is in {shown(folder)}."
+        )
+    summary = f"{shown(folder)}, with {recipe.backend}: {comparison_text(manifest)}"
+    return Outcome(summary=summary, warnings=warnings)

@@ -1,0 +1,169 @@
+"""What the config asks of the written model's inputs and outputs."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from quantline.config.schema import Config
+from quantline.export.boundary import Peeled, Wanted, leading_nodes, peel, trailing_nodes
+from quantline.export.qdq import Exported
+from quantline.graph.editing import Builder, constant, is_op, name_of, take_over
+from quantline.graph.layers import find_layers
+from quantline.graph.outputs import expose
+from quantline.graph.saturation import clamp_bounds
+from quantline.quantize.grid import retyped
+from quantline.quantize.plan import Choices, NodeChoice, Plan, TensorPlan
+from quantline.targets.schema import Activations, Target
+from quantline.workflow.request import Job
+
+
+def changes_interface(config: Config) -> bool:
+    model, settings = config.model_parameters, config.quantization_parameters
+    has_integers = {settings.input_dtype, settings.output_dtype} != {"float32"}
+    return bool(model.remove_node_type or model.remove_node_name or has_integers)
+
+
+def with_interface(job: Job, choices: Choices) -> Choices:
+    """Nodes that will be peeled stay float, and tensors that will be integers get a scale."""
+    settings, edges = job.config.quantization_parameters, _edges(job)
+    rounded: dict[str, int] = dict(choices.rounded)
+    if settings.input_dtype != "float32":
+        rounded |= dict.fromkeys(edges.inputs, 8)
+    if "Dequantize" in job.config.model_parameters.remove_node_type:
+        layers = {layer.output for layer in find_layers(job.model).values()}
+        # An accelerator's last layer gives 32-bit sums, and 16 bits come nearest to those.
+        wide = job.target.float_is_costly and job.target.activations.with_bits(16)
+        ends = [name for name, v in edges.outputs.items() if _made_by(v, job.target) in layers]
+        rounded |= dict.fromkeys(ends, 16 if wide else 8)
+    if bits := 8 if settings.output_dtype != "float32" else job.wishes.output_bits:
+        rounded |= dict.fromkeys(edges.outputs, bits)
+    peeled = NodeChoice(precision="float32", reason="removed from the model, as the config asks")
+    return choices.but(rounded=rounded, nodes=choices.nodes | dict.fromkeys(edges.peeled, peeled))
+
+
+def peel_interface(job: Job, exported: Exported, plan: Plan) -> Peeled:
+    """Changes `exported.model` in place."""
+    settings, edges, model = job.config.quantization_parameters, _edges(job), exported.model
+    builder, values = Builder(model), ir.convenience.create_value_mapping(model.graph)
+    for names, dtype in (
+        (edges.inputs, settings.input_dtype),
+        (edges.outputs, settings.output_dtype),
+    ):
+        for name in names:
+            if dtype != "float32" and plan.tensors[name].dtype != dtype:
+                outer = Activations(dtype=dtype, symmetric=job.target.activations.symmetric)
+                integer = values[exported.integer_tensors[name]]
+                _add_outer_pair(
+                    integer, retyped(plan.tensors[name], outer), name in edges.inputs, builder
+                )
+    model.graph.sort()
+    return peel(
+        model, _removable(job.config, at_input=True), _removable(job.config, at_input=False)
+    )
+
+
+def ignored_interface_keys(job: Job, peeled: Peeled) -> Iterator[str]:
+    config, edges = job.config, _edges(job)
+    types = {node.op_type.removesuffix("Linear") for node in peeled.nodes}
+    for key, done in (
+        ("remove_node_type", types),
+        ("remove_node_name", peeled.names),
+    ):
+        for item in getattr(config.model_parameters, key):
+            if item not in done:
+                yield config.about(
+                    key, f"no effect for {item}: no such node touches an input or an output."
+                )
+    for key, kind, names in (
+        ("input_dtype", "input", edges.inputs),
+        ("output_dtype", "output", edges.outputs),
+    ):
+        if getattr(config.quantization_parameters, key) != "float32" and not names:
+            yield config.about(key, f"no effect, as the model has no float32 {kind}.")
+
+
+def dump_layers(exported: Exported, results: Mapping[str, int]) -> None:
+    """Adds the named results, of the given ranks, to the outputs, as their readers get them."""
+    model, builder = exported.model, Builder(exported.model)
+    values = ir.convenience.create_value_mapping(model.graph)
+    for name, rank in results.items():
+        value, integer = values.get(name), values.get(exported.integer_tensors.get(name, ""))
+        if value is None or value.is_graph_output():
+            continue
+        if integer is not None and (quantizer := integer.producer()):
+            real = builder.op("DequantizeLinear", [integer, *quantizer.inputs[1:]], f"{name}_exact")
+            value.name, real.name = real.name, value.name
+            value = real
+        value.type = ir.TensorType(ir.DataType.FLOAT)
+        value.shape = value.shape or ir.Shape([None] * rank)
+    expose(model, results)
+
+
+@dataclass(frozen=True)
+class _Edges:
+    """The float32 tensors that are outermost once the float nodes are peeled."""
+
+    inputs: dict[str, ir.Value]
+    outputs: dict[str, ir.Value]
+    peeled: list[str]
+
+
+def _edges(job: Job) -> _Edges:
+    graph, wanted = job.model.graph, _removable(job.config, at_input=True)
+    fronts = {value: list(leading_nodes(value, wanted)) for value in graph.inputs}
+    backs = {value: list(trailing_nodes(value, wanted)) for value in graph.outputs}
+    inputs = [chain[-1].outputs[0] if chain else value for value, chain in fronts.items()]
+    outputs = [chain[-1].inputs[0] if chain else value for value, chain in backs.items()]
+    floats = [
+        v for v in (*inputs, *outputs) if v and v.dtype == ir.DataType.FLOAT and constant(v) is None
+    ]
+    return _Edges(
+        {name_of(v): v for v in floats if v in inputs and v.uses() and not v.is_graph_output()},
+        {name_of(v): v for v in floats if v in outputs and v.producer()},
+        [name_of(node) for chain in (*fronts.values(), *backs.values()) for node in chain],
+    )
+
+
+def _removable(config: Config, at_input: bool) -> Wanted:
+    model, settings = config.model_parameters, config.quantization_parameters
+    own, other = ("QuantizeLinear", "DequantizeLinear")[:: 1 if at_input else -1]
+    is_integer = (settings.input_dtype if at_input else settings.output_dtype) != "float32"
+
+    def wanted(node: ir.Node) -> bool:
+        listed = node.op_type.removesuffix("Linear") in model.remove_node_type
+        named = not {node.name, node.outputs[0].name}.isdisjoint(model.remove_node_name)
+        asked = listed or named or (is_integer and is_op(node, own))
+        return asked and not is_op(node, other)
+
+    return wanted
+
+
+def _made_by(value: ir.Value, target: Target) -> ir.Value:
+    """The value behind any data movement and clamping."""
+    while (node := value.producer()) and node.inputs and (source := node.inputs[0]):
+        rule = target.operators.get(node.op_type)
+        if not (clamp_bounds(node) or (rule and rule.keeps_scale)):
+            break
+        value = source
+    return value
+
+
+def _add_outer_pair(integer: ir.Value, grid: TensorPlan, at_input: bool, builder: Builder) -> None:
+    """Requantizes between the caller's integer type and the one that the kernels use."""
+    name, quantizer = name_of(integer), integer.producer()
+    assert quantizer is not None
+    parameters = [
+        builder.constant(f"{name}_outer_scale", np.array(grid.scale, np.float32)),
+        builder.constant(f"{name}_outer_zero_point", np.array(grid.zero_point, grid.dtype)),
+    ]
+    outer = builder.node("QuantizeLinear", [None, *parameters], f"{name}_outer")
+    real = builder.op("DequantizeLinear", [outer.outputs[0], *parameters], f"{name}_outer_real")
+    if at_input:
+        outer.replace_input_with(0, quantizer.inputs[0])
+        quantizer.replace_input_with(0, real)
+    else:
+        result = integer.consumers()[0].outputs[0]
+        take_over(result, real)
+        outer.replace_input_with(0, result)

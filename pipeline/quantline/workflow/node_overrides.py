@@ -1,0 +1,172 @@
+"""The config's wishes for single nodes, as choices about the prepared graph."""
+
+from collections.abc import Iterator
+from typing import Literal
+
+import onnx_ir as ir
+
+from quantline.config.rules import Rule
+from quantline.errors import QuantlineError
+from quantline.export.fp16_nodes import float16_positions
+from quantline.graph.editing import name_of
+from quantline.graph.layers import find_layers
+from quantline.graph.selection import nodes_between, select_nodes
+from quantline.graph.standardize import opset_of
+from quantline.quantize.placement import place
+from quantline.quantize.plan import INTEGER_PRECISIONS, Choices, NodeChoice, Widths
+from quantline.workflow.request import Job
+
+
+def with_overrides(job: Job, choices: Choices) -> Choices:
+    overrides = _Overrides(job)
+    for rule in job.wishes.rules:
+        overrides.apply(rule)
+    every = [name for name in overrides.layers if name not in overrides.floats] * bool(
+        job.wishes.all_bits
+    )
+    choices = choices.but(
+        nodes=overrides.floats,
+        forced=list(dict.fromkeys([*every, *overrides.integer_rules])),
+        widths=overrides.widths,
+        weight_bits={
+            name: bits
+            for name, bits in overrides.weight_bits.items()
+            if name not in overrides.floats
+        },
+    )
+    job.warnings += dict.fromkeys(overrides.unmet(choices))
+    return choices
+
+
+class _Overrides:
+    def __init__(self, job: Job) -> None:
+        self.job, self.layers = job, find_layers(job.model)
+        self.nodes = {name_of(node): node for node in job.model.graph}
+        self.floats: dict[str, NodeChoice] = {}
+        self.integer_rules: dict[str, Rule] = {}
+        self.float_rules: dict[str, Rule] = {}
+        self.widths: dict[str, Widths] = {}
+        self.weight_bits = self._default_weight_bits()
+
+    def _default_weight_bits(self) -> dict[str, Literal[4, 16]]:
+        config = self.job.config
+        dtype = config.quantization_parameters.weight_dtype
+        regular = [layer for layer in self.layers.values() if layer.regular]
+        if dtype in ("int8", "uint8"):
+            return {}
+        if dtype == "int16":
+            return {layer.name: 16 for layer in regular}
+        if all(layer.is_convolution for layer in regular):
+            self._warn("weight_dtype", "no effect, as no MatMul or Gemm has a constant weight.")
+        return {layer.name: 4 for layer in regular if not layer.is_convolution}
+
+    def apply(self, rule: Rule) -> None:
+        selected = self._select(rule)
+        if not selected:
+            self._warn(
+                rule.key, f"no effect for {_label(rule)}, as the prepared graph has no such node."
+            )
+        for name in selected:
+            self._warn_if_fused(name, rule)
+            if rule.computes_in == "integers":
+                self._to_integers(self.nodes[name], rule)
+            else:
+                self._to_float(self.nodes[name], rule)
+
+    def unmet(self, choices: Choices) -> Iterator[str]:
+        """A warning for each rule that could not be followed for any of its nodes."""
+        config, planned = self.job.config, place(self.job.model, self.job.target, choices).nodes
+        for rule in self.job.wishes.rules:
+            names = [name for name, own in self.integer_rules.items() if own is rule]
+            if names and not any(planned[name].precision in INTEGER_PRECISIONS for name in names):
+                message = f"no effect for {_label(rule)}, as {planned[names[0]].reason}."
+                yield config.about(rule.key, message)
+        for name, rule in self.float_rules.items():
+            if host := planned[name].fused_into:
+                yield config.about(rule.key, f"no effect on {name}, the bias of {host}; name that.")
+
+    def _warn_if_fused(self, name: str, rule: Rule) -> None:
+        """Two nodes of the user's file may have become one, which cannot follow both rules."""
+        earlier = self.float_rules.get(name) or self.integer_rules.get(name)
+        parts = {name, *self.job.absorbed.get(name, ())}
+        if (
+            earlier
+            and earlier.computes_in != rule.computes_in
+            and earlier.names != rule.names
+            and {*earlier.names, *rule.names} <= parts
+        ):
+            self._warn(
+                earlier.key, f"no effect for {_label(earlier)}, which is fused with {_label(rule)}."
+            )
+
+    def _select(self, rule: Rule) -> list[str]:
+        model, absorbed = self.job.model, self.job.absorbed
+        if rule.is_operator:
+            return [name for name, node in self.nodes.items() if node.op_type in rule.names]
+        starts, ends = (
+            [name for pattern in patterns for name in select_nodes(model, pattern, absorbed)]
+            for patterns in (rule.starts, rule.names)
+        )
+        return (
+            nodes_between(model, starts, ends)
+            if rule.starts
+            else ends
+            if rule.names
+            else list(self.nodes)
+        )
+
+    def _to_float(self, node: ir.Node, rule: Rule) -> None:
+        name = name_of(node)
+        for table in (self.integer_rules, self.widths):
+            table.pop(name, None)
+        verb = "excluded" if rule.key == "exclude" else f"set to {rule.computes_in}"
+        choice = NodeChoice(precision="float32", reason=f"{verb} by {_label(rule)} in {rule.key}")
+        if rule.computes_in == "float16" and float16_positions(node, opset_of(self.job.model)):
+            choice = NodeChoice(precision="float16", reason=choice.reason)
+        elif rule.computes_in == "float16":
+            choice = NodeChoice(precision="float32", reason="it cannot compute in float16")
+        self.floats[name] = choice
+        if rule.names:
+            self.float_rules[name] = rule
+
+    def _to_integers(self, node: ir.Node, rule: Rule) -> None:
+        name, layer = name_of(node), self.layers.get(name_of(node))
+        for table in (self.floats, self.float_rules):
+            table.pop(name, None)
+        self.integer_rules[name] = rule
+        if self.weight_bits.get(name) == 4:
+            del self.weight_bits[name]
+        old = self.widths.get(name) or Widths()
+        inputs: dict[int, int] = dict(old.inputs)
+        for position, bits in sorted(rule.input_bits.items(), key=lambda item: item[0] is not None):
+            if position is None:
+                inputs = dict.fromkeys(range(len(node.inputs)), bits)
+            elif position >= len(node.inputs):
+                message = f"{name} has no input {position}. Count from 0 to {len(node.inputs) - 1}."
+                raise QuantlineError(self.job.config.about(rule.key, message))
+            elif layer and position == layer.weight_index:
+                self._set_weight_bits(name, bits, rule)
+            else:
+                inputs[position] = bits
+        if inputs or rule.output_bits:
+            asked = {"inputs": inputs, "output": rule.output_bits or old.output}
+            self.widths[name] = Widths.model_validate(asked)
+
+    def _set_weight_bits(self, name: str, bits: int, rule: Rule) -> None:
+        self.weight_bits.pop(name, None)
+        if bits == 16 and "int16" in self.job.target.weights.others:
+            self.weight_bits[name] = 16
+        elif bits == 16:
+            self._warn(
+                rule.key,
+                f"no effect on {name}'s weight: {self.job.target.name} has no int16 weights.",
+            )
+
+    def _warn(self, key: str, message: str) -> None:
+        self.job.warnings.append(self.job.config.about(key, message))
+
+
+def _label(rule: Rule) -> str:
+    if rule.starts:
+        return f"the subgraph from {rule.starts[0]!r} to {rule.names[0]!r}"
+    return repr(rule.names[0]) if rule.names else "all_node_type"

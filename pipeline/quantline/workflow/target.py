@@ -1,0 +1,71 @@
+"""The target's table, narrowed to the types that the config picks from it."""
+
+from quantline.config.overrides import Overrides
+from quantline.config.schema import Config
+from quantline.errors import QuantlineError
+from quantline.targets.schema import Activations, Target, load_target
+
+
+def configured_target(config: Config, wishes: Overrides) -> Target:
+    try:
+        target = load_target(config.target_name)
+    except QuantlineError as error:
+        raise QuantlineError(config.about("target", str(error))) from error
+    if config.target_name == "bpu" and config.model_parameters.march == "bernoulli2":
+        target = target.but(
+            name="bpu (bernoulli2)",
+            activations=target.activations.model_copy(update={"others": ()}),
+            weights=target.weights.model_copy(update={"others": ()}),
+            recovers_in_16_bits=False,
+        )
+    settings = config.quantization_parameters
+    activations = _activations(config, wishes, target)
+    _check_weights(config, target)
+    for key in ("input_dtype", "output_dtype"):
+        _require(config, key, target, ("float32", *target.activations.types, *target.io_types))
+    recovers = target.recovers_in_16_bits and not (settings.activation_dtype or wishes.all_bits)
+    return target.but(activations=activations, recovers_in_16_bits=recovers)
+
+
+def _activations(config: Config, wishes: Overrides, target: Target) -> Activations:
+    activations = target.activations
+    if wishes.needs_16_bits and not activations.with_bits(16):
+        keys = [rule.key for rule in wishes.rules if rule.needs_16_bits]
+        key = (
+            keys[0] if keys else "quant_config" if config.is_set("quant_config") else "optimization"
+        )
+        message = (
+            f"{target.name} has no 16-bit activations. Use int8, or keep those nodes in float."
+        )
+        raise QuantlineError(config.about(key, message))
+    if wishes.all_bits:
+        activations = activations.with_bits(wishes.all_bits) or activations
+    if dtype := config.quantization_parameters.activation_dtype:
+        _require(config, "activation_dtype", target, activations.types)
+        activations = activations.preferring(dtype)
+        if dtype == "uint8" and activations.may_be_asymmetric:  # around 128, it would gain nothing
+            activations = activations.model_copy(update={"symmetric": False})
+    if wishes.asymmetric and activations.symmetric:
+        if not activations.may_be_asymmetric:
+            key = "optimization" if config.is_set("optimization") else "quant_config"
+            message = f"{target.name} takes symmetric activations only. Remove asymmetric."
+            raise QuantlineError(config.about(key, message))
+        activations = activations.model_copy(update={"symmetric": False})
+    return activations
+
+
+def _check_weights(config: Config, target: Target) -> None:
+    _require(config, "weight_dtype", target, ("int8", *target.weights.others))
+    granularities = ("tensor", "channel") if target.weights.may_be_per_channel else ("tensor",)
+    _require(config, "weight_granularity", target, granularities)
+    has_dynamic = any(rule.dynamic for rule in target.layers.values())
+    _require(config, "quant_type", target, ("static", "dynamic") if has_dynamic else ("static",))
+
+
+def _require(config: Config, key: str, target: Target, accepted: tuple[str, ...]) -> None:
+    value = getattr(config.quantization_parameters, key)
+    if value is not None and value not in accepted:
+        listed = " or ".join(dict.fromkeys(accepted))
+        raise QuantlineError(
+            config.about(key, f"{target.name} does not take {value}. Use {listed}.")
+        )
