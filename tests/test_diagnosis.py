@@ -145,7 +145,7 @@ def test_needless_float_is_found_and_a_remedy_that_would_hurt_is_not_made(projec
 
 
 def test_poor_samples_and_no_speed_up_are_findings(project, monkeypatch):
-    monkeypatch.setattr("quantline.workflow.measure.median_latencies", lambda runs: [0.2, 0.25])
+    monkeypatch.setattr("quantline.runtime.onnxruntime.median_latencies", lambda runs: [0.2, 0.25])
     job = project(residual_net(), count=5)
     found = findings(job.convert().report)
     assert "Only 5 distinct" in found["samples"].detail

@@ -20,7 +20,8 @@ import quantline
 from quantline.report import page_plots, page_text
 from quantline.report.page import render_page
 from quantline.report.page_code import python_snippet
-from quantline.report.schema import Port, Report
+from quantline.report.schema import Report
+from quantline.verify.results import Port
 
 ROOT = Path(__file__).parents[1]
 HOSTILE = "<script>window.ran=1</script><img src=x onerror=window.ran=1>\"'&amp;{{7*7}}</style>"

@@ -186,7 +186,7 @@ def test_a_clean_up_that_changes_the_outputs_is_dropped(project, monkeypatch):
         next(node for node in model.graph if node.op_type == "Relu").op_type = "Abs"
         return model
 
-    monkeypatch.setattr("quantline.workflow.prepare.simplified", faulty)
+    monkeypatch.setattr("quantline.workflow.cleanup.simplified", faulty)
     job = project(residual_net())
     assert any("clean-up" in warning for warning in job.convert().warnings)
     assert job.sqnr() > 25

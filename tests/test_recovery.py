@@ -16,13 +16,14 @@ from quantline.calibrate.hessian import Hessian, draw_patches
 from quantline.calibrate.statistics import summarize
 from quantline.graph.layers import find_layers
 from quantline.graph.saturation import visible_range
-from quantline.metrics.noise import Objective, Score
+from quantline.metrics.noise import NoiseScore, RelativeNoise
 from quantline.progress import Progress
 from quantline.quantize.equalization.chains import find_chains
 from quantline.quantize.equalization.factors import choose_factors
 from quantline.quantize.equalization.rewrite import equalize
 from quantline.quantize.gptq import round_gptq
 from quantline.quantize.weights import WeightFormat, round_nearest, with_corrected_bias
+from quantline.runtime.registry import get_runtime
 from quantline.search.min_cut import Term, cheapest_labels
 from quantline.search.sensitivity import Change, estimate_changes, measure_changes
 
@@ -179,7 +180,9 @@ def test_sensitivity_equals_changing_the_whole_model():
     ]
     squared = SimpleNamespace(noise=lambda a, b: np.sum((a["y"] - b["y"]) ** 2))
     sample = SimpleNamespace(feed=lambda: feed)
-    found = measure_changes(ir.from_proto(model), changes, [sample], squared, Progress())
+    found = measure_changes(
+        get_runtime(), ir.from_proto(model), changes, [sample], squared, Progress()
+    )
     edits = [negate_pool_for("inner", "sum"), negate_pool_for("inner"), drop_bias]
     np.testing.assert_allclose(found[:, 0], list(map(rerun, edits)), rtol=1e-3)
 
@@ -200,14 +203,16 @@ def test_a_ranking_keeps_its_budget_and_singles_out_what_dominates(culprits):
         return np.mean((clean["t200"] - changed["t200"]) ** 2)
 
     sample = SimpleNamespace(feed=lambda: {"t0": np.zeros(20000, np.float32)})
-    found = estimate_changes(model, changes, sample, SimpleNamespace(noise=noise), Progress(), 40)
+    found = estimate_changes(
+        get_runtime(), model, changes, sample, SimpleNamespace(noise=noise), Progress(), 40
+    )
     assert len(runs) <= 40
     np.testing.assert_allclose(found, sizes**2, rtol=0.1)
 
 
 def score(references, distort):
-    objective = Objective([{"y": y} for y in references])
-    return Score(np.array([objective.noise({"y": y}, {"y": distort(y)}) for y in references]))
+    objective = RelativeNoise([{"y": y} for y in references])
+    return NoiseScore(np.array([objective.noise({"y": y}, {"y": distort(y)}) for y in references]))
 
 
 def test_the_measure_sees_small_values_die_beside_large_ones():

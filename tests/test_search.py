@@ -9,7 +9,7 @@ import pytest
 
 from graphs import build, normal, operators, residual_net, run, runtime_operators, sqnr, weight
 from projects import cli, target_file
-from quantline.metrics.noise import Score
+from quantline.metrics.noise import NoiseScore
 from quantline.runtime.host import saturates as host_saturates
 from quantline.search.costs import Costs
 from quantline.search.trials import Trials
@@ -174,7 +174,7 @@ def test_a_baseline_that_is_lucky_on_few_samples_is_judged_on_more(
         if not choices.compensate:
             noise[:2] /= 100
             noise[2:] *= 2
-        return Score(noise)
+        return NoiseScore(noise)
 
     monkeypatch.setattr(Trials, "score", score)
     dense = build("(float[1, 64] x) => (float[1, 64] y) { y = MatMul(x, w) }", w=weight(64, 64))

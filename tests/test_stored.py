@@ -12,9 +12,9 @@ import pytest
 import quantline
 from graphs import normal, operators, run, sqnr, stored
 from projects import cli
+from quantline.quantize.saved_plan import read_plan
 from quantline.report.schema import Report
 from quantline.runtime.compilers.manifest import read_manifest
-from quantline.workflow.choices import read_plan
 from stored import image_config
 
 V1 = Path(__file__).parent / "data" / "stored" / "v1"

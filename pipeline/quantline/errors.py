@@ -1,4 +1,4 @@
-"""The one exception for bad input, and help in wording it."""
+"""The exceptions for bad input, and help in wording them."""
 
 import difflib
 from collections.abc import Iterable
@@ -13,3 +13,7 @@ def did_you_mean(name: str, known: Iterable[str], count: int = 1) -> str:
     by_lower = {candidate.lower(): candidate for candidate in known}
     near = difflib.get_close_matches(name.lower(), by_lower, n=count)
     return f" Did you mean {' or '.join(by_lower[match] for match in near)}?" if near else ""
+
+
+class RuntimeRefusal(QuantlineError):
+    """A runtime would not load or run a model that the user gave."""

@@ -11,6 +11,7 @@ from quantline_transformers import bt601
 
 Array = NDArray[Any]
 Feed = dict[str, Array]
+Outputs = dict[str, Array]
 Shape = tuple[int | None, ...]  # None is a dynamic axis
 TrainType = Literal["rgb", "bgr", "gray", "yuv444", "featuremap"]
 RuntimeType = Literal["rgb", "bgr", "gray", "yuv444", "nv12", "featuremap"]

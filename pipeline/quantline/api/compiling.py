@@ -13,6 +13,7 @@ from quantline.runtime.compilers.folder import replaceable_files
 from quantline.runtime.compilers.loading import CompiledModel, load_folder
 from quantline.runtime.compilers.recipes import make_recipe, target_and_backend
 from quantline.runtime.compilers.shapes import Shapes, input_specs
+from quantline.runtime.registry import get_runtime
 from quantline.workflow.building import build_folder, comparison_text
 
 
@@ -46,6 +47,7 @@ def compile_model(
         load_model(model) if isinstance(model, Path) else model,
         recipe,
         output,
+        get_runtime(),
         force=force,
         source=source,
         shapes=shapes,

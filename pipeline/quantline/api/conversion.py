@@ -13,8 +13,7 @@ from quantline.files import lock_for
 from quantline.progress import Progress
 from quantline.report.result import Result
 from quantline.workflow.files import OutputFiles
-from quantline.workflow.request import Job
-from quantline.workflow.runner import run_foreign, run_stages
+from quantline.workflow.runner import new_run
 
 _NEED_WORKING_DIR = (
     "working_dir",
@@ -44,8 +43,8 @@ def convert(
 def convert_config(
     path: Path, overrides: Iterable[str], until: str, force: bool, progress: Progress
 ) -> Result:
-    config, warnings = load_config(path, overrides)
-    return _result(run_stages(config, warnings, output_files(config), progress, until, force))
+    with new_run(*load_config(path, overrides), progress, force=force) as run:
+        return run.until(until)
 
 
 def check_config(path: Path, overrides: Iterable[str], progress: Progress) -> list[str]:
@@ -53,7 +52,8 @@ def check_config(path: Path, overrides: Iterable[str], progress: Progress) -> li
     config, warnings = load_config(path, overrides)
     if config.preprocess_parameters.src_dir:
         config = config.reading_images_directly()
-    return run_stages(config, warnings, output_files(config), progress, "preprocess").warnings
+    with new_run(config, warnings, progress) as run:
+        return list(run.until("preprocess").warnings)
 
 
 def write_samples(
@@ -63,9 +63,8 @@ def write_samples(
     if not config.preprocess_parameters.src_dir:
         message = "missing, so there is nothing to write. Add the folder of images to read."
         raise QuantlineError(config.about("src_dir", message))
-    return run_stages(
-        config, warnings, output_files(config), progress, "preprocess", force
-    ).warnings
+    with new_run(config, warnings, progress, force=force) as run:
+        return list(run.until("preprocess").warnings)
 
 
 def convert_options(
@@ -88,7 +87,8 @@ def convert_options(
             output_steps=beside.output_steps,
             report=beside.report,
         )
-        return _result(run_stages(config, [*notes, *warnings], files, progress))
+        with new_run(config, [*notes, *warnings], progress, files) as run:
+            return run.until("report")
 
 
 def config_without_folder(
@@ -102,21 +102,6 @@ def config_without_folder(
     ]
 
 
-def output_files(config: Config) -> OutputFiles:
-    settings = config.model_parameters
-    return OutputFiles.under(settings.working_dir, settings.output_model_file_prefix)
-
-
-def _result(job: Job) -> Result:
-    has_model = any(stage.name == "quantize" for stage in job.times)
-    return Result(
-        model_path=job.files.quantized if has_model else None,
-        report_path=job.files.report if job.report else None,
-        report=job.report,
-        warnings=tuple(job.warnings),
-    )
-
-
 def verify_model(
     options: Mapping[str, object], quantized: Path, prefix: Path, progress: Progress
 ) -> Result:
@@ -125,4 +110,5 @@ def verify_model(
     files = replace(
         OutputFiles.under(prefix.absolute().parent, prefix.name), quantized=quantized.absolute()
     )
-    return _result(run_foreign(config, warnings, files, progress))
+    with new_run(config, warnings, progress, files, is_external=True) as run:
+        return run.until("report")

@@ -1,24 +1,24 @@
 """Running a config's models on the user's data."""
 
 import json
-import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from quantline.api.conversion import output_files
 from quantline.config.load import load_config
-from quantline.config.schema import Config
-from quantline.data.dataset import Inference
+from quantline.data.dataset import datasets_of
+from quantline.data.samples import Item
 from quantline.errors import QuantlineError
 from quantline.files import write_atomically
+from quantline.metrics.evaluator import Evaluator
+from quantline.metrics.figures import Evaluation
 from quantline.progress import Progress
-from quantline.report.inference import MODELS, Dump, datasets_of
-from quantline.report.schema import Evaluation
-from quantline.runtime.onnxruntime import operator_libraries
-from quantline.workflow.evaluate import evaluated, missed_drop, open_models, unpacking
-from quantline.workflow.request import Job
-from quantline.workflow.runner import run_stages
+from quantline.report.output_dump import MODELS, Dump
+from quantline.signature import Outputs
+from quantline.workflow.evaluate import evaluate, missed_drop
+from quantline.workflow.export import float_reference, shipped_model
+from quantline.workflow.preprocess import read_options
+from quantline.workflow.runner import Run, new_run
 
 FORMAT_VERSION = 1
 Tell = Callable[[str], None]
@@ -42,27 +42,23 @@ def evaluate_config(
             "or pass --set data_dir=FOLDER."
         )
         raise QuantlineError(config.about("data_dir", message))
-    job = _built(config, warnings, float_only, progress, tell)
-    progress.stage_started("evaluate")
-    start = time.perf_counter()
-    with operator_libraries(config.model_parameters.custom_op_library):
-        outcome = evaluated(job, float_only)
-    progress.stage_finished(
-        "evaluate", time.perf_counter() - start, outcome.summary, outcome.cached
-    )
-
-    evaluation = outcome.evaluation
-    missed = [] if float_only else missed_drop(evaluation, config)
+    with new_run(config, warnings, progress) as run:
+        _convert_first(run, float_only, tell)
+        evaluation = run.stage(
+            "evaluate", evaluate, run.request, run.prepared, run.warnings, float_only
+        )
+    files, missed = run.request.files, [] if float_only else missed_drop(evaluation, config)
     record = {
         "format_version": FORMAT_VERSION,
-        "model": (job.files.original if float_only else job.files.quantized).name,
+        "model": (files.original if float_only else files.quantized).name,
         "float_only": float_only,
         "missed_limits": missed,
         **evaluation.model_dump(mode="json"),
     }
-    written = job.files.evaluation
-    write_atomically(written, json.dumps(record, indent=1))
-    return EvaluationResult(evaluation, written, missed, job.warnings + evaluation.warnings)
+    write_atomically(files.evaluation, json.dumps(record, indent=1))
+    return EvaluationResult(
+        evaluation, files.evaluation, missed, run.warnings + evaluation.warnings
+    )
 
 
 def infer_files(
@@ -73,8 +69,8 @@ def infer_files(
     dump_dir: Path | None,
     progress: Progress,
     tell: Tell,
-) -> Iterator[Inference]:
-    """Each sample's outputs, as they come. `tell` gets what the user should know."""
+) -> Iterator[tuple[Item, list[Outputs]]]:
+    """Yield each item with each model's outputs. `tell` gets what the user should know."""
     config, warnings = load_config(path, overrides)
     data_folders = [
         *filter(Path.is_dir, files),
@@ -82,19 +78,23 @@ def infer_files(
         *config.evaluation_parameters.data_dir,
     ]
     config = config.but(data_dir=(), max_accuracy_drop=None)
-    with unpacking() as archives, operator_libraries(config.model_parameters.custom_op_library):
+    with new_run(config, warnings, progress) as run:
+        run.until("check")  # the files are opened before a conversion, which may take minutes
+        request, archives = run.request, run.context.archives
         paths = list(map(archives.folder, files))
-        # Before a conversion, which may take minutes.
-        inputs = run_stages(config, warnings, output_files(config), Progress(), "check").inputs
-        datasets = datasets_of(config, inputs, paths)
+        datasets = datasets_of(request.inputs, paths, read_options(request))
         dump = Dump(dump_dir, datasets, data_folders) if dump_dir else None
-        models = open_models(_built(config, warnings, float_only, progress, tell), float_only)
+        _convert_first(run, float_only, tell)
+        evaluator = Evaluator(request.runtime, float_reference(request), progress)
+        candidate = None if float_only else shipped_model(request, run.prepared)
         for dataset in datasets:
-            for inference in dataset.run(models):
+            samples = dataset.samples(dataset.items, config.input_parameters.input_batch)
+            for item, expected, actual in evaluator.infer(candidate, samples):
+                by_model = [expected] if float_only else [expected, actual]
                 if dump:
-                    dump.write(inference)
-                yield inference
-            for note in dict.fromkeys(dataset.notes):
+                    dump.write(item, by_model)
+                yield item, by_model
+            for note in dict.fromkeys([*dataset.notes, *dataset.brightness_warnings()]):
                 tell(archives.as_named(note))
 
 
@@ -102,17 +102,13 @@ def dump_folders(dump_dir: Path, float_only: bool) -> list[Path]:
     return [dump_dir / model for model in MODELS[: 1 if float_only else None]]
 
 
-def _built(
-    config: Config, warnings: list[str], float_only: bool, progress: Progress, tell: Tell
-) -> Job:
-    files = output_files(config)
-    was_there = files.quantized.is_file()
+def _convert_first(run: Run, float_only: bool, tell: Tell) -> None:
+    was_there = run.files.quantized.is_file()
     if not (float_only or was_there):
         tell("There is no quantized model yet, so it is converted first.")
-    job = run_stages(config, warnings, files, progress, "prepare" if float_only else "quantize")
-    if was_there and not float_only and not job.times[-1].cached:
+    run.until("prepare" if float_only else "quantize")
+    if was_there and not float_only and not run.times["quantize"].cached:
         tell(
             "The quantized model was out of date, so it was converted first. "
             "Run `quantline convert` to renew its report."
         )
-    return job

@@ -1,6 +1,6 @@
 """A model that a program calibrates, quantizes and compiles step by step.
 
-Each step is a run of the same stages as a config's, in a temporary folder.
+Each step runs the same stages as a config does, in a temporary working folder that the steps share.
 """
 
 import copy
@@ -10,7 +10,8 @@ import tempfile
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import onnx
@@ -20,19 +21,20 @@ from quantline.api.compiling import compile_model
 from quantline.api.conversion import config_without_folder
 from quantline.config.compat.forge import ignored_options, parse_target
 from quantline.data.in_memory import save_dataset
+from quantline.data.samples import Sample
 from quantline.errors import QuantlineError
 from quantline.files import shown, write_atomically
 from quantline.graph.interface import declared_inputs, quantized_node
 from quantline.graph.io import load_model, save_model
-from quantline.graph.standardize import opset_of, standardize
-from quantline.prepare.simplify import simplified
+from quantline.graph.standardize import standardize
 from quantline.progress import Progress
 from quantline.report.schema import Report
 from quantline.runtime.compilers.tensorrt import partition
+from quantline.runtime.registry import get_runtime
 from quantline.targets.schema import load_target
+from quantline.workflow.cleanup import cleaned_up_alone
 from quantline.workflow.files import OutputFiles
-from quantline.workflow.request import Job
-from quantline.workflow.runner import run_stages
+from quantline.workflow.runner import Run, new_run
 
 _Path = str | os.PathLike[str]
 # The samples are stored in the model's input order, and these would read them otherwise.
@@ -47,7 +49,7 @@ class _Stored:
         self.path = Path(self._folder.name)
 
     def __deepcopy__(self, memo: object) -> "_Stored":
-        return self  # its files never change
+        return self  # its files never change, or are a cache that goes by content
 
 
 @dataclass(frozen=True)
@@ -55,11 +57,17 @@ class _State:
     source: _Stored  # holds model.onnx
     origin: Path | None
     is_quantized: bool
+    work: _Stored = field(default_factory=_Stored)  # the stage cache, with the statistics
     samples: _Stored | None = None
+    checked_on: Sequence[Sample] = ()  # read from `samples`, to check the clean-up
     calibrations: int = 0
     use_cuda: bool = False
     for_tensorrt: bool = False
     report: Report | None = None
+
+    @property
+    def default_target(self) -> str:
+        return "tensorrt" if self.for_tensorrt else "cpu"
 
 
 def from_onnx(model: onnx.ModelProto | _Path) -> "Model":
@@ -88,7 +96,7 @@ class Model:
     @property
     def operators(self) -> dict[str, int]:
         """The count of each operator type, with constants and batch norms folded."""
-        return dict(Counter(node.op_type for node in self._graph().graph.all_nodes()))
+        return dict(Counter(node.op_type for node in self._graph()[0].graph.all_nodes()))
 
     @property
     def report(self) -> Report | None:
@@ -117,9 +125,9 @@ class Model:
         state = replace(
             state, samples=samples, calibrations=state.calibrations + 1, use_cuda=use_cuda
         )
-        job, _ = _run(state, {"effort": "fast"}, "calibrate")
-        _warn(job.warnings)
-        self._state = state
+        with _new_run(state, {"target": state.default_target}, _Stored()) as run:
+            _warn(run.until("calibrate").warnings)
+        self._state = replace(state, checked_on=run.preprocessed.samples.fit)
 
     def quantize(
         self,
@@ -147,7 +155,7 @@ class Model:
         state, kind = self._state, str(quant_type).lower()
         if kind not in ("static", "dynamic", "any"):
             raise QuantlineError(f"quant_type is {quant_type!r}. Use static, dynamic or any.")
-        name = os.fspath(target or ("tensorrt" if state.for_tensorrt else "cpu"))
+        name = os.fspath(target or state.default_target)
         table = load_target(name)
         has_dynamic = any(rule.dynamic for rule in table.layers.values())
         if state.samples is None and (kind == "static" or (kind == "any" and not has_dynamic)):
@@ -164,20 +172,21 @@ class Model:
             "calibration_type": calib_method if state.samples else "skip",
             "quant_type": "dynamic" if state.samples is None else None if kind == "any" else kind,
         }
-        job, folder = _run(
-            state, {k: v for k, v in options.items() if v is not None} | keys, "report"
-        )
-        assert job.report is not None
-        verdict = f"The quantized model is {job.report.verdict}: {job.report.verdict_reason}."
-        _warn(
-            [*job.warnings, *job.report.missed_limits, *[verdict] * (job.report.verdict != "good")]
-        )
-        self._state = replace(state, source=folder, is_quantized=True, report=job.report)
+        given, folder = {k: v for k, v in options.items() if v is not None} | keys, _Stored()
+        with _new_run(state, given, folder) as run:
+            run.until("report")
+        report = run.report
+        verdict = f"The quantized model is {report.verdict}: {report.verdict_reason}."
+        _warn([*run.warnings, *report.missed_limits, *[verdict] * (report.verdict != "good")])
+        self._state = replace(state, source=folder, is_quantized=True, report=report)
 
     def partition_for_tensorrt(self) -> None:
         """Make TensorRT the back end for `cuda`. What it cannot run stays in onnxruntime."""
         left = [
-            name for part in partition(self._graph()) if not part.supported for name in part.nodes
+            name
+            for part in partition(self._graph()[0])
+            if not part.supported
+            for name in part.nodes
         ]
         if left:
             _warn([f"TensorRT cannot run {len(left)} node(s), first {left[0]}; onnxruntime will."])
@@ -187,7 +196,9 @@ class Model:
         """Write the model as it is now. The file that it came from is never replaced."""
         if Path(path).resolve() == self._state.origin:
             raise QuantlineError(f"{shown(Path(path))} is the model's source. Choose another name.")
-        save_model(self._graph(), Path(path))
+        graph, notes = self._graph()
+        save_model(graph, Path(path))
+        _warn(notes)
 
     def compile(
         self,
@@ -225,8 +236,9 @@ class Model:
                 notes.append(
                     "The model is calibrated but not quantized, so it is compiled in float."
                 )
+        graph, cleanup_notes = model._graph()
         compiled = compile_model(
-            model._graph(),
+            graph,
             name,
             Path(output_path),
             source=state.origin,
@@ -236,7 +248,7 @@ class Model:
             opt_level=opt_level,
             shapes={name: tuple(shape) for name, shape in shapes.items()} if shapes else None,
         )
-        _warn([*notes, *compiled.notes])
+        _warn([*notes, *cleanup_notes, *compiled.notes])
         if not compiled.ok:
             raise QuantlineError(
                 f"{shown(compiled.path)} is wrong: {compiled.check}. Use another back end."
@@ -247,12 +259,13 @@ class Model:
     def _path(self) -> Path:
         return self._state.source.path / "model.onnx"
 
-    def _graph(self) -> ir.Model:
+    def _graph(self) -> tuple[ir.Model, list[str]]:
+        """Return the model as it would be saved now, and any warning about its clean-up."""
         model = load_model(self._path)
         if self._state.is_quantized:
-            return model
+            return model, []
         standardize(model)
-        return simplified(model, opset_of(model))
+        return cleaned_up_alone(model, get_runtime(), self._state.checked_on)
 
     def _require_float(self, action: str) -> None:
         if self._state.is_quantized:
@@ -262,24 +275,18 @@ class Model:
             )
 
 
-def _run(state: _State, options: Mapping[str, object], until: str) -> tuple[Job, _Stored]:
-    """The job, and a folder that holds the quantized model as model.onnx, if it got that far."""
+def _new_run(
+    state: _State, options: Mapping[str, object], result: _Stored
+) -> AbstractContextManager[Run]:
+    """Start a run that writes the quantized model into `result`, if it gets that far."""
     given: dict[str, object] = {"onnx_model": state.source.path / "model.onnx"}
     if state.samples:
-        given["cal_data_dir"] = sorted(
-            state.samples.path.iterdir(), key=lambda path: int(path.name)
-        )
+        given["cal_data_dir"] = sorted(state.samples.path.iterdir(), key=lambda p: int(p.name))
     if state.use_cuda:
         given["calibration_device"] = "cuda"
-    config, notes = config_without_folder(given | dict(options))
-    result = _Stored()
-    with tempfile.TemporaryDirectory() as scratch:
-        files = replace(
-            OutputFiles.under(Path(scratch), "model"),
-            quantized=result.path / "model.onnx",
-            compiled=None,
-        )
-        return run_stages(config, notes, files, Progress(), until), result
+    files = OutputFiles.under(state.work.path, "model")
+    files = replace(files, quantized=result.path / "model.onnx", compiled=None)
+    return new_run(*config_without_folder(given | dict(options)), Progress(), files)
 
 
 def _warn(messages: Iterable[str]) -> None:

@@ -1,6 +1,5 @@
 """Questions about a model that need no samples."""
 
-from contextlib import closing
 from pathlib import Path
 
 import onnx_ir as ir
@@ -11,13 +10,13 @@ from quantline.data.listing import holds_images
 from quantline.errors import QuantlineError
 from quantline.files import shown, write_atomically
 from quantline.graph.interface import declared_inputs, fix_shapes, quantized_node, require_float32
-from quantline.graph.io import load_model, runnable
+from quantline.graph.io import load_model
 from quantline.graph.retype import widen_float16
 from quantline.graph.standardize import standardize, with_opset
 from quantline.prepare.simplify import simplified
 from quantline.quantize.placement import place
 from quantline.quantize.plan import Choices, NodePlan
-from quantline.runtime.onnxruntime import Session
+from quantline.runtime.registry import get_runtime
 from quantline.targets.conformance import violations
 from quantline.targets.schema import load_target
 
@@ -27,7 +26,7 @@ def write_starter_config(model_path: Path, data: Path | None, output: Path) -> l
     if output.exists():
         raise QuantlineError(f"{shown(output)} exists, and is kept. Choose another name with -o.")
     model = _float_model(model_path)
-    with closing(Archives()) as archives:
+    with Archives() as archives:
         has_images = data is not None and holds_images(archives.folder(data))
     inputs = declared_inputs(model, model_path)
     text = starter_config(model_path, inputs, data, has_images, output.parent)
@@ -52,7 +51,7 @@ def broken_rules(model_path: Path, target_name: str) -> list[str] | None:
 def preview_placement(model_path: Path, target_name: str) -> dict[str, NodePlan]:
     """What the target would quantize, before any search."""
     target, model = load_target(target_name), _float_model(model_path)
-    Session(runnable(model), shown(model_path), optimize=False)
+    get_runtime().open(model, shown(model_path), optimize=False)
     fix_shapes(model, declared_inputs(model, model_path))
     model = simplified(with_opset(model, target.min_opset), target.max_opset)
     return place(model, target, Choices()).nodes

@@ -8,28 +8,28 @@ import onnx_ir as ir
 
 from quantline.calibrate.statistics import Statistics, summarize
 from quantline.data.samples import Sample
+from quantline.errors import RuntimeRefusal
 from quantline.files import shown
-from quantline.graph.io import runnable
 from quantline.graph.saturation import Bounds, visible_range
 from quantline.parallel import ordered_map
 from quantline.progress import Progress
-from quantline.runtime.onnxruntime import RuntimeRefusal, Session
+from quantline.runtime.protocol import Runtime
 from quantline.signature import Array
 
 _Reduced = TypeVar("_Reduced")
 
 
 def observe_samples(
+    runtime: Runtime,
     model: ir.Model,
     tensors: Iterable[str],
     samples: Sequence[Sample],
     reduce: Callable[[Sample, Mapping[str, Array]], _Reduced],
-    cuda: bool = False,
 ) -> Iterator[_Reduced]:
     """Each sample's tensors, reduced on the thread that computed them."""
     inputs = {value.name for value in model.graph.inputs}
     inner = [name for name in dict.fromkeys(tensors) if name not in inputs]
-    session = Session(runnable(model, inner), "the float model", cuda=cuda)
+    session = runtime.open(model, "the float model", expose=inner)
 
     def observe(sample: Sample) -> _Reduced:
         feed = sample.feed()
@@ -42,11 +42,11 @@ def observe_samples(
 
 
 def collect(
+    runtime: Runtime,
     model: ir.Model,
     channel_axes: Mapping[str, Sequence[int]],
     samples: Sequence[Sample],
     progress: Progress,
-    cuda: bool = False,
 ) -> Statistics:
     """Statistics of the named tensors as their readers see them, also along the given axes."""
     values = ir.convenience.create_value_mapping(model.graph)
@@ -59,7 +59,7 @@ def collect(
         }
 
     merged: Statistics = {}
-    observations = observe_samples(model, channel_axes, samples, reduce, cuda)
+    observations = observe_samples(runtime, model, channel_axes, samples, reduce)
     for observed in progress.track(observations, len(samples), "measuring ranges"):
         for name, statistics in observed.items():
             merged[name] = merged[name] + statistics if name in merged else statistics

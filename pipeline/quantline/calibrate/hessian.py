@@ -1,4 +1,4 @@
-"""The second moments of the input patches that each layer multiplies, for compensated rounding."""
+"""The second hessians of the input patches that each layer multiplies, for compensated rounding."""
 
 import itertools
 import math
@@ -13,6 +13,7 @@ from quantline.data.samples import Sample
 from quantline.graph.editing import attribute, name_of
 from quantline.graph.layers import Layer
 from quantline.progress import Progress
+from quantline.runtime.protocol import Runtime
 from quantline.signature import Array
 
 _PATCHES = 4096  # for each layer, over all samples
@@ -59,7 +60,11 @@ class Hessian:
 
 
 def collect_hessians(
-    model: ir.Model, layers: Mapping[str, Layer], samples: Sequence[Sample], progress: Progress
+    runtime: Runtime,
+    model: ir.Model,
+    layers: Mapping[str, Layer],
+    samples: Sequence[Sample],
+    progress: Progress,
 ) -> dict[str, Hessian]:
     count = -(-_PATCHES // len(samples))
 
@@ -70,15 +75,15 @@ def collect_hessians(
             for name, layer in layers.items()
         }
 
-    moments = {name: Hessian(layer) for name, layer in layers.items()}
+    hessians = {name: Hessian(layer) for name, layer in layers.items()}
     inputs = [name_of(layer.input) for layer in layers.values()]
-    drawn = observe_samples(model, inputs, samples, draw)
+    drawn = observe_samples(runtime, model, inputs, samples, draw)
     for patches in progress.track(drawn, len(samples), "sampling layer inputs"):
         for name, part in patches.items():
-            moments[name].add(part)
-    for item in moments.values():
+            hessians[name].add(part)
+    for item in hessians.values():
         item.flush()
-    return moments
+    return hessians
 
 
 def draw_patches(layer: Layer, tensor: Array, count: int, random: np.random.Generator) -> Array:

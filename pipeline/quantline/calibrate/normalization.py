@@ -11,13 +11,16 @@ import onnx_ir as ir
 from quantline.calibrate.collect import observe_samples
 from quantline.data.samples import Sample
 from quantline.graph.editing import constant, is_op, name_of, sole_consumer
+from quantline.runtime.protocol import Runtime
 from quantline.signature import Array
 
 _FAR = 16  # 255 or 58 is the factor that goes missing
 _PIXEL_PEAK, _FLAT = 32, 0.05
 
 
-def normalization_warnings(model: ir.Model, samples: Sequence[Sample]) -> Iterator[str]:
+def normalization_warnings(
+    runtime: Runtime, model: ir.Model, samples: Sequence[Sample]
+) -> Iterator[str]:
     first = next((n for n in model.graph if is_op(n, "Conv", "Gemm", "MatMul")), None)
     weight = constant(first.inputs[1]) if is_op(first, "Conv") and first else None
     if first is None or weight is None or weight.ndim != 4 or weight.shape[1] not in (1, 3):
@@ -29,7 +32,7 @@ def normalization_warnings(model: ir.Model, samples: Sequence[Sample]) -> Iterat
         return float(np.abs(inputs).max(initial=0)), _spread(inputs), _spread(outputs)
 
     peak, variation, spread = np.max(
-        list(observe_samples(model, [source, result], samples, measure)), axis=0
+        list(observe_samples(runtime, model, [source, result], samples, measure)), axis=0
     )
     ratio = spread / _trained_spread(first)
     if peak > _PIXEL_PEAK and ratio > _FAR:

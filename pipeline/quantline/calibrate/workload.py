@@ -8,10 +8,9 @@ import onnx_ir as ir
 
 from quantline.data.samples import Sample
 from quantline.graph.editing import constant, name_of
-from quantline.graph.io import runnable
 from quantline.graph.macs import count_macs, with_shape_outputs
 from quantline.parallel import CORES
-from quantline.runtime.onnxruntime import Session
+from quantline.runtime.protocol import Runtime
 from quantline.signature import Feed
 
 # Writing one value of a tensor takes about as long as this many multiply-accumulates.
@@ -48,11 +47,12 @@ class Workload:
         )
 
 
-def measure_workload(model: ir.Model, samples: Sequence[Sample]) -> Workload:
+def measure_workload(runtime: Runtime, model: ir.Model, samples: Sequence[Sample]) -> Workload:
     """On the first sample that gives every layer work; a filter in the model may pass nothing."""
     probe, outputs = with_shape_outputs(model)
-    content = runnable(probe, outputs.values())
-    session = Session(content, "the float model", threads=CORES, optimize=False)
+    session = runtime.open(
+        probe, "the float model", expose=outputs.values(), threads=CORES, optimize=False
+    )
     constants = {name: constant(value) for name, value in model.graph.initializers.items()}
     seen = []
     for sample in samples[:_MAX_TRIES]:
@@ -65,3 +65,8 @@ def measure_workload(model: ir.Model, samples: Sequence[Sample]) -> Workload:
         if all(seen[-1].macs.values()):
             break
     return max(seen, key=lambda workload: workload.total)
+
+
+def affordable(budget: float, cost: float, least: int) -> int:
+    """Return how many runs of this cost fit into the budget, but never fewer than `least`."""
+    return max(least, int(budget / max(cost, 1)))

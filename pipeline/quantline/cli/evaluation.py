@@ -38,7 +38,7 @@ def infer(
         from quantline.report.inference import views
 
         console, count = progress.console, 0
-        for inference in infer_files(
+        for item, by_model in infer_files(
             config,
             overrides or (),
             files,
@@ -50,9 +50,9 @@ def infer(
             count += 1
             if dump and count > _SHOWN_WITH_DUMP:
                 continue
-            console.print(literal(f"\n{inference.item.name}", "bold"), end="", soft_wrap=True)
-            models = ("Float", "Quantized")[: len(inference.outputs)]
-            for view in views(inference):
+            console.print(literal(f"\n{item.name}", "bold"), end="", soft_wrap=True)
+            models = ("Float", "Quantized")[: len(by_model)]
+            for view in views(by_model):
                 print_table(console, (view.title, *models), view.rows, align=False)
     if dump:
         folders = " and ".join(map(shown, dump_folders(dump, float_only)))

@@ -88,8 +88,7 @@ def find_conflicts(config: Config) -> Iterator[Conflict]:
 
 def _type_conflicts(config: Config) -> Iterator[Conflict]:
     settings = config.quantization_parameters
-    loads = config.calibration_parameters.calibration_type == "load"
-    if loads and settings.weight_dtype in ("int4", "int16"):
+    if config.imports_qat and settings.weight_dtype in ("int4", "int16"):
         message = "calibration_type load keeps the trained 8-bit weights. Remove one of the two."
         yield Conflict("weight_dtype", message)
     for key in ("activation_dtype", "weight_dtype") if settings.quant_type == "dynamic" else ():

@@ -26,7 +26,7 @@ class Overrides:
 
 
 def resolve_overrides(config: Config) -> tuple[Config, Overrides, list[str]]:
-    """The config with the keys that others imply, the wishes, and warnings.
+    """The config with the keys that others imply, the overrides, and warnings.
 
     This opens `quant_config` if it is a file.
     """
@@ -60,7 +60,7 @@ def resolve_overrides(config: Config) -> tuple[Config, Overrides, list[str]]:
         ),
     ]
     corrects = settings.get("bias_correction", "bias_correction" in words or None)
-    wishes = Overrides(
+    overrides = Overrides(
         rules=tuple(rules),
         all_bits=_bits(every),
         output_bits=_bits(output),
@@ -73,14 +73,14 @@ def resolve_overrides(config: Config) -> tuple[Config, Overrides, list[str]]:
     warnings = [config.about("quant_config", note) for note in given.notes]
     ours = config.quantization_parameters
     if (
-        wishes.all_bits
+        overrides.all_bits
         and ours.activation_dtype
-        and bits_of(ours.activation_dtype) != wishes.all_bits
+        and bits_of(ours.activation_dtype) != overrides.all_bits
     ):
         warnings.append(config.about("activation_dtype", f"this wins over {every} for all nodes."))
-    if wishes.output_bits == 16 and ours.output_dtype != "float32":
+    if overrides.output_bits == 16 and ours.output_dtype != "float32":
         warnings.append(config.about("output_dtype", "this wins over int16 for the outputs."))
-    return _with_implied_keys(config, given, warnings), wishes, warnings
+    return _with_implied_keys(config, given, warnings), overrides, warnings
 
 
 def _bits(dtype: object) -> int | None:

@@ -35,19 +35,11 @@ from quantline.targets.schema import ActivationType, BackendName, WeightType
 NormType = Literal["no_preprocess", "data_mean", "data_scale", "data_mean_and_scale"]
 ColourRange = Literal["regular", "bt601_video"]
 RawType = Literal["float32", "float16", "float64", "uint8", "int8", "int16", "int32", "int64"]
-CalibrationType = Literal[
-    "default",
-    "mix",
-    "max",
-    "kl",
-    "skip",
-    "load",
-    "minmax",
-    "entropy",
-    "percentile",
-    "mse",
-    "average",
-]
+# Each is a module of calibrate/methods/.
+RangeMethodName = Literal["average", "kl", "minmax", "mse", "percentile"]
+CalibrationType = Literal["default", "mix", "max", "entropy", "skip", "load", RangeMethodName]
+# Each metric's name, and its module in metrics/tasks/.
+METRICS = {"top1": "classes", "top5": "classes", "detections": "detections"}
 ReadMode = Literal["skimage", "opencv"]
 EffortName = Literal["fast", "default", "max"]
 QuantType = Literal["static", "dynamic"]
@@ -69,7 +61,6 @@ RawTypes = Annotated[tuple[Annotated[RawType, choice(RawType)] | None, ...], PER
 ChannelValues = Annotated[tuple[tuple[float, ...] | None, ...], CHANNEL_VALUES]
 Names = Annotated[tuple[str, ...], BeforeValidator(split_names)]
 _WORDS = BeforeValidator(split_words)
-_METRICS = ("top1", "top5", "detections")
 
 
 class Section(BaseModel):
@@ -276,10 +267,10 @@ class EvaluationParameters(Section):
     def _known_metric(cls, metric: str) -> str:
         if is_reference(metric.strip()):
             return metric.strip()
-        if (name := re.sub(r"[\s_-]", "", metric.lower())) not in _METRICS:
+        if (name := re.sub(r"[\s_-]", "", metric.lower())) not in METRICS:
             raise ValueError(
-                f"{metric!r} is not a metric.{did_you_mean(name, _METRICS)} "
-                f"Use {', '.join(_METRICS)}, or your own function as module:function."
+                f"{metric!r} is not a metric.{did_you_mean(name, METRICS)} "
+                f"Use {', '.join(METRICS)}, or your own function as module:function."
             )
         return name
 
@@ -339,6 +330,17 @@ class Config(Section):
     @property
     def is_integer(self) -> bool:
         return self.quantization_parameters.precision == "int8"
+
+    @property
+    def imports_qat(self) -> bool:
+        return self.calibration_parameters.calibration_type == "load"
+
+    @property
+    def removes_nodes(self) -> bool:
+        """Whether nodes are taken off the written model's inputs or outputs."""
+        model, settings = self.model_parameters, self.quantization_parameters
+        has_integers = {settings.input_dtype, settings.output_dtype} != {"float32"}
+        return bool(model.remove_node_type or model.remove_node_name or has_integers)
 
     @property
     def uses_random_data(self) -> bool:

@@ -11,7 +11,7 @@ from quantline.files import shown
 
 
 class Archives:
-    """Unpacks each zip once, into a temporary folder that lasts until `close`."""
+    """Unpacks each zip once, into a temporary folder that lasts until the `with` block ends."""
 
     def __init__(self) -> None:
         self._unpacked: dict[Path, tempfile.TemporaryDirectory[str]] = {}
@@ -37,9 +37,14 @@ class Archives:
                 text = text.replace(spelling, shown(archive))
         return text
 
-    def close(self) -> None:
+    def __enter__(self) -> "Archives":
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         for folder in self._unpacked.values():
             folder.cleanup()
+        if isinstance(error, QuantlineError):
+            error.args = (self.as_named(str(error)),)
 
 
 def _unpack(archive: Path, folder: Path) -> None:

@@ -21,7 +21,7 @@ _PIXEL_MEAN = 16  # a mean_value this large belongs to 0–255 data
 
 
 @dataclass(frozen=True)
-class Survey:
+class CheckedSamples:
     samples: dict[str, Sample]  # by content hash, so each counts once
     notes: list[str]
 
@@ -35,7 +35,7 @@ class _Inspection:
     items: int
 
 
-def check_samples(all_sources: Sequence[Sources], progress: Progress) -> Survey:
+def check_samples(all_sources: Sequence[Sources], progress: Progress) -> CheckedSamples:
     samples: dict[str, Sample] = {}
     peaks, plain, dark, items = np.zeros(len(all_sources[0])), [], [], 0
     inspections = ordered_map(_inspect, all_sources)
@@ -66,7 +66,7 @@ def check_samples(all_sources: Sequence[Sources], progress: Progress) -> Survey:
             f"Only {items} distinct sample(s): ranges may miss real data. "
             "Use 20 to 100 from the training or validation set."
         )
-    return Survey(samples, notes)
+    return CheckedSamples(samples, notes)
 
 
 def _inspect(sources: Sources) -> _Inspection:

@@ -1,196 +1,159 @@
-"""Any number of images or tensor files, fed in the batches that the model takes."""
+"""The one loader: from files to samples, for calibration, evaluation and `infer` alike."""
 
 import hashlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
-import numpy as np
-
-from quantline.config.consistency import item_for
-from quantline.config.schema import Config
 from quantline.data.checks import check_brightness, check_values
 from quantline.data.images import ImageReader
-from quantline.data.listing import (
-    IMAGE_SUFFIXES,
-    Listing,
-    holds_images,
-    input_folders,
-    list_images,
-    list_tensors,
-    pair_up,
-)
-from quantline.data.samples import Reader, batches, joined
+from quantline.data.listing import input_folders, is_image, list_all, pair_up
+from quantline.data.samples import Item, Reader, Sample, Sources, batches
 from quantline.data.tensors import TensorReader
 from quantline.errors import QuantlineError
 from quantline.files import shown
 from quantline.parallel import ordered_map
-from quantline.runtime.onnxruntime import Runner
-from quantline.signature import Array, Feed, InputSpec
+from quantline.signature import Array, InputSpec
+from quantline_transformers import Transformer
 
-Outputs = dict[str, Array]
-
-
-@dataclass(frozen=True)
-class Item:
-    """One image, or one tensor file for each input."""
-
-    name: str
-    paths: tuple[Path, ...]
-
-    @property
-    def path(self) -> Path:
-        return self.paths[0]
+STRETCHED = (
+    "Images were stretched to the input's size. "
+    "Listing the transformers used in training is more faithful."
+)
 
 
 @dataclass(frozen=True)
-class Inference:
-    item: Item
-    outputs: list[Outputs]  # of each model
-    content: str  # a hash of what was fed
+class ReadOptions:
+    """How the config says to read files."""
+
+    read_mode: str
+    make_transformers: Callable[[], Sequence[Transformer]]
+    raw_types: Sequence[str | None]  # for each input
+    raw_types_may_differ: bool = False  # then a type that does not fit a file's size is dropped
+
+    def image_reader(self, spec: InputSpec) -> ImageReader:
+        chain = self.make_transformers()
+        spec = spec if chain else replace(spec, samples_are_normalized=False)
+        return ImageReader(spec, self.read_mode, chain)
 
 
 class Dataset:
-    """Holds paths only. `columns` has the files of each input."""
+    """Images or tensor files for each of a model's inputs. `columns` holds each input's files."""
 
     def __init__(
-        self, config: Config, inputs: Sequence[InputSpec], columns: Sequence[Sequence[Path]]
+        self, inputs: Sequence[InputSpec], columns: Sequence[Sequence[Path]], options: ReadOptions
     ) -> None:
-        self.notes: list[str] = []
-        self._readers = [
-            self._image_reader(config, spec)
-            if is_image(files[0])
-            else self._tensor_reader(config, inputs, index, files)
-            for index, (spec, files) in enumerate(zip(inputs, columns, strict=True))
+        self.notes: list[str] = []  # on how the files are read
+        self._options, self._is_only_input = options, len(inputs) == 1
+        self._readers = list(map(self._reader, inputs, columns, options.raw_types))
+        self._checked = list(map(_CheckedReader, self._readers))
+        self._rows = pair_up(columns)
+
+    @cached_property
+    def items(self) -> list[Item]:
+        root = os.path.commonpath([row[0].absolute().parent for row in self._rows])
+        return [Item(row[0].absolute().relative_to(root).as_posix(), row) for row in self._rows]
+
+    def sources(self) -> list[Sources]:
+        """Return what each calibration sample is read from."""
+        columns = zip(self._readers, zip(*self._rows, strict=True), strict=True)
+        grouped = [batches(files, _files_in_a_sample(reader)) for reader, files in columns]
+        return [list(zip(self._readers, row, strict=True)) for row in zip(*grouped, strict=False)]
+
+    def samples(self, items: Sequence[Item], input_batch: int = 1) -> list[Sample]:
+        """Batch the items for scoring. Their values are checked as they are read."""
+        gathered = min(map(_files_in_a_sample, self._readers))
+        size = gathered * input_batch
+
+        def part(group: Sequence[Item]) -> Sources:
+            return [(r, [item.paths[n] for item in group]) for n, r in enumerate(self._checked)]
+
+        return [
+            Sample(list(map(part, batches(batch, gathered))), items=batch[: len(items) - n * size])
+            for n, batch in enumerate(batches(items, size))
         ]
-        rows = pair_up(columns)
-        self.root = Path(os.path.commonpath([row[0].absolute().parent for row in rows]))
-        self.items = [
-            Item(row[0].absolute().relative_to(self.root).as_posix(), row) for row in rows
-        ]
-        # A tensor file holds the whole batch of input_shape; images are gathered into it.
-        self._gathered = min(
-            len(reader.batches(files[:1])[0]) if isinstance(reader, ImageReader) else 1
-            for reader, files in zip(self._readers, columns, strict=True)
-        )
-        self._input_batch = config.input_parameters.input_batch
 
-    def run(self, models: Sequence[Runner]) -> Iterator[Inference]:
-        """Each item once, in order: what fills up the last batch is dropped."""
-        size = self._gathered * self._input_batch
-        peaks = np.zeros(len(self._readers))
+    def content_of(self, item: Item) -> tuple[str, ...]:
+        """Return a hash of each input's values, for an item that has been read."""
+        return tuple(r.hashes[path] for r, path in zip(self._checked, item.paths, strict=True))
 
-        def run_batch(batch: Sequence[Item]) -> tuple[list[Inference], Array]:
-            parts = [self._read(part) for part in batches(batch, self._gathered)]
-            feed = joined([self._feed(part) for part in parts])
-            results = [model.run(feed) for model in models]
-            contents = [content for part in parts for content in self._contents(part)]
-            inferences = [
-                Inference(item, [_share(r, feed, row, size) for r in results], contents[row])
-                for row, item in enumerate(batch)
-            ]
-            return inferences, np.max([[a.max(initial=0) for a in part] for part in parts], axis=0)
+    def contents(self) -> set[tuple[str, ...]]:
+        """Read every item, and return what `content_of` gives for each."""
+        list(ordered_map(lambda sample: bool(sample.feed()), self.samples(self.items)))
+        return set(map(self.content_of, self.items))
 
-        for number, (inferences, peak) in enumerate(
-            ordered_map(run_batch, batches(self.items, size))
-        ):
-            peaks = np.maximum(peaks, peak)
-            yield from inferences[: len(self.items) - number * size]
-        for reader, highest, path in zip(self._readers, peaks, self.items[0].paths, strict=True):
+    def brightness_warnings(self) -> list[str]:
+        """Warn if all that has been read looks scaled wrongly. One dark photo is no error."""
+        warnings = []
+        for reader, path in zip(self._checked, self._rows[0], strict=True):
             try:
-                check_brightness(reader.spec, float(highest), path.parent)
-            except QuantlineError as doubt:  # one dark photo is a fair thing to try
-                self.notes.append(str(doubt))
+                check_brightness(reader.spec, max(reader.peaks), path.parent)
+            except QuantlineError as doubt:
+                warnings.append(str(doubt))
+        return warnings
 
-    def first_outputs(self, original: Runner) -> Outputs:
-        """Of the user's own model, which has no input adapter, on the first item."""
-        arrays = self._read(batches(self.items[: self._gathered], self._gathered)[0])
-        pairs = zip(self._readers, arrays, strict=True)
-        feed = {reader.spec.name: reader.spec.for_original(array) for reader, array in pairs}
-        return _share(original.run(feed), feed, 0, self._gathered)
-
-    def contents(self) -> set[str]:
-        parts = ordered_map(self._read, batches(self.items, self._gathered))
-        return {content for part in parts for content in self._contents(part)}
-
-    def _read(self, items: Sequence[Item]) -> list[Array]:
-        arrays = []
-        for index, reader in enumerate(self._readers):
-            arrays.append(reader.read([item.paths[index] for item in items]))
-            check_values(reader.spec, arrays[-1], items[0].paths[index])
-        return arrays
-
-    def _feed(self, arrays: Sequence[Array]) -> Feed:
-        pairs = zip(self._readers, arrays, strict=True)
-        return {reader.spec.name: reader.spec.for_runtime(array) for reader, array in pairs}
-
-    def _contents(self, arrays: Sequence[Array]) -> list[str]:
-        hashes = [hashlib.sha256() for _ in range(self._gathered)]
-        for reader, array in zip(self._readers, arrays, strict=True):
-            rows = reader.spec.stored(array).reshape(self._gathered, -1)
-            for content, row in zip(hashes, rows, strict=True):
-                content.update(row.tobytes())
-        return [content.hexdigest() for content in hashes]
-
-    def _image_reader(self, config: Config, spec: InputSpec) -> Reader:
-        settings = config.preprocess_parameters
-        if not settings.transformers:
-            spec = replace(spec, samples_are_normalized=False)
-            self.notes.append(
-                "Images were stretched to the input's size. "
-                "Listing the transformers used in training is more faithful."
-            )
-        chain = [step.build(config.folder) for step in settings.transformers]
-        return ImageReader(spec, settings.read_mode, chain)
-
-    def _tensor_reader(
-        self, config: Config, inputs: Sequence[InputSpec], index: int, files: Sequence[Path]
-    ) -> Reader:
-        """Raw files have cal_data_type if that fits their size, and else the type that does."""
-        spec, is_only_input = inputs[index], len(inputs) == 1
-        if raw_type := item_for(config.calibration_parameters.cal_data_type, index):
-            reader = TensorReader(spec, files, raw_type, is_only_input)
-            try:
+    def _reader(self, spec: InputSpec, files: Sequence[Path], raw_type: str | None) -> Reader:
+        if is_image(files[0]):
+            images = self._options.image_reader(spec)
+            self.notes += [STRETCHED] * (not images.chain and STRETCHED not in self.notes)
+            return images
+        reader = TensorReader(spec, files, raw_type, self._is_only_input)
+        if raw_type and self._options.raw_types_may_differ:
+            with suppress(QuantlineError):
                 reader.read(files[:1])
-            except QuantlineError:
-                pass
-            else:
                 return reader
-        reader = TensorReader(spec, files, None, is_only_input)
+            reader = TensorReader(spec, files, None, self._is_only_input)
         self.notes += reader.notes
         return reader
 
 
-def is_image(path: Path) -> bool:
-    return path.suffix.lower() in IMAGE_SUFFIXES
+class _CheckedReader:
+    """Refuses bad values as they are read, and notes each file's hash and largest value."""
+
+    def __init__(self, reader: Reader) -> None:
+        self.spec, self._reader = reader.spec, reader
+        self.hashes: dict[Path, str] = {}
+        self.peaks = [0.0]
+
+    def read(self, paths: Sequence[Path]) -> Array:
+        array = self._reader.read(paths)
+        check_values(self.spec, array, paths[0])
+        self.peaks.append(float(array.max(initial=0)))
+        for path, row in zip(paths, self.spec.stored(array).reshape(len(paths), -1), strict=True):
+            self.hashes[path] = hashlib.sha256(row.tobytes()).hexdigest()
+        return array
 
 
-def list_all(folder: Path) -> Listing:
-    return list_images(folder, limit=2**62) if holds_images(folder) else list_tensors(folder)
+def _files_in_a_sample(reader: Reader) -> int:
+    """A tensor file holds the whole batch of input_shape, and images are gathered into one."""
+    return reader.batch_size if isinstance(reader, ImageReader) else 1
 
 
-def list_inputs(folders: Sequence[Path], inputs: Sequence[InputSpec]) -> list[Listing]:
-    """From a folder for each input, or from one that holds them all."""
+def datasets_of(
+    inputs: Sequence[InputSpec], paths: Sequence[Path], options: ReadOptions
+) -> list[Dataset]:
+    """Open files and folders named on the command line. Images among tensors give two data sets."""
+    for path in paths:
+        if not path.exists():
+            raise QuantlineError(
+                f"{shown(path)} does not exist. Give an image, a tensor file or a folder of them."
+            )
     names = [spec.name for spec in inputs]
-    if len(folders) == 1:
-        folders = input_folders(folders[0], names)
-    if len(folders) != len(names):
+    if len(names) > 1 and len(paths) == 1 and paths[0].is_dir():
+        paths = input_folders(paths[0], names)
+    columns = [list_all(path).files if path.is_dir() else [path] for path in paths]
+    files = list(dict.fromkeys(file for column in columns for file in column))
+    if len(names) == 1:
+        groups = ([f for f in files if is_image(f)], [f for f in files if not is_image(f)])
+        return [Dataset(inputs, [group], options) for group in groups if group]
+    if all(file.suffix.lower() == ".npz" for file in files):
+        return [Dataset(inputs, [files] * len(names), options)]
+    if len(paths) != len(names):
         raise QuantlineError(
-            f"{len(folders)} folders ({'; '.join(map(shown, folders))}) are given for the model's "
-            f"{len(names)} input(s): {'; '.join(names)}. Give one for each, in that order."
+            f"The model has {len(names)} inputs: {'; '.join(names)}. Give a file or a folder for "
+            "each, in that order; or .npz files; or a folder with a subfolder named after each."
         )
-    return list(map(list_all, folders))
-
-
-def _share(outputs: Outputs, feed: Feed, row: int, rows: int) -> Outputs:
-    """One item's part of a batch. An output whose first axis is not the batch stays whole."""
-    if rows == 1:
-        return outputs
-    fed = {len(array) for array in feed.values() if array.ndim and len(array) % rows == 0}
-    return {
-        name: np.split(output, rows)[row]
-        if isinstance(output, np.ndarray) and output.ndim and len(output) in fed
-        else output
-        for name, output in outputs.items()
-    }
+    return [Dataset(inputs, columns, options)]

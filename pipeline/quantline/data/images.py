@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 
 from quantline.data.decoding import read_image, read_rgb
-from quantline.data.samples import batches
 from quantline.errors import QuantlineError
 from quantline.files import shown
 from quantline.signature import Array, InputSpec, fits, shape_text
@@ -22,10 +21,9 @@ class ImageReader:
     read_mode: str
     chain: Sequence[Transformer]
 
-    def batches(self, images: Sequence[Path]) -> list[tuple[Path, ...]]:
-        """The images of each sample."""
-        size = (self.spec.shape[0] if self.spec.shape and len(self.spec.shape) == 4 else 1) or 1
-        return batches(images, size)
+    @property
+    def batch_size(self) -> int:
+        return (self.spec.shape[0] if self.spec.shape and len(self.spec.shape) == 4 else 1) or 1
 
     def read(self, paths: Sequence[Path]) -> Array:
         arrays = [self._transformed(p) if self.chain else self._stretched(p) for p in paths]

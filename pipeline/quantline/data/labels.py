@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from quantline.data.dataset import Item
+from quantline.data.samples import Item
 from quantline.errors import QuantlineError
 from quantline.files import shown
 

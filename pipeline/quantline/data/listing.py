@@ -8,6 +8,7 @@ from pathlib import Path
 
 from quantline.errors import QuantlineError
 from quantline.files import STAGES_FOLDER, shown
+from quantline.signature import InputSpec
 
 IMAGE_SUFFIXES = frozenset({".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp"})
 _STRAY_SUFFIXES = frozenset(
@@ -148,3 +149,24 @@ def _files_under(folder: Path, visited: set[Path]) -> Iterator[Path]:
 
 def _skipped(folder: Path, count: int, kind: str) -> list[str]:
     return [f"Skipped {count} file(s) in {shown(folder)} {kind}."] if count else []
+
+
+def is_image(path: Path) -> bool:
+    return path.suffix.lower() in IMAGE_SUFFIXES
+
+
+def list_all(folder: Path) -> Listing:
+    return list_images(folder, limit=2**62) if holds_images(folder) else list_tensors(folder)
+
+
+def list_inputs(folders: Sequence[Path], inputs: Sequence[InputSpec]) -> list[Listing]:
+    """From a folder for each input, or from one that holds them all."""
+    names = [spec.name for spec in inputs]
+    if len(folders) == 1:
+        folders = input_folders(folders[0], names)
+    if len(folders) != len(names):
+        raise QuantlineError(
+            f"{len(folders)} folders ({'; '.join(map(shown, folders))}) are given for the model's "
+            f"{len(names)} input(s): {'; '.join(names)}. Give one for each, in that order."
+        )
+    return list(map(list_all, folders))

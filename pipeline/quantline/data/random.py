@@ -1,16 +1,18 @@
 """Random samples, for trying a model's speed and size without any data."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
-from quantline.data.samples import Sources
+from quantline.data.samples import Sample, Sources
 from quantline.signature import Array, InputSpec
 
+Shapes = Mapping[str, Sequence[int | None]]
 COUNT, SEED = 10, 42
 _MAX_INDEX = 1000
+_TRIED_SIDES = (64, 48, 224)  # for an image's dynamic height and width
 _SIZES = {2: (1, 16), 4: (1, 3, 32, 32)}  # for dynamic axes, by rank; otherwise 1
 
 
@@ -50,3 +52,24 @@ class RandomReader:
             end = min(spec.table_rows or _MAX_INDEX, _MAX_INDEX, np.iinfo(spec.dtype).max + 1)
             return np.asarray(random.integers(0, end, shape), spec.dtype)
         return np.ones(shape, spec.dtype)  # masks and lengths break on large numbers
+
+
+def trial_samples(specs: Sequence[InputSpec], shapes: Shapes) -> Iterator[Sample]:
+    """Yield a random sample for each image size that is worth trying, as models differ in that."""
+    for side in _TRIED_SIDES:
+        yield Sample([random_sources([_sized(spec, shapes, side) for spec in specs])[0]])
+
+
+def _sized(spec: InputSpec, shapes: Shapes, side: int) -> InputSpec:
+    if spec.name in shapes:
+        given = tuple(shapes[spec.name])
+        if spec.shape is not None and len(spec.shape) == len(given):
+            given = tuple(size or own for size, own in zip(given, spec.shape, strict=True))
+        spec = replace(spec, shape=given)
+    if spec.shape is None or len(spec.shape) != 4:
+        return spec
+    is_last = spec.shape[3] in (1, 3) and spec.shape[1] not in (1, 3)
+    defaults = (1, side, side, 3) if is_last else (1, 3, side, side)
+    return replace(
+        spec, shape=tuple(own or size for own, size in zip(spec.shape, defaults, strict=True))
+    )

@@ -9,7 +9,7 @@ import numpy as np
 
 from quantline.errors import QuantlineError
 from quantline.files import digest
-from quantline.signature import Array, Feed, InputSpec, shape_text
+from quantline.signature import Array, Feed, InputSpec, Outputs, shape_text
 
 # Below this, holding samples back would cost the ranges more than it tells the report.
 MIN_FOR_HOLD_OUT = 30
@@ -30,14 +30,43 @@ Sources = Sequence[tuple[Reader, Sequence[Path]]]
 
 
 @dataclass(frozen=True)
+class Item:
+    """What gets a score of its own: one image, or one tensor file for each input."""
+
+    name: str
+    paths: tuple[Path, ...]
+
+    @property
+    def path(self) -> Path:
+        return self.paths[0]
+
+
+@dataclass(frozen=True)
 class Sample:
-    """Holds paths only, so memory does not grow with the number of samples.
+    """The input of one run. It holds paths only, so memory does not grow with the samples.
 
     It has several parts only under `input_batch`; they are joined along the first axis.
     """
 
     parts: Sequence[Sources]
-    digest: str
+    digest: str = ""  # a hash of its content, if that was read ahead
+    items: Sequence[Item] = ()  # of its batch, less any filling; if none, it is scored as a whole
+
+    def by_item(self, feed: Feed, outputs: Outputs) -> list[tuple[Item, Outputs]]:
+        """Cut a run's outputs by item. An output whose first axis is not the batch stays whole."""
+        rows = sum(len(part[0][1]) for part in self.parts)
+        if rows == 1 or not self.items:
+            return [(self.items[0] if self.items else Item(self.path.name, (self.path,)), outputs)]
+        fed = {len(array) for array in feed.values() if array.ndim and len(array) % rows == 0}
+        cut = {
+            name: np.split(output, rows)
+            for name, output in outputs.items()
+            if isinstance(output, np.ndarray) and output.ndim and len(output) in fed
+        }
+        return [
+            (item, outputs | {name: pieces[row] for name, pieces in cut.items()})
+            for row, item in enumerate(self.items)
+        ]
 
     @property
     def path(self) -> Path:

@@ -1,7 +1,7 @@
-"""emit(graph, plan, weights): writes the plan into a copy of the graph as Q/DQ pairs."""
+"""Writes a `QuantizedGraph` as standard ONNX, with QuantizeLinear/DequantizeLinear pairs."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
@@ -11,13 +11,14 @@ from quantline.export.fp16_nodes import compute_in_float16
 from quantline.export.fusion_guards import FusionGuards
 from quantline.export.qdq_weights import WeightWriter
 from quantline.graph.editing import Builder, constant, name_of, sole_consumer, take_over
-from quantline.graph.layers import find_layers, inner_layers
+from quantline.graph.layers import body_layers, find_layers
 from quantline.graph.saturation import clamp_bounds
-from quantline.quantize.bias import for_kernel
+from quantline.graph.standardize import with_opset
 from quantline.quantize.grid import clamps_like, quantize
 from quantline.quantize.plan import STATIC_PRECISIONS, Plan
-from quantline.quantize.weights import RoundedWeight, WeightFormat, key_limit, round_nearest
-from quantline.targets.schema import Target
+from quantline.quantize.quantized_graph import QuantizedGraph
+from quantline.quantize.weights import RoundedWeight, key_limit
+from quantline.targets.schema import WIDE_TYPES_OPSET, Target
 
 
 @dataclass(frozen=True)
@@ -27,10 +28,19 @@ class Exported:
     integer_weights: dict[str, str]  # a layer's name → that of its int8 weight, or its keys
 
 
-def emit(
-    model: ir.Model, plan: Plan, weights: Mapping[str, RoundedWeight], target: Target
-) -> Exported:
-    return _Emitter(model.clone(), plan, target).run(weights)
+class OnnxExporter:
+    """One exporter can write many graphs of a model, and raises that model's opset only once."""
+
+    def __init__(self) -> None:
+        self._raised: tuple[ir.Model, ir.Model] | None = None
+
+    def export(self, graph: QuantizedGraph) -> Exported:
+        model = graph.model
+        if graph.plan.needs_wide_types:  # only then, as many vendors' tools stop at opset 19
+            if self._raised is None or self._raised[0] is not model:
+                self._raised = model, with_opset(model, WIDE_TYPES_OPSET)
+            model = self._raised[1]
+        return _Emitter(model.clone(), graph.plan, graph.target).run(graph.weights)
 
 
 class _Emitter:
@@ -46,11 +56,8 @@ class _Emitter:
         integer_weights = {}
         for name, weight in weights.items():
             if plan.nodes[name].precision in STATIC_PRECISIONS:
-                scale = plan.tensors[name_of(layers[name].input)].scale
-                result = plan.tensors.get(name_of(layers[name].output))
-                operands = for_kernel(weight, scale, result.scale if result else None, self.target)
                 integer_weights[name] = writer.for_integer_kernel(
-                    layers[name], *operands, self.guards.stops_pairs(name_of(layers[name].input))
+                    layers[name], weight, self.guards.stops_pairs(name_of(layers[name].input))
                 )
                 if self.target.runs_in_onnxruntime and not plan.nodes[name].integer_output:
                     self.guards.keep_fusable(layers[name])
@@ -71,14 +78,13 @@ class _Emitter:
             if plan.nodes[name].precision == "int8_weights" and self.target.runs_in_onnxruntime:
                 writer.for_float_kernel(layer, weights[name])
             elif plan.nodes[name].precision == "int8_weights":  # other runtimes fold this form
-                writer.for_integer_kernel(layer, weights[name], None)
+                writer.for_integer_kernel(layer, weights[name])
             elif plan.nodes[name].precision == "int4_weights":
                 writer.for_block_kernel(layer, weights[name])
                 self.guards.keep_fusable(layer)
         scores, limit = set(plan.score_products), key_limit(plan.choices.limit_pairs)
         for node in list(graph):
-            if node.name in plan.nodes and plan.nodes[name_of(node)].precision == "int8_weights":
-                self._round_bodies(node, writer)
+            self._write_body_weights(node, weights, writer)
             if node.name in scores:
                 integer_weights[name_of(node)] = writer.for_score_product(node, limit)
             self.guards.keep_operator_float(node)
@@ -92,14 +98,15 @@ class _Emitter:
         integer_tensors = {n: name_of(v) for n, v in self.guards.integer.items() if v.graph}
         return Exported(self.model, integer_tensors, integer_weights)
 
-    def _round_bodies(self, node: ir.Node, writer: WeightWriter) -> None:
-        """No run shows the tensors in a body, so its weights are rounded to nearest. They are
-        widened again in the outer graph: once, and not in every turn of a loop."""
-        form = WeightFormat(per_channel=self.plan.choices.per_channel)
-        for layer in inner_layers(node):
-            weight = round_nearest(layer, form.scales(layer.rows()), form)
+    def _write_body_weights(
+        self, node: ir.Node, weights: Mapping[str, RoundedWeight], writer: WeightWriter
+    ) -> None:
+        """They are dequantized in the outer graph: once, and not in every turn of a loop."""
+        for node_id, layer in body_layers(node).items():
+            if node_id not in weights:
+                continue
             old = layer.node.inputs[layer.weight_index]
-            writer.for_float_kernel(layer, replace(weight, bias=None))
+            writer.for_float_kernel(layer, weights[node_id])
             if old and old.graph and not (old.uses() or old.is_graph_output()):
                 del old.graph.initializers[name_of(old)]  # the clean-up pass skips bodies
 

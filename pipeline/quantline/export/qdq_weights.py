@@ -7,7 +7,6 @@ import onnx_ir as ir
 
 from quantline.graph.editing import Builder, name_of, take_over
 from quantline.graph.layers import Layer
-from quantline.quantize.bias import IntegerBias
 from quantline.quantize.grid import MIN_SCALE
 from quantline.quantize.weights import BLOCK, RoundedWeight
 from quantline.signature import Array
@@ -20,13 +19,9 @@ class WeightWriter:
         self._dynamic: dict[tuple[ir.Value, bool], list[ir.Value]] = {}
 
     def for_integer_kernel(
-        self,
-        layer: Layer,
-        weight: RoundedWeight,
-        bias: IntegerBias | None,
-        two_axis_bias: bool = False,
+        self, layer: Layer, weight: RoundedWeight, two_axis_bias: bool = False
     ) -> str:
-        """Puts the weight, and the bias if it is given, behind DequantizeLinear.
+        """Put the weight, and its integer bias if it has one, behind DequantizeLinear.
 
         Returns the name of the stored weight.
         """
@@ -37,7 +32,7 @@ class WeightWriter:
         )
         is_batched = layer.node.op_type == "MatMul" and len(layer.input.shape or ()) > 2
         shape = (1, -1) if two_axis_bias and is_batched else (-1,)
-        if bias is not None:
+        if bias := weight.integer_bias:
             value = self.builder.constant(
                 f"{layer.name}_bias_quantized", bias.values.reshape(shape)
             )

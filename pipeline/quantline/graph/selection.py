@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 import onnx_ir as ir
 
 from quantline.graph.editing import name_of
-from quantline.graph.layers import inner_layers
+from quantline.graph.layers import body_layers
 
 
 def matches(pattern: str, names: Iterable[str]) -> bool:
@@ -21,7 +21,9 @@ def select_nodes(model: ir.Model, pattern: str, absorbed: Mapping[str, Sequence[
         name_of(node)
         for node in model.graph
         if matches(pattern, (name_of(node), node.op_type, *absorbed.get(name_of(node), ())))
-        or matches(pattern, (n for c in inner_layers(node) for n in (c.name, c.node.op_type)))
+        or matches(
+            pattern, (n for c in body_layers(node).values() for n in (c.name, c.node.op_type))
+        )
     ] or [name_of(node) for node in model.graph if pattern in map(name_of, node.outputs)]
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
+from pydantic import BaseModel
 
 from quantline.metrics.intervals import (
     Interval,
@@ -13,7 +14,32 @@ from quantline.metrics.intervals import (
     pooled_share,
     wilson,
 )
-from quantline.report.schema import Figure
+
+
+class Figure(BaseModel):
+    """A metric in percent, or in the unit of the user's own. Intervals are 95%."""
+
+    name: str
+    float_value: float | None  # None where the metric is agreement with the float model
+    value: float
+    interval: tuple[float, float]
+    drop: float
+    drop_interval: tuple[float, float]
+
+
+class ChangedSample(BaseModel):
+    sample: str
+    sqnr_db: float
+    label: str | None
+    float_answer: str
+    answer: str
+
+
+class Evaluation(BaseModel):
+    samples: int
+    figures: list[Figure]  # max_accuracy_drop judges the first
+    changed_most: list[ChangedSample]
+    warnings: list[str] = []
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,4 +1,4 @@
-"""How the search judges outputs, without labels.
+"""The metric that the search steers by: the outputs' noise, relative to their signal.
 
 Each slice's noise counts relative to that slice's own signal, so scores cannot die unseen beside
 boxes. A second measure covers the values that make the decisions. For probabilities it is the
@@ -7,25 +7,26 @@ it is the error in the largest hundredth, such as the top classes.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from quantline.data.samples import Item
+from quantline.metrics.metric import Metric
 from quantline.metrics.outputs import judged_outputs
 from quantline.metrics.selections import paired
 from quantline.metrics.signal import LIMIT_DB, aligned, holds_labels
 from quantline.metrics.slices import OutputError, Slice
-from quantline.signature import Array
+from quantline.signature import Array, Outputs
 
-Outputs = Mapping[str, Array]
 _DECISIVE_SHARE = 0.01
 _CERTAIN = 1e-3  # probabilities nearer to 0 or 1 than this decide alike
 _FLOOR = 10 ** (-LIMIT_DB / 10)
 
 
 @dataclass(frozen=True)
-class Score:
+class NoiseScore:
     noise: Array  # [samples, slices, (all values, decisive values)], relative to the signal
     relative_time: float | None = None
 
@@ -34,7 +35,7 @@ class Score:
         """Of the worst slice."""
         return -10 * math.log10(self.noise[:, :, 0].mean(axis=0).max() + _FLOOR)
 
-    def gain_over(self, other: "Score") -> tuple[float, float]:
+    def gain_over(self, other: "NoiseScore") -> tuple[float, float]:
         """The gain in dB, and its standard error.
 
         The gain in total noise can hang on one sample, and the mean of the samples' own gains can
@@ -80,7 +81,9 @@ def _all_wrong(output: Array) -> Array:
     return np.full(output.shape, np.nan if holds_labels(output) else 0.0)
 
 
-class Objective:
+class RelativeNoise(Metric[Array, NoiseScore]):
+    """`references` are the float outputs, which give the slices and the signal of each."""
+
     def __init__(
         self, references: Sequence[Outputs], selections: Sequence[Sequence[str]] = ()
     ) -> None:
@@ -103,8 +106,14 @@ class Objective:
         signal = np.mean(signals, axis=0)
         self._signal = np.where(signal > 0, signal, 1)
 
+    def compare(self, item: Item, expected: Outputs, actual: Outputs) -> Array:
+        return self.noise(expected, actual)
+
+    def summarize(self, rows: Iterable[Array]) -> NoiseScore:
+        return NoiseScore(np.array(list(rows)))
+
     def noise(self, reference: Outputs, candidate: Outputs) -> Array:
-        """One sample's row of a `Score`."""
+        """One sample's row of a `NoiseScore`."""
         worst = 1 / _FLOOR
         relative = self._energies(*paired(reference, candidate, self._selections)) / self._signal
         return np.asarray(np.minimum(np.nan_to_num(relative, nan=worst), worst))

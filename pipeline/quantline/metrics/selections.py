@@ -9,9 +9,8 @@ import numpy as np
 import onnx_ir as ir
 
 from quantline.graph.editing import is_op, name_of
-from quantline.signature import Array
+from quantline.signature import Array, Outputs
 
-Outputs = dict[str, Array]
 _MAX_PAIRS = 4_000_000
 
 

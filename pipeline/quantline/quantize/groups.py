@@ -27,7 +27,7 @@ def group_bits(
     groups: Sequence[Group], placement: Placement, choices: Choices, default: int
 ) -> list[int]:
     """The widest that is asked for. A reader that asks for nothing takes the default, unless the
-    producer has a wish. A result that only float nodes read is as wide as what it is made from."""
+    producer asks. A result that only float nodes read is as wide as what it is made from."""
     bits = [
         8 if placement.narrow.intersection(group) else _asked(group, placement, choices, default)
         for group in groups
@@ -59,8 +59,8 @@ def _asked(group: Group, placement: Placement, choices: Choices, default: int) -
         for reader, index in value.uses():
             planned = placement.nodes.get(name_of(reader))
             if planned and index in planned.inputs:
-                wishes = inside if reader.outputs[0] in group else outside
-                wishes.append(_widths(reader, choices).inputs.get(index))
+                asked_of = inside if reader.outputs[0] in group else outside
+                asked_of.append(_widths(reader, choices).inputs.get(index))
     asked = list(filter(None, made + outside))
     if not any(outside):
         asked += filter(None, inside)

@@ -12,7 +12,7 @@ import numpy as np
 import onnx_ir as ir
 
 from quantline.graph.editing import attribute, constant, is_op, name_of, operand, sole_consumer
-from quantline.graph.layers import Layer, find_layers, inner_layers
+from quantline.graph.layers import Layer, body_layers, find_layers
 from quantline.graph.saturation import clamp_bounds
 from quantline.quantize.plan import FLOAT_PRECISIONS, Choices, NodeChoice, NodePlan, Precision
 from quantline.signature import Array
@@ -148,7 +148,7 @@ class _Placer:
             self._set(node, chosen.precision, chosen.reason)
         elif node.name in self.scores:
             self._set(node, "dynamic", "finds the ranges of its queries and keys at run time")
-        elif count := len(inner_layers(node)):
+        elif count := len(body_layers(node)):
             reason = f"the {count} layer(s) in its body compute in float, with 8-bit weights"
             self._set(node, "int8_weights", reason)
         elif (skip := self._skip_position(node)) is not None:
@@ -209,9 +209,9 @@ class _Placer:
         # One input cannot join unlike ranges, so an accelerator may as well finish such a tail.
         if not (is_wanted or (on_chip and len(inputs) == 1)):
             return "no integer layer needs its result, so rounding it would gain nothing"
-        for value in () if opens else inputs:
+        for position, value in enumerate(() if opens else inputs):
             if value not in self.result.tensors and not _quantizes_well(node, value):
-                return f"its input {value.name} is not quantized"
+                return f"its input at position {position} is not quantized"
         return None
 
     def _skip_position(self, node: ir.Node) -> int | None:

@@ -5,6 +5,7 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 from quantline.calibrate.methods.base import DEFAULT_PERCENTILE
+from quantline.files import digest
 from quantline.targets.schema import ActivationType, bits_of
 
 FORMAT_VERSION = 1
@@ -34,7 +35,8 @@ class Record(BaseModel):
 
 class NodeChoice(Record):
     precision: Precision
-    reason: str
+    reason: str  # only for people to read
+    origin: str | None = None  # the config key that asked for it
 
 
 class TensorPlan(Record):
@@ -64,7 +66,7 @@ class Choices(Record):
     per_channel: bool = True
     limit_pairs: bool = False
     correct_bias: bool = True
-    compensate: bool = False
+    compensate: bool = False  # round the weights with GPTQ
     dynamic: bool = False
     per_row: list[str] = []  # dynamic layers that find a range for each row, such as each token
     integer_scores: list[str] = []  # products of queries and keys that are dynamic
@@ -75,8 +77,13 @@ class Choices(Record):
     weight_bits: dict[str, Literal[4, 16]] = {}  # by layer; 8 for the others
     unsigned_weights: bool = False  # 8-bit weights are stored around 128
     rounded: dict[str, Bits] = {}  # tensors that are integers for every reader, such as outputs
-    loaded_tensors: dict[str, TensorPlan] = {}  # the scales that a model was trained with
+    loaded_tensors: dict[str, TensorPlan] = {}  # the scales of a QAT import
     loaded_weights: dict[str, list[float]] = {}
+
+    @property
+    def key(self) -> str:
+        """A hash that two sets of choices share if they give the same model."""
+        return digest(self.model_dump(exclude={"nodes": {"__all__": {"reason", "origin"}}}))
 
     def but(self, **changes: object) -> "Choices":
         return self.model_copy(update=changes)

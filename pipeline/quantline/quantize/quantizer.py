@@ -1,8 +1,8 @@
-"""Builds the model that a set of choices describes, keeping what is slow to make again."""
+"""Builds the `QuantizedGraph` that a set of choices describes."""
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_ir as ir
@@ -11,26 +11,33 @@ from quantline.calibrate.collect import collect
 from quantline.calibrate.hessian import Hessian, collect_hessians
 from quantline.calibrate.statistics import Statistics
 from quantline.data.samples import Sample
-from quantline.export.qdq import Exported, emit
 from quantline.graph.editing import name_of
-from quantline.graph.layers import Layer, find_layers
-from quantline.graph.standardize import with_opset
+from quantline.graph.layers import Layer, body_layers, find_layers
 from quantline.progress import Progress
+from quantline.quantize.bias import for_kernel
 from quantline.quantize.equalization.chains import find_chains
 from quantline.quantize.equalization.rewrite import Equalized, equalize
 from quantline.quantize.gptq import round_gptq
 from quantline.quantize.placement import place
-from quantline.quantize.plan import FLOAT_PRECISIONS, INTEGER_PRECISIONS, Choices, Plan
+from quantline.quantize.plan import (
+    FLOAT_PRECISIONS,
+    INTEGER_PRECISIONS,
+    STATIC_PRECISIONS,
+    Choices,
+    Plan,
+)
 from quantline.quantize.planner import make_plan, tensors_to_observe
+from quantline.quantize.quantized_graph import QuantizedGraph
 from quantline.quantize.weights import (
     RoundedWeight,
     WeightFormat,
     round_nearest,
     with_corrected_bias,
 )
-from quantline.targets.schema import WIDE_TYPES_OPSET, Target
+from quantline.runtime.protocol import Runtime
+from quantline.targets.schema import Target
 
-_PATCH_SAMPLES = 48
+_HESSIAN_SAMPLES = 48  # each gives many input vectors, so more add time and little else
 
 
 @dataclass(frozen=True)
@@ -43,7 +50,10 @@ class Draft:
 
 
 class Quantizer:
-    """A tensor's equalization factors must be the same in all choices that equalize it."""
+    """Turns `Choices` into a `QuantizedGraph`, and keeps what is slow to compute again.
+
+    A tensor's equalization factors must be the same in all choices that equalize it.
+    """
 
     def __init__(
         self,
@@ -51,29 +61,39 @@ class Quantizer:
         statistics: Statistics,
         target: Target,
         samples: Sequence[Sample],
+        runtime: Runtime,
         progress: Progress,
     ) -> None:
-        self.model, self.statistics, self.target = model, statistics, target
-        self.samples, self.progress = samples, progress
+        self.model, self.statistics, self.target = model, dict(statistics), target
+        self.samples, self.runtime, self.progress = samples, runtime, progress
         self.layers, self.chains = find_layers(model), find_chains(model)
         self._chains_at: dict[str, list[str]] = defaultdict(list)
         for tensor, chain in self.chains.items():
             for layer in chain.layers:
                 self._chains_at[layer.name].append(tensor)
         self._equalized = Equalized(model, {})
-        self._raised: tuple[ir.Model | None, ir.Model] = None, model
         self._chain_statistics: dict[str, Statistics] = {}
         self._hessians: dict[str, Hessian] | None = None
         self._rounded: dict[tuple[object, ...], RoundedWeight] = {}
 
-    def build(self, choices: Choices) -> tuple[Plan, Exported]:
+    def build(self, choices: Choices) -> QuantizedGraph:
         draft = self.draft(choices)
-        weights, model = self.round_weights(draft), draft.model
-        if draft.plan.needs_wide_types:  # only then, as many vendors' tools stop at opset 19
-            if self._raised[0] is not model:
-                self._raised = model, with_opset(model, WIDE_TYPES_OPSET)
-            model = self._raised[1]
-        return draft.plan, emit(model, draft.plan, weights, self.target)
+        weights, plan = self.round_weights(draft), draft.plan
+        for name, layer in find_layers(draft.model).items():
+            if plan.nodes[name].precision in STATIC_PRECISIONS:
+                scale = plan.tensors[name_of(layer.input)].scale
+                result = plan.tensors.get(name_of(layer.output))
+                weights[name] = for_kernel(
+                    weights[name], scale, result.scale if result else None, self.target
+                )
+        # Nothing is known of the tensors in a body, so its weights are rounded to nearest.
+        form = WeightFormat(per_channel=choices.per_channel)
+        for node in draft.model.graph:
+            for node_id, layer in body_layers(node).items():
+                if plan.nodes[node_id].precision == "int8_weights":
+                    rounded = round_nearest(layer, form.scales(layer.rows()), form)
+                    weights[node_id] = replace(rounded, bias=None)
+        return QuantizedGraph(draft.model, self.target, plan, weights)
 
     def draft(self, choices: Choices) -> Draft:
         self.observe_equalized(choices)
@@ -91,16 +111,18 @@ class Quantizer:
         axes = tensors_to_observe(equalized.model, self.target, choices)
         changed = {t: [name for name in equalized.changed[t] if name in axes] for t in missing}
         wanted = {name: axes[name] for names in changed.values() for name in names}
-        found = collect(equalized.model, wanted, self.samples, self.progress)
+        found = collect(self.runtime, equalized.model, wanted, self.samples, self.progress)
         for tensor, names in changed.items():
             self._chain_statistics[tensor] = {name: found[name] for name in names}
 
     def round_weights(self, draft: Draft) -> dict[str, RoundedWeight]:
         choices = draft.plan.choices
         if choices.compensate and self._hessians is None:
-            layers = {c.name: c for c in self.layers.values() if _can_compensate(c)}
-            samples = self.samples[:_PATCH_SAMPLES]
-            self._hessians = collect_hessians(self.model, layers, samples, self.progress)
+            layers = {c.name: c for c in self.layers.values() if _takes_gptq(c)}
+            samples = self.samples[:_HESSIAN_SAMPLES]
+            self._hessians = collect_hessians(
+                self.runtime, self.model, layers, samples, self.progress
+            )
         layers = find_layers(draft.model)
         names = [
             name for name in layers if draft.plan.nodes[name].precision not in FLOAT_PRECISIONS
@@ -135,7 +157,7 @@ class Quantizer:
                 name: tensor for tensor, names in equalized.changed.items() for name in names
             }
             for name, found in collect(
-                equalized.model, missing, self.samples, self.progress
+                self.runtime, equalized.model, missing, self.samples, self.progress
             ).items():
                 own = (
                     self._chain_statistics[chain_of[name]] if name in chain_of else self.statistics
@@ -196,7 +218,7 @@ def _method(choices: Choices) -> tuple[bool, ...]:
     return choices.compensate, choices.correct_bias, choices.per_channel
 
 
-def _can_compensate(layer: Layer) -> bool:
+def _takes_gptq(layer: Layer) -> bool:
     return (
         layer.regular and layer.node.op_type != "ConvTranspose" and layer.input.const_value is None
     )

@@ -14,10 +14,21 @@ BLOCK = 32  # neighbouring 4-bit weights of a row that share a scale
 
 
 @dataclass(frozen=True)
+class IntegerBias:
+    values: Array
+    scale: Array
+
+
+@dataclass(frozen=True)
 class RoundedWeight:
     rows: Array  # integers, as `Layer.rows`
     scale: Array  # one for all, one for each row, or [rows, blocks]
-    bias: Array | None
+    bias: Array | None  # in float, with any bias correction
+    integer_bias: IntegerBias | None = None  # for a kernel that takes it so
+
+    def real_bias(self) -> Array | None:
+        stored = self.integer_bias
+        return stored.values * stored.scale if stored else self.bias
 
     def real_rows(self) -> Array:
         return np.asarray(self.rows * spread_scale(self.scale, self.rows.shape[1]), np.float32)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from rich.console import Console
 
-from quantline.report.schema import Evaluation, Figure
+from quantline.metrics.figures import Evaluation, Figure
 from quantline.report.terminal import make_table, print_indented
 
 _CHANGED_SAMPLES = 5

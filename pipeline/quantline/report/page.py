@@ -11,7 +11,8 @@ from markupsafe import Markup
 from quantline.metrics.signal import DEGRADED_DB, GOOD_DB, verdict_for
 from quantline.report import page_plots, page_text
 from quantline.report.page_code import python_snippet
-from quantline.report.schema import NodeReport, Report
+from quantline.report.schema import Report
+from quantline.verify.results import NodeReport
 
 _RANKED_NODES = 10
 _ADVICE = {

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from quantline.report.schema import Port, Report
+from quantline.report.schema import Report
+from quantline.verify.results import Port
 
 _QUANTIZED_TYPES = ("int8", "uint8", "int16", "uint16", "int32")
 _NUMPY_TYPES = (

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from quantline.metrics.signal import DEGRADED_DB, GOOD_DB
 from quantline.quantize.plan import Step
 from quantline.report.page_text import number
-from quantline.report.schema import NodeReport, TensorReport
+from quantline.verify.results import NodeReport, TensorReport
 
 # Nodes that add no error sit at 150 dB, and would squeeze the others into a corner.
 CEILING_DB = 80.0

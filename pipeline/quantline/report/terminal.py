@@ -1,6 +1,5 @@
 """The summary that a conversion prints."""
 
-import re
 import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -56,7 +55,6 @@ def print_placement(console: Console, nodes: Mapping[str, NodePlan]) -> None:
     groups: dict[tuple[str, str, str], list[str]] = {}
     for name, node in nodes.items():
         reason = "fused into the node before it" if node.fused_into else node.reason
-        reason = re.sub(r"^its input .+ is", "one of its inputs is", reason)
         groups.setdefault((node.precision, node.op_type, reason), []).append(name)
     rows = [
         (op_type, precision, reason, _tail(names[0]), str(len(names)))

@@ -1,1 +1,1 @@
-"""The one place that opens onnxruntime sessions."""
+"""The `Runtime` protocol, the runtimes behind it, and the compilers."""

@@ -7,7 +7,9 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from quantline.runtime.onnxruntime import RuntimeRefusal, Session
+from quantline.errors import RuntimeRefusal
+from quantline.runtime.onnxruntime import OnnxRuntime
+from quantline.targets.schema import Target
 
 _DEPTH = 64
 _PROBE = f"""
@@ -19,7 +21,7 @@ probe (uint8[4, {_DEPTH}] a, int8[{_DEPTH}, 16] b) => (int32[4, 16] y) {{ y = Ma
 @cache
 def saturates() -> bool:
     """Whether uint8 × int8 kernels here clip sums to 16 bits, as on x86 without VNNI."""
-    session = Session(onnx.parser.parse_model(_PROBE).SerializeToString(), "the probe")
+    session = OnnxRuntime().open(_probe(), "the probe")
     feed = {"a": np.full((4, _DEPTH), 255, np.uint8), "b": np.full((_DEPTH, 16), 127, np.int8)}
     return bool((session.run(feed)["y"] != 255 * 127 * _DEPTH).any())
 
@@ -28,15 +30,17 @@ def saturates() -> bool:
 def has_cuda() -> bool:
     """Whether onnxruntime's CUDA provider is installed and starts."""
     try:
-        return Session(
-            onnx.parser.parse_model(_PROBE).SerializeToString(), "the probe", cuda=True
-        ).on_cuda
+        return OnnxRuntime(cuda=True).open(_probe(), "the probe").on_cuda
     except RuntimeRefusal:
         return False
 
 
-def is_arm() -> bool:
-    return platform.machine().lower().startswith(("arm", "aarch"))
+def on_this_host(target: Target) -> Target:
+    """Set `runs_here` for a target that names the kind of machine it is for."""
+    if target.host is None:
+        return target
+    is_arm = platform.machine().lower().startswith(("arm", "aarch"))
+    return target.but(runs_here=is_arm if target.host == "arm" else saturates())
 
 
 def cpu_name() -> str:
@@ -45,3 +49,7 @@ def cpu_name() -> str:
         if line.startswith("model name"):
             return line.partition(":")[2].strip()
     return platform.processor() or platform.machine()
+
+
+def _probe() -> bytes:
+    return bytes(onnx.parser.parse_model(_PROBE).SerializeToString())

@@ -1,132 +1,150 @@
-"""Running models in stock onnxruntime."""
+"""Stock onnxruntime as a `Runtime`."""
 
+import json
+import math
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Protocol
 
 import onnx
 import onnxruntime
 
-from quantline.errors import QuantlineError
+from quantline.errors import QuantlineError, RuntimeRefusal
+from quantline.graph.io import runnable
 from quantline.parallel import CORES, WORKERS
-from quantline.signature import Array, Detached, Feed
+from quantline.runtime.protocol import Loadable, Session
+from quantline.runtime.timing import median_latencies
+from quantline.signature import Detached, Feed, Outputs
 
-VERSION: str = onnxruntime.__version__
-QUANTIZED = "the quantized model"  # as a label: failing to load or run it is our bug
-_SAVED_WEIGHTS_KEY = "session.optimized_model_external_initializers_file_name"
 _CUDA = "CUDAExecutionProvider"
 _LEVELS = onnxruntime.GraphOptimizationLevel
+_SAVED_WEIGHTS_KEY = "session.optimized_model_external_initializers_file_name"
+_PROFILED_RUNS = 7  # each kernel's best time counts
+_INTEGER_PRODUCTS = (
+    *("ConvInteger", "DynamicQuantizeMatMul", "MatMulInteger", "MatMulIntegerToFloat"),
+    *("QGemm", "QLinearConv", "QLinearMatMul"),
+)
 
 
-class RuntimeRefusal(QuantlineError):
-    """onnxruntime would not load or run a model."""
+class OnnxRuntime:
+    name = "onnxruntime"
+
+    def __init__(self, operator_libraries: Sequence[Path] = (), cuda: bool = False) -> None:
+        self._libraries = list(dict.fromkeys(operator_libraries))
+        self._providers: list[object] = ["CPUExecutionProvider"]
+        if cuda and _CUDA in onnxruntime.get_available_providers():
+            self._providers.insert(0, (_CUDA, {"use_tf32": "0"}))  # TF32 would change the ranges
+        self._options(1)  # so that a bad library is refused before any work
+
+    def open(
+        self,
+        model: Loadable,
+        label: str,
+        *,
+        expose: Iterable[str] = (),
+        threads: int | None = None,
+        optimize: bool = True,
+        pool_memory: bool = True,
+        is_ours: bool = False,
+    ) -> "OnnxSession":
+        options = self._options(threads)
+        options.enable_cpu_mem_arena = options.enable_mem_pattern = pool_memory
+        if not optimize:
+            options.graph_optimization_level = _LEVELS.ORT_DISABLE_ALL
+        return OnnxSession(_content(model, expose), label, options, self._providers, is_ours)
+
+    def latencies(self, runs: Sequence[tuple[Session, Feed]]) -> list[float]:
+        return median_latencies(runs)
+
+    def kernel_times(self, model: Loadable, feed: Feed) -> dict[str, float]:
+        options = self._options(1)
+        with tempfile.TemporaryDirectory() as folder:
+            options.enable_profiling = True
+            options.profile_file_prefix = str(Path(folder, "profile"))
+            session = OnnxSession(_content(model), "a layer", options, self._providers)
+            for _ in range(_PROFILED_RUNS):
+                session.run(feed)
+            events = json.loads(session.end_profile().read_text("utf-8"))
+        best: dict[tuple[str, str], float] = {}
+        for event in events:
+            if event["name"].endswith("_kernel_time"):
+                kernel = (event["args"]["op_name"], event["name"])
+                best[kernel] = min(best.get(kernel, math.inf), event["dur"] / 1000)
+        totals: dict[str, float] = defaultdict(float)
+        for (op_type, _), milliseconds in best.items():
+            totals[op_type] += milliseconds
+        return totals
+
+    def integer_kernels(self, model: Loadable, label: str) -> set[str]:
+        """Read them from the graph that onnxruntime saves after fusing its operators."""
+        options = self._options(None)
+        options.graph_optimization_level = _LEVELS.ORT_ENABLE_EXTENDED
+        options.add_session_config_entry(_SAVED_WEIGHTS_KEY, "fused.onnx.data")
+        with tempfile.TemporaryDirectory() as folder:
+            options.optimized_model_filepath = fused = str(Path(folder, "fused.onnx"))
+            OnnxSession(_content(model), label, options, self._providers)
+            nodes = onnx.load(fused, load_external_data=False).graph.node
+        products = (node for node in nodes if node.op_type in _INTEGER_PRODUCTS)
+        return {name for node in products for name in (node.name, *node.input)}
+
+    def _options(self, threads: int | None) -> onnxruntime.SessionOptions:
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = threads or CORES // WORKERS
+        options.log_severity_level = 4  # failures reach us as exceptions
+        for path in self._libraries:
+            try:
+                options.register_custom_ops_library(str(path))
+            except Exception as error:
+                raise QuantlineError(
+                    f"custom_op_library: cannot load {path}: {_cause(error)} "
+                    "Give a library of custom operators that was built for onnxruntime."
+                ) from error
+        return options
 
 
-_libraries: list[Path] = []
-
-
-@contextmanager
-def operator_libraries(paths: Sequence[Path]) -> Iterator[None]:
-    """Every session that the block opens, on any thread, knows these libraries' operators."""
-    for path in paths:
-        try:
-            onnxruntime.SessionOptions().register_custom_ops_library(str(path))
-        except Exception as error:
-            raise QuantlineError(
-                f"custom_op_library: cannot load {path}: {_cause(error)} "
-                "Give a library of custom operators that was built for onnxruntime."
-            ) from error
-    _libraries.extend(paths)
-    try:
-        yield
-    finally:
-        for path in paths:
-            _libraries.remove(path)
-
-
-class Runner(Protocol):
-    def run(self, feed: Feed) -> dict[str, Array]: ...
-
-
-class Session:
-    """By default it takes one worker's share of the cores; `run` may be called from any thread.
-
-    `label` names the model in errors. With `save_fused`, the graph is written there as it stands
-    after operator fusion.
-    """
-
+class OnnxSession:
     def __init__(
         self,
         model: bytes | Path | Detached,
         label: str,
-        *,
-        threads: int | None = None,
-        optimize: bool = True,
-        pool_memory: bool = True,
-        save_fused: Path | None = None,
-        profile_in: Path | None = None,
-        cuda: bool = False,
+        options: onnxruntime.SessionOptions,
+        providers: list[object],
+        is_ours: bool = False,
     ) -> None:
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = threads or CORES // WORKERS
-        options.log_severity_level = 4  # failures reach us as exceptions
-        options.enable_cpu_mem_arena = options.enable_mem_pattern = pool_memory
-        if profile_in:
-            options.enable_profiling = True
-            options.profile_file_prefix = str(profile_in / "profile")
-        if not optimize:
-            options.graph_optimization_level = _LEVELS.ORT_DISABLE_ALL
-        if save_fused:
-            options.graph_optimization_level = _LEVELS.ORT_ENABLE_EXTENDED
-            options.optimized_model_filepath = str(save_fused)
-            options.add_session_config_entry(_SAVED_WEIGHTS_KEY, f"{save_fused.name}.data")
-        for library in dict.fromkeys(_libraries):
-            options.register_custom_ops_library(str(library))
+        self._label, self._failure = label, RuntimeError if is_ours else RuntimeRefusal
         self._fed: Feed = {}
         if isinstance(model, Detached):
             model = self._share_weights(model, options)
-        providers: list[object] = ["CPUExecutionProvider"]
-        if cuda and _CUDA in onnxruntime.get_available_providers():
-            providers.insert(0, (_CUDA, {"use_tf32": "0"}))  # ranges should be those of float32
-        self.label = label
-        self._failure = RuntimeError if label == QUANTIZED else RuntimeRefusal
         try:
             self._session = onnxruntime.InferenceSession(model, options, providers)
         except Exception as error:  # onnxruntime's exceptions share no base class
-            remedy = (
-                " Export the model again, with standard operators and an opset that it supports."
-            )
             if unknown := re.search(r"(\S+)\(-1\) is not a registered function/op", str(error)):
                 raise self._failure(
                     f"{label} has the operator {unknown[1]}, which onnxruntime does not know. Give "
                     "the library that defines it as custom_op_library, or export without it."
                 ) from error
+            remedy = " Export the model again, with standard operators and an opset that it "
             raise self._failure(
-                f"onnxruntime {VERSION} cannot load {label}: {_cause(error)}"
-                + remedy * (label != QUANTIZED)
+                f"onnxruntime {onnxruntime.__version__} cannot load {label}: {_cause(error)}"
+                + ("" if is_ours else f"{remedy}supports.")
             ) from error
         self._session._model_bytes = None  # a copy of the weights, kept only to switch providers
         self.on_cuda: bool = _CUDA in self._session.get_providers()  # it falls back by itself
-        self.input_names: list[str] = [
-            value.name for value in self._session.get_inputs() if value.name not in self._fed
-        ]
-        self.output_names: list[str] = [output.name for output in self._session.get_outputs()]
+        self.input_names = [v.name for v in self._session.get_inputs() if v.name not in self._fed]
+        self.output_names = [output.name for output in self._session.get_outputs()]
 
-    def run(self, feed: Feed, outputs: Sequence[str] | None = None) -> dict[str, Array]:
+    def run(self, feed: Feed, outputs: Sequence[str] | None = None) -> Outputs:
         names = self.output_names if outputs is None else list(outputs)
         try:
-            return (
-                dict(zip(names, self._session.run(names, feed | self._fed), strict=True))
-                if names
-                else {}
-            )
+            results = self._session.run(names, feed | self._fed) if names else []
         except Exception as error:
             raise self._failure(
-                f"onnxruntime cannot run {self.label}: {_cause(error)} "
+                f"onnxruntime cannot run {self._label}: {_cause(error)} "
                 "Check that the samples and input_shape are what the model was built for."
             ) from error
+        return dict(zip(names, results, strict=True))
 
     def _share_weights(self, model: Detached, options: onnxruntime.SessionOptions) -> bytes:
         """onnxruntime copies initializers while it loads, so float weights are fed as inputs.
@@ -150,6 +168,10 @@ class Session:
 
     def end_profile(self) -> Path:
         return Path(self._session.end_profiling())
+
+
+def _content(model: Loadable, expose: Iterable[str] = ()) -> bytes | Path | Detached:
+    return model if isinstance(model, bytes | Path | Detached) else runnable(model, expose)
 
 
 def _cause(error: Exception) -> str:

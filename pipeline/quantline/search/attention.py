@@ -5,10 +5,8 @@ from quantline.quantize.placement import place
 from quantline.quantize.plan import Choices
 from quantline.search.bisection import first_that, quarters
 from quantline.search.ranking import product_losses
-from quantline.search.thresholds import TIMING_NOISE
+from quantline.search.thresholds import MIN_ATTENTION_SHARE, TIMING_NOISE
 from quantline.search.trials import Trials
-
-_MIN_SHARE = 0.015  # of all multiply-accumulates; less cannot save more than the timing's noise
 
 
 def try_integer_scores(trials: Trials, choices: Choices, aim_db: float) -> Choices:
@@ -22,7 +20,7 @@ def try_integer_scores(trials: Trials, choices: Choices, aim_db: float) -> Choic
         for name in products
         if macs[name] and nodes[name].precision == "float32" and name not in choices.nodes
     ]
-    if sum(macs[name] for name in names) <= _MIN_SHARE * sum(macs.values()):
+    if sum(macs[name] for name in names) <= MIN_ATTENTION_SHARE * sum(macs.values()):
         return choices
 
     def pays(candidate: Choices) -> tuple[bool, str]:

@@ -6,10 +6,9 @@ from quantline.quantize.plan import Choices
 from quantline.search.bisection import first_that
 from quantline.search.ranking import weight_losses
 from quantline.search.techniques import keep_if_better
+from quantline.search.thresholds import NEAR_BEST_16_BIT_DB
 from quantline.search.trials import Trials
 from quantline.targets.schema import bits_of
-
-_NEAR_DB = 0.5  # of what 16 bits everywhere would give
 
 
 def widen_tensors(
@@ -36,7 +35,7 @@ def widen_tensors(
         return choices.but(widened=narrow[:count])
 
     best = trials.sqnr_db(widened(len(narrow)))
-    goal = aim_db if best >= aim_db else best - _NEAR_DB
+    goal = aim_db if best >= aim_db else best - NEAR_BEST_16_BIT_DB
     count = first_that(range(len(narrow) + 1), lambda n: trials.sqnr_db(widened(n)) >= goal)
     if count:
         score = trials.score(widened(count), trials.all)

@@ -8,19 +8,17 @@ import onnx_ir as ir
 
 from quantline.calibrate.statistics import summarize
 from quantline.calibrate.workload import MACS_PER_VALUE, Workload
-from quantline.export.qdq import emit
+from quantline.export.qdq import OnnxExporter
 from quantline.graph.editing import name_of
-from quantline.graph.io import serialize
 from quantline.graph.layers import Layer, find_layers
 from quantline.quantize.placement import place
 from quantline.quantize.plan import INTEGER_PRECISIONS, Choices
 from quantline.quantize.planner import make_plan
+from quantline.quantize.quantized_graph import QuantizedGraph
+from quantline.quantize.quantizer import Quantizer
 from quantline.quantize.weights import WeightFormat, round_nearest
-from quantline.runtime.timing import kernel_times
-from quantline.targets.schema import Target
+from quantline.search.thresholds import ESTIMATED_INT8_SPEEDUP, INTEGER_BENEFIT_OF_DOUBT
 
-_ESTIMATED_SPEEDUP = 4
-_BENEFIT_OF_DOUBT = 0.95  # a tie in timing goes to integers
 _CONVERSIONS = ("QuantizeLinear", "DequantizeLinear")
 _REORDERS = ("Transpose", "ReorderInput", "ReorderOutput")
 
@@ -35,29 +33,26 @@ class Costs:
     per_reorder: float  # of one value: integer and float convolutions use different layouts
 
 
-def layer_costs(model: ir.Model, target: Target, choices: Choices, workload: Workload) -> Costs:
-    """Of the layers that these choices run in integers."""
+def layer_costs(quantizer: Quantizer, choices: Choices, workload: Workload) -> Costs:
+    """Time or estimate the layers that these choices run in integers."""
+    model, target = quantizer.model, quantizer.target
     nodes = place(model, target, choices).nodes
     layers = {
         name: layer
         for name, layer in find_layers(model).items()
         if nodes[name].precision in INTEGER_PRECISIONS
     }
-    return (
-        _timed(model, layers, workload, target)
-        if target.runs_here
-        else _estimated(layers, workload)
-    )
+    return _timed(quantizer, layers, workload) if target.runs_here else _estimated(layers, workload)
 
 
 def _estimated(layers: dict[str, Layer], workload: Workload) -> Costs:
     in_float = {name: float(workload.macs[name]) for name in layers}
-    in_integers = {name: cost / _ESTIMATED_SPEEDUP for name, cost in in_float.items()}
+    in_integers = {name: cost / ESTIMATED_INT8_SPEEDUP for name, cost in in_float.items()}
     return Costs(in_integers, in_float, MACS_PER_VALUE / 4, 0)
 
 
-def _timed(model: ir.Model, layers: dict[str, Layer], workload: Workload, target: Target) -> Costs:
-    """Times one layer of each distinct shape, alone, under onnxruntime's profiler."""
+def _timed(quantizer: Quantizer, layers: dict[str, Layer], workload: Workload) -> Costs:
+    """Times one layer of each distinct shape, alone, under the runtime's profiler."""
     timed: dict[object, tuple[float, float]] = {}
     in_integers, in_float = {}, {}
     conversions = reorders = 0.0
@@ -66,8 +61,8 @@ def _timed(model: ir.Model, layers: dict[str, Layer], workload: Workload, target
         shape = workload.shapes[name_of(layer.input)]
         kind = (layer.node.op_type, shape, layer.weight.shape, str(dict(layer.node.attributes)))
         if kind not in timed:
-            integer, real = _time_alone(model, layer, shape, target)
-            timed[kind] = _own_time(integer) * _BENEFIT_OF_DOUBT, _own_time(real)
+            integer, real = _time_alone(quantizer, layer, shape)
+            timed[kind] = _own_time(integer) * INTEGER_BENEFIT_OF_DOUBT, _own_time(real)
             outputs = workload.size(name_of(layer.output)) * ("DequantizeLinear" in integer)
             conversions += sum(integer.get(op_type, 0) for op_type in _CONVERSIONS)
             converted += math.prod(shape) + outputs
@@ -83,8 +78,9 @@ def _own_time(kernels: dict[str, float]) -> float:
 
 
 def _time_alone(
-    model: ir.Model, layer: Layer, shape: tuple[int, ...], target: Target
+    quantizer: Quantizer, layer: Layer, shape: tuple[int, ...]
 ) -> tuple[dict[str, float], dict[str, float]]:
+    model, target, runtime = quantizer.model, quantizer.target, quantizer.runtime
     source, result = ir.val("x", ir.DataType.FLOAT, shape), ir.val("y", ir.DataType.FLOAT)
     weight = ir.val("w", const_value=ir.tensor(layer.weight, name="w"))
     attributes = layer.node.attributes.values()
@@ -100,5 +96,5 @@ def _time_alone(
     plan = make_plan(alone, {"x": unit, "y": unit}, target, Choices(range_method="minmax"))
     twin = find_layers(alone)["n"]
     rounded = round_nearest(twin, WeightFormat().scales(twin.rows()), WeightFormat())
-    quantized = emit(alone, plan, {"n": rounded}, target).model
-    return kernel_times(serialize(quantized), feed), kernel_times(serialize(alone), feed)
+    quantized = OnnxExporter().export(QuantizedGraph(alone, target, plan, {"n": rounded})).model
+    return runtime.kernel_times(quantized, feed), runtime.kernel_times(alone, feed)

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Protocol
 
 import numpy as np
 import onnx_ir as ir
 
 from quantline.graph.attention import find_score_products
 from quantline.graph.editing import name_of
-from quantline.graph.layers import find_layers
+from quantline.graph.layers import Layer, find_layers
 from quantline.quantize.grid import MIN_SCALE, dequantize, quantize, tensor_plan
 from quantline.quantize.plan import INTEGER_PRECISIONS, Plan, TensorPlan
 from quantline.quantize.weights import key_limit
@@ -18,6 +19,14 @@ from quantline.targets.schema import Activations
 
 FakeQuantizer = Callable[[Array], Array]
 _DYNAMIC = Activations(dtype="uint8", symmetric=False)  # as DynamicQuantizeLinear defines it
+
+
+class StoredWeight(Protocol):
+    """A layer's quantized weight, as the real values that its integers stand for."""
+
+    def real_rows(self) -> Array: ...
+
+    def real_bias(self) -> Array | None: ...
 
 
 def fake_quantizers(model: ir.Model, plan: Plan) -> dict[str, FakeQuantizer]:
@@ -67,3 +76,18 @@ def rounding_change(plan: Plan, value: ir.Value, distort: FakeQuantizer) -> Chan
         rounding == readers and not value.is_graph_output()
     )
     return Change(name_of(value), distort, None if for_all else frozenset(rounding))
+
+
+def weight_change(layer: Layer, weight: StoredWeight) -> Change:
+    """Describe giving one layer of the float model its quantized weight and bias."""
+
+    def constants() -> dict[str, Array]:
+        found = {
+            name_of(layer.node.inputs[layer.weight_index]): layer.from_rows(weight.real_rows())
+        }
+        if layer.bias_slot and layer.bias is not None and (bias := weight.real_bias()) is not None:
+            node, index = layer.bias_slot
+            found[name_of(node.inputs[index])] = bias.astype(np.float32)
+        return found
+
+    return Change(name_of(layer.output), weights=constants)

@@ -1,11 +1,13 @@
 """Rules that need statistics but no trial. They are all that `effort: fast` does."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
 
-from quantline.calibrate.workload import Workload
+from quantline.calibrate.workload import Workload, affordable
+from quantline.data.samples import Split
 from quantline.graph.editing import name_of
 from quantline.graph.layers import Layer
 from quantline.graph.selection import leading_to
@@ -13,9 +15,21 @@ from quantline.metrics.slices import group_by_range
 from quantline.quantize.equalization.factors import NoiseModel
 from quantline.quantize.plan import Choices, NodeChoice
 from quantline.quantize.quantizer import Draft, Quantizer
+from quantline.search.thresholds import (
+    FAST_FIT_MACS,
+    FAST_FIT_SAMPLES,
+    FAST_REPORT_MACS,
+    FAST_REPORT_SAMPLES,
+    MAX_HEAD_SHARE,
+    MIN_LAYER_DB,
+)
 
-_MIN_LAYER_DB = 20.0
-_MAX_HEAD_SHARE = 0.005  # of the multiply-accumulates
+
+def fewer_samples(split: Split, run_cost: float) -> Split:
+    """Cut the samples down to what a fast conversion of a heavy model can afford."""
+    fit = affordable(FAST_FIT_MACS, run_cost, FAST_FIT_SAMPLES)
+    report = affordable(FAST_REPORT_MACS, run_cost, FAST_REPORT_SAMPLES)
+    return replace(split, fit=split.fit[:fit], report=split.report[:report])
 
 
 def apply_structural_rules(quantizer: Quantizer, choices: Choices, workload: Workload) -> Choices:
@@ -38,7 +52,7 @@ def apply_structural_rules(quantizer: Quantizer, choices: Choices, workload: Wor
 
 def find_heads(model: ir.Model, workload: Workload) -> set[str]:
     """The nodes at the end of the graph that do next to no multiplying, and lead to none."""
-    small = _MAX_HEAD_SHARE * sum(workload.macs.values())
+    small = MAX_HEAD_SHARE * sum(workload.macs.values())
     body = leading_to(model, {name for name, macs in workload.macs.items() if macs > small})
     return {name_of(node) for node in model.graph} - body
 
@@ -50,7 +64,7 @@ def _uneven_input(layer: Layer, draft: Draft) -> str | None:
         return None
     step = draft.plan.tensors[source].scale
     noise = NoiseModel(layer, channels).from_input(np.ones(layer.input_channels), step**2)
-    if noise <= 10 ** (-_MIN_LAYER_DB / 10):
+    if noise <= 10 ** (-MIN_LAYER_DB / 10):
         return None
     decibels = -10 * math.log10(noise)
     return f"its input joins very different ranges; one scale would leave {decibels:.0f} dB"

@@ -10,13 +10,16 @@ from quantline.search.costs import Costs
 from quantline.search.fast_rules import find_heads
 from quantline.search.frontier import Frontier, Point
 from quantline.search.ranking import weight_losses
-from quantline.search.thresholds import MAX_SIZE_RATIO, TIMING_NOISE
+from quantline.search.thresholds import (
+    FREE_SLOWDOWN,
+    MAX_SIZE_RATIO,
+    MIN_FREE_FLOAT_GAIN_DB,
+    NEAR_BEST_DB,
+    TIMING_NOISE,
+)
 from quantline.search.trials import Trials
 
-_FREE = 1.01  # a predicted slowdown below this is none
-_MIN_FREE_GAIN_DB = 0.1
 _SLOWER = "int8 is slower than float on this machine"
-_NEAR_DB = 1.0  # of the best possible, where the aim is out of reach
 
 
 class PrecisionSearch:
@@ -71,7 +74,7 @@ class PrecisionSearch:
             return choices
         trials, point = self.trials, self._point(choices)
         points = self.frontier.points(self.forced | (self.body - point.floats))
-        free = [other for other in points if other.time <= _FREE * point.time]
+        free = [other for other in points if other.time <= FREE_SLOWDOWN * point.time]
         floats = min(free, key=lambda other: other.loss, default=point).floats - point.floats
         if not floats:
             return choices
@@ -80,7 +83,7 @@ class PrecisionSearch:
         )
         gain = trials.gain(candidate, choices).db
         score = trials.score(candidate, trials.held_out)
-        kept, reason = gain >= _MIN_FREE_GAIN_DB, f"{gain:+.2f} dB"
+        kept, reason = gain >= MIN_FREE_FLOAT_GAIN_DB, f"{gain:+.2f} dB"
         if kept and self.quantizer.target.runs_here:
             slowdown = trials.slowdown(candidate, choices)
             kept, reason = slowdown <= TIMING_NOISE, f"{reason}, for {slowdown:.2f} of the time"
@@ -92,15 +95,15 @@ class PrecisionSearch:
         point, reason = self._point(choices), f"raised to float to reach {aim_db:.1f} dB"
         further = [other for other in self.points if other.loss < point.loss] or self.points[-1:]
         ceiling = self._with_floats(choices, further[-1].floats, reason)
-        if self.trials.sqnr_db(ceiling) < aim_db + _NEAR_DB:
-            choices = self._raise_weights(choices, ceiling, aim_db + _NEAR_DB, required)
+        if self.trials.sqnr_db(ceiling) < aim_db + NEAR_BEST_DB:
+            choices = self._raise_weights(choices, ceiling, aim_db + NEAR_BEST_DB, required)
             best = self.trials.sqnr_db(self._with_floats(choices, further[-1].floats, reason))
-            if best < aim_db + _NEAR_DB and not (required and best >= aim_db):
+            if best < aim_db + NEAR_BEST_DB and not (required and best >= aim_db):
                 limit = "float" if required else "float, within the size limit,"
                 self.trials.record(
                     f"reach {aim_db:.1f} dB", False, f"even {limit} gives {best:.1f} dB"
                 )
-                aim_db = best - _NEAR_DB
+                aim_db = best - NEAR_BEST_DB
                 if self.trials.sqnr_db(choices) >= aim_db:
                     return choices
         options = [self._with_floats(choices, other.floats, reason) for other in further]
@@ -133,7 +136,7 @@ class PrecisionSearch:
             return base.but(nodes=base.nodes | dict.fromkeys(allowed[:count], choice))
 
         best = self.trials.sqnr_db(raised(ceiling, len(allowed)))
-        goal = aim_db if best >= aim_db else best - _NEAR_DB / 2
+        goal = aim_db if best >= aim_db else best - NEAR_BEST_DB / 2
         count = first_that(
             range(len(allowed) + 1), lambda n: self.trials.sqnr_db(raised(ceiling, n)) >= goal
         )

@@ -7,19 +7,28 @@ import numpy as np
 import onnx_ir as ir
 
 from quantline.calibrate.methods import METHODS
+from quantline.calibrate.workload import affordable
 from quantline.graph.attention import find_score_products
 from quantline.graph.editing import name_of
-from quantline.graph.layers import Layer, find_layers
+from quantline.graph.layers import find_layers
 from quantline.quantize.grid import tensor_plan
 from quantline.quantize.plan import INTEGER_PRECISIONS, Choices
 from quantline.quantize.planner import measured_range
 from quantline.quantize.quantizer import Draft
-from quantline.quantize.weights import RoundedWeight
-from quantline.search.fake_quantization import fake_quantizers, on_grid, rounding_change
+from quantline.search.fake_quantization import (
+    fake_quantizers,
+    on_grid,
+    rounding_change,
+    weight_change,
+)
 from quantline.search.fast_rules import find_heads
 from quantline.search.sensitivity import Change, estimate_changes, measure_changes
 from quantline.search.techniques import keep_if_better
-from quantline.search.thresholds import MIN_RANKING_RUNS, affordable
+from quantline.search.thresholds import (
+    MAX_SENSITIVITY_SAMPLES,
+    MIN_SENSITIVITY_RUNS,
+    OWN_RANGE_METHOD_LOSS,
+)
 from quantline.search.trials import Trials
 from quantline.signature import Array
 
@@ -84,7 +93,7 @@ def try_mixed_ranges(trials: Trials, choices: Choices, tensors: Iterable[str]) -
     picked = {
         name: methods[int(row.argmin())]
         for name, row in zip(names, losses.reshape(-1, len(methods)), strict=True)
-        if row.min() < 0.8 * row[0]  # a smaller gain may be luck
+        if row.min() < OWN_RANGE_METHOD_LOSS * row[0]
     }
     name = f"a range method of their own for {len(picked)} tensor(s)"
     candidate = choices.but(tensor_methods=choices.tensor_methods | picked)
@@ -95,10 +104,7 @@ def weight_losses(trials: Trials, choices: Choices) -> dict[str, float]:
     """For each layer with 8-bit weights."""
     draft = trials.quantizer.draft(choices)
     layers, rounded = find_layers(draft.model), trials.quantizer.round_weights(draft)
-    changes = [
-        Change(name_of(layers[name].output), weights=partial(_constants, layers[name], weight))
-        for name, weight in rounded.items()
-    ]
+    changes = [weight_change(layers[name], weight) for name, weight in rounded.items()]
     losses = _measure(trials, draft, changes, trials.effort.sensitivity / 2, least=1)
     return dict(zip(rounded, losses.tolist(), strict=True))
 
@@ -109,21 +115,19 @@ def _measure(
     if not changes:
         return np.zeros(0)
     cost = trials.workload.total / 2  # on average half the model runs again
-    objective, progress = trials.objective, trials.quantizer.progress
-    if len(changes) > (runs := affordable(budget, cost, MIN_RANKING_RUNS)):
-        return estimate_changes(draft.model, changes, trials.all[0], objective, progress, runs)
-    samples = trials.all[: min(affordable(budget, cost * len(changes), least), 32)]
-    losses = measure_changes(draft.model, changes, samples, objective, progress)
+    noise_metric, runtime, progress = (
+        trials.noise_metric,
+        trials.quantizer.runtime,
+        trials.quantizer.progress,
+    )
+    if len(changes) > (runs := affordable(budget, cost, MIN_SENSITIVITY_RUNS)):
+        return estimate_changes(
+            runtime, draft.model, changes, trials.all[0], noise_metric, progress, runs
+        )
+    samples = trials.all[
+        : min(affordable(budget, cost * len(changes), least), MAX_SENSITIVITY_SAMPLES)
+    ]
+    losses = measure_changes(runtime, draft.model, changes, samples, noise_metric, progress)
     # A sample on which the model is unstable reacts to any change; it counts as a typical one.
     totals = losses.sum(axis=0) + 1e-30
     return np.asarray((losses * np.minimum(1, np.median(totals) / totals)).mean(axis=1))
-
-
-def _constants(layer: Layer, weight: RoundedWeight) -> dict[str, Array]:
-    constants = {
-        name_of(layer.node.inputs[layer.weight_index]): layer.from_rows(weight.real_rows())
-    }
-    if layer.bias_slot and layer.bias is not None and weight.bias is not None:
-        node, index = layer.bias_slot
-        constants[name_of(node.inputs[index])] = weight.bias.astype(np.float32)
-    return constants

@@ -14,11 +14,11 @@ import onnx_ir as ir
 from quantline.data.samples import Sample
 from quantline.graph.editing import name_of
 from quantline.graph.segments import Segment, split_after
-from quantline.metrics.noise import Objective
+from quantline.metrics.noise import RelativeNoise
 from quantline.parallel import ordered_map
 from quantline.progress import Progress
-from quantline.runtime.onnxruntime import Session
-from quantline.signature import Array
+from quantline.runtime.protocol import Runtime, Session
+from quantline.signature import Array, Feed
 
 _TASK = "measuring sensitivity"
 
@@ -40,18 +40,19 @@ class Change:
 
 
 def measure_changes(
+    runtime: Runtime,
     model: ir.Model,
     changes: Sequence[Change],
     samples: Sequence[Sample],
-    objective: Objective,
+    noise_metric: RelativeNoise,
     progress: Progress,
     loss_of: Callable[[Array], float] = np.mean,
 ) -> Array:
     """The loss of each change on each sample: [changes, samples].
 
-    `loss_of` reduces one sample's row of a `Score`.
+    `loss_of` reduces one sample's row of a `NoiseScore`.
     """
-    runner = _Runner(model, changes, objective)
+    runner = _SegmentRunner(runtime, model, changes, noise_metric)
     alone = [[change] for change in changes]
 
     def losses() -> Iterator[float]:
@@ -63,10 +64,11 @@ def measure_changes(
 
 
 def estimate_changes(
+    runtime: Runtime,
     model: ir.Model,
     changes: Sequence[Change],
     sample: Sample,
-    objective: Objective,
+    noise_metric: RelativeNoise,
     progress: Progress,
     runs: int,
 ) -> Array:
@@ -75,7 +77,7 @@ def estimate_changes(
     Independent noises add up, so changes are made in groups, whose members share the loss. Half
     of the runs go to halving the worst group again and again, which singles out what dominates.
     """
-    runner = _Runner(model, changes, objective)
+    runner = _SegmentRunner(runtime, model, changes, noise_metric)
     clean, losses = runner.run(sample), np.zeros(len(changes))
     worst_first: list[tuple[float, list[int]]] = []
 
@@ -98,13 +100,20 @@ def estimate_changes(
     return losses
 
 
-class _Runner:
-    def __init__(self, model: ir.Model, changes: Sequence[Change], objective: Objective) -> None:
+class _SegmentRunner:
+    def __init__(
+        self,
+        runtime: Runtime,
+        model: ir.Model,
+        changes: Sequence[Change],
+        noise_metric: RelativeNoise,
+    ) -> None:
         cuts = {change.tensor for change in changes}
         readers = {name for change in changes for name in change.readers or ()}
         cuts |= {name_of(node.outputs[0]) for node in model.graph if node.name in readers}
-        self.segments, self.objective = split_after(model, cuts), objective
+        self.segments, self.noise_metric = split_after(model, cuts), noise_metric
         self.outputs = [name_of(value) for value in model.graph.outputs]
+        self.runtime = runtime
         self.sessions: list[Session] = []
         self.constants = {
             name_of(value): value.const_value.numpy()
@@ -117,7 +126,7 @@ class _Runner:
         tensors = sample.feed() | self.constants
         for position, segment in enumerate(self.segments):
             if position == len(self.sessions):
-                self.sessions.append(_open(segment, tensors, {}))
+                self.sessions.append(self._open(segment, tensors, {}))
             inputs = {name: tensors[name] for name in map(name_of, segment.inputs)}
             tensors |= self.sessions[position].run(inputs)
         return tensors
@@ -140,11 +149,11 @@ class _Runner:
         for segment, session in zip(self.segments, self.sessions, strict=True):
             inputs = {name: read(name, segment.nodes) for name in map(name_of, segment.inputs)}
             if any(value.name in weights for value in segment.constants):
-                tensors |= _open(segment, inputs, weights).run(inputs)
+                tensors |= self._open(segment, inputs, weights).run(inputs)
             elif any(array is not clean[name] for name, array in inputs.items()):
                 tensors |= session.run(inputs)
-        return self.objective.noise(clean, {name: read(name, ()) for name in self.outputs})
+        return self.noise_metric.noise(clean, {name: read(name, ()) for name in self.outputs})
 
-
-def _open(segment: Segment, examples: Mapping[str, Array], weights: Mapping[str, Array]) -> Session:
-    return Session(segment.runnable(examples, weights), "a part of the model", pool_memory=False)
+    def _open(self, segment: Segment, examples: Feed, weights: Feed) -> Session:
+        content = segment.runnable(examples, weights)
+        return self.runtime.open(content, "a part of the model", pool_memory=False)

@@ -1,21 +1,14 @@
 """Techniques that recover accuracy without leaving integers. Each stays only if it gains."""
 
-from collections.abc import Iterable
-
-from quantline.graph.editing import name_of
-from quantline.quantize.equalization.factors import Equalization, choose_factors
 from quantline.quantize.placement import place
-from quantline.quantize.plan import INTEGER_PRECISIONS, Choices, NodeChoice
-from quantline.quantize.quantizer import Quantizer
+from quantline.quantize.plan import Choices, NodeChoice
+from quantline.search.thresholds import (
+    MIN_DYNAMIC_GAIN_DB,
+    MIN_DYNAMIC_SHARE,
+    MIN_GAIN_DB,
+    MIN_VALUES_SEEN,
+)
 from quantline.search.trials import Trials
-
-MIN_GAIN_DB = 0.05
-# Dynamic ranges make a sample's result depend on its batch, so they must gain clearly.
-_MIN_DYNAMIC_GAIN_DB = 0.5
-# Equalizing takes headroom from quiet channels, which new data may need.
-_MIN_EQUALIZING_GAIN_DB = 0.75
-STRONG_GAIN = 4
-_THIN = 20_000  # values seen of a tensor
 
 
 def keep_if_better(
@@ -39,67 +32,10 @@ def keep_if_better(
     return candidate if kept else current
 
 
-def find_equalizations(quantizer: Quantizer, choices: Choices) -> dict[str, Equalization]:
-    """Factors for each tensor where they promise a gain."""
-    nodes = place(quantizer.model, quantizer.target, choices).nodes
-    equalizations = {}
-    for tensor, chain in quantizer.chains.items():
-        producer = nodes.get(name_of(chain.tensor.producer()))
-        # Dividing what an integer kernel has rounded already would restore nothing.
-        too_late = chain.source is None and producer is not None and producer.integer_output
-        quantized = all(
-            nodes[layer.name].precision in INTEGER_PRECISIONS for layer in chain.readers
-        )
-        touched = (chain.start, *(node.outputs[0] for node in chain.path))
-        excluded = any(layer.name in choices.nodes for layer in chain.layers) or any(
-            value.name in choices.rounded for value in touched
-        )
-        if (
-            quantized
-            and not (too_late or excluded)
-            and (found := choose_factors(chain, quantizer.statistics))
-        ):
-            equalizations[tensor] = found
-    return equalizations
-
-
-def with_factors(
-    choices: Choices, equalizations: dict[str, Equalization], tensors: Iterable[str]
-) -> Choices:
-    added = {tensor: equalizations[tensor].factors for tensor in tensors}
-    return choices.but(equalized=choices.equalized | added)
-
-
-def equalize_all(quantizer: Quantizer, choices: Choices) -> Choices:
-    """Wherever it promises a gain and needs no further node, without a trial."""
-    equalizations = find_equalizations(quantizer, choices)
-    return with_factors(
-        choices, equalizations, (t for t in equalizations if quantizer.chains[t].is_free)
-    )
-
-
-def try_equalizing(
-    trials: Trials, choices: Choices, equalizations: dict[str, Equalization], free: bool
-) -> Choices:
-    """Those with a strong promise first, so that they do not fall with the doubtful ones."""
-    chains = trials.quantizer.chains
-    for strong in (True, False):
-        tensors = [
-            tensor
-            for tensor, found in equalizations.items()
-            if chains[tensor].is_free == free and (found.gain >= STRONG_GAIN) == strong
-        ]
-        kind = f"{len(tensors)} {'very' if strong else 'mildly'} uneven tensor(s)"
-        name = f"equalize {kind}{'' if free else ', with a Mul each'}"
-        candidate = with_factors(choices, equalizations, tensors)
-        choices = keep_if_better(trials, name, choices, candidate, _MIN_EQUALIZING_GAIN_DB)
-    return choices
-
-
 def thin_tensors(trials: Trials, choices: Choices) -> set[str]:
     """For these, a tighter range wins on a few held-out samples, and clips on many."""
     count, tensors = len(trials.quantizer.samples), trials.quantizer.draft(choices).plan.tensors
-    return {name for name in tensors if 0 < trials.workload.size(name) * count < _THIN}
+    return {name for name in tensors if 0 < trials.workload.size(name) * count < MIN_VALUES_SEEN}
 
 
 def try_range_methods(trials: Trials, choices: Choices) -> Choices:
@@ -116,9 +52,9 @@ def try_dynamic_ranges(trials: Trials, choices: Choices) -> Choices:
     nodes = place(quantizer.model, quantizer.target, candidate).nodes
     macs = trials.workload.macs
     share = sum(macs[name] for name, node in nodes.items() if node.precision == "dynamic")
-    if share < 0.01 * sum(macs.values()):  # so little can as well go to float
+    if share < MIN_DYNAMIC_SHARE * sum(macs.values()):
         return choices
-    return keep_if_better(trials, "dynamic ranges", choices, candidate, _MIN_DYNAMIC_GAIN_DB)
+    return keep_if_better(trials, "dynamic ranges", choices, candidate, MIN_DYNAMIC_GAIN_DB)
 
 
 def try_rounding(trials: Trials, choices: Choices, choose_correction: bool) -> Choices:

@@ -1,37 +1,66 @@
-"""How much the search may compute. Budgets count multiply-accumulates, never seconds."""
+"""Every threshold and budget of the search, each with its reason.
 
-from dataclasses import dataclass, replace
+Budgets count multiply-accumulates (MACs), never seconds, so a busy machine does not change them.
+"""
 
-from quantline.data.samples import Split
+from dataclasses import dataclass
 
-# What the search gives up speed for, unless the config sets a limit of its own. The search stops
-# at the first plan that passes, so new samples tend to score a little below it.
-DEFAULT_AIM_DB = 25.5
+# The aim, as the SQNR of the worst slice.
+DEFAULT_AIM_DB = 25.5  # new data scores up to 3 dB lower, and must still be `good` (20 dB)
 INT4_AIM_DB = 21.5  # 4-bit weights were asked for, so it is enough to stay `good`
-MAX_SIZE_RATIO = 0.38  # of the float weights; the default aim does not go past it
-TIMING_NOISE = 1.05  # timings closer than this are a tie
-MIN_RANKING_RUNS = 256  # however heavy the model; a ranking of more tensors groups them
+LIMIT_MARGIN_DB = 1.0  # the config's limit is judged on other samples than the search sees
+CLEARLY_ABOVE_AIM_DB = 6.0  # with this margin on the held-out samples, no others need to run
+NEAR_AIM_DB = 3.0  # this little above the aim, a technique that costs no time is still tried
+NEAR_BEST_DB = 1.0  # for an aim out of reach: the last dB costs the most speed, so stop short
+NEAR_BEST_16_BIT_DB = 0.5  # the same for 16-bit tensors, which cost less than float ones
+MAX_SIZE_RATIO = 0.38  # of the float weights; past it, the default aim would undo the size gain
+
+# The gain that a technique must show to be kept.
+MIN_GAIN_DB = 0.05  # for one that costs nothing: just enough to be no accident of rounding
+MIN_FREE_FLOAT_GAIN_DB = 0.1  # float that seems to cost no time here may cost some elsewhere
+MIN_DYNAMIC_GAIN_DB = 0.5  # dynamic ranges make a sample's result depend on its batch
+MIN_PER_TOKEN_GAIN_DB = 0.5  # per-token ranges add four passes over a layer's tensors
+MIN_EQUALIZATION_GAIN_DB = 0.75  # it takes headroom from quiet channels, which new data may need
+STRONG_EQUALIZATION = 4  # a predicted noise ratio of 6 dB, which is worth that risk at any margin
+OWN_RANGE_METHOD_LOSS = 0.8  # of a tensor's loss under the common method; less gain may be luck
+
+# What is too small to be worth a trial.
+MIN_DYNAMIC_SHARE = 0.01  # of the MACs; so little can as well go to float
+MIN_ATTENTION_SHARE = 0.015  # of the MACs; less cannot save more than the timing's noise
+MIN_VALUES_SEEN = 20_000  # of a tensor; with fewer, a tight range wins here and clips new data
+
+# Time.
+TIMING_NOISE = 1.05  # timings on a shared CPU vary this much, so closer ones are a tie
+INTEGER_BENEFIT_OF_DOUBT = 0.95  # a tie goes to integers, which other CPUs may run faster
+FREE_SLOWDOWN = 1.01  # a predicted slowdown below this could never be measured
+WORTH_PER_TOKEN_SEARCH = 1.03  # a smaller slowdown from float nodes is not worth a second search
+ESTIMATED_INT8_SPEEDUP = 4  # where nothing can be timed: four int8 values fill one float32 lane
+
+# Samples.
+MIN_TRIAL_SAMPLES = 10  # however heavy the model; fewer give no usable standard error
+MAX_TRIAL_SAMPLES = 128  # however light the model; more hardly narrow that error
+MAX_TRIAL_OUTPUT_BYTES = 2**28  # of float outputs, which are held in memory for all trials
+VAGUE_ERROR_DB = 0.5  # a standard error above this, and above a third of the gain, needs more data
+VALUES_PER_WEIGHT = 10  # with fewer in the fit samples, GPTQ could overfit them
+MAX_SENSITIVITY_SAMPLES = 32  # a ranking only needs the order, which settles early
+MIN_SENSITIVITY_RUNS = 256  # however heavy the model; more tensors than runs are ranked in groups
+
+# The rules of `effort: fast`.
+MIN_LAYER_DB = 20.0  # a layer that is not `good` on its own cannot be part of a good model
+MAX_HEAD_SHARE = 0.005  # of the MACs; a last layer this small costs no time in float
+FAST_FIT_MACS, FAST_FIT_SAMPLES = 1.8e11, 32  # 32 samples give usable ranges for a heavy model
+FAST_REPORT_MACS, FAST_REPORT_SAMPLES = 4.5e10, 8  # a quarter of that, for the report
 
 
 @dataclass(frozen=True)
 class Effort:
-    trial: float  # for scoring one plan
-    sensitivity: float  # for ranking all tensors
-    range_methods: tuple[str, ...]
-    mixed_tensors: int  # the most sensitive, each of which gets its own range method
+    trial: float  # MACs for scoring one plan
+    sensitivity: float  # MACs for ranking all tensors
+    range_methods: tuple[str, ...]  # tried against mse
+    mixed_tensors: int  # the most sensitive, each of which may get its own range method
 
 
 EFFORTS = {
     "default": Effort(8e10, 4e11, ("minmax", "percentile"), 4),
     "max": Effort(4e11, 2e12, ("minmax", "percentile", "average", "kl"), 24),
 }
-
-
-def thinned(split: Split, run_cost: float) -> Split:
-    """For `effort: fast`: a heavy model sees only some of the samples."""
-    fit, report = affordable(1.8e11, run_cost, 32), affordable(4.5e10, run_cost, 8)
-    return replace(split, fit=split.fit[:fit], report=split.report[:report])
-
-
-def affordable(budget: float, cost: float, least: int) -> int:
-    return max(least, int(budget / max(cost, 1)))

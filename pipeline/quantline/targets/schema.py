@@ -148,14 +148,6 @@ def _read_table(path: Path) -> object:
     return table
 
 
-def _for_this_host(target: Target) -> Target:
-    if target.host is None:
-        return target
-    from quantline.runtime.host import is_arm, saturates
-
-    return target.but(runs_here=is_arm() if target.host == "arm" else saturates())
-
-
 def load_target(name_or_path: str) -> Target:
     built_in = built_in_targets()
     path = built_in.get(name_or_path.strip().lower(), Path(name_or_path))
@@ -165,7 +157,7 @@ def load_target(name_or_path: str) -> Target:
             f"Use {', '.join(built_in)}, or the path of a target's YAML file."
         )
     try:
-        return _for_this_host(Target.model_validate(_read_table(path)))
+        return Target.model_validate(_read_table(path))
     except OSError as error:
         cause = str(error.strerror)
     except (yaml.YAMLError, RecursionError) as error:

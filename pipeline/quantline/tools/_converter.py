@@ -2,15 +2,15 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 
-from quantline.data.random import RandomReader
-from quantline.errors import QuantlineError
+from quantline.data.random import trial_samples
+from quantline.errors import QuantlineError, RuntimeRefusal
 from quantline.export.float_functions import PAIR_NAMES
 from quantline.export.stamp import stamp
 from quantline.files import shown
@@ -30,13 +30,12 @@ from quantline.graph.standardize import inline_functions
 from quantline.io_quant import STAMP_KEY
 from quantline.metrics.outputs import is_numeric
 from quantline.metrics.slices import OutputError
-from quantline.runtime.onnxruntime import RuntimeRefusal, Session
-from quantline.signature import Array, Feed, InputSpec
+from quantline.runtime.registry import get_runtime
+from quantline.signature import Array, Feed
 
 PathLike = str | os.PathLike[str]
 Shapes = Mapping[str, Sequence[int | None]]
 _MAX_PROBED_BYTES = 2**30  # all tensors of a run are held at once
-_TRIED_SIDES = (64, 48, 224)  # for an image's dynamic height and width
 
 
 @dataclass(frozen=True)
@@ -112,7 +111,9 @@ def peaks_on_random_input(source: Path, shapes: Shapes) -> dict[str, float]:
         return {}
     model = load_model(source)
     names = [name_of(value) for node in model.graph for value in node.outputs if value.name]
-    tensors = Session(serialize(model, names), shown(source), optimize=False).run(reference[0])
+    tensors = (
+        get_runtime().open(serialize(model, names), shown(source), optimize=False).run(reference[0])
+    )
     return {
         name: float(np.abs(array[np.isfinite(array)]).max(initial=0))
         for name, array in tensors.items()
@@ -135,16 +136,15 @@ def _reference(
     try:
         specs, session = (
             declared_inputs(model, source),
-            Session(source, shown(source)),
+            get_runtime().open(source, shown(source)),
         )
     except QuantlineError as error:
         return None, [f"The outputs were not compared. {error}"]
     if unknown := shapes.keys() - {spec.name for spec in specs}:
         listed = ", ".join(spec.name for spec in specs)
         raise QuantlineError(f"The model has no input {min(unknown)!r}. It has: {listed}.")
-    for side in _TRIED_SIDES:
-        sized = [_sized(spec, shapes, side) for spec in specs]
-        feed = {s.name: RandomReader(s, n).read([Path("random-0")]) for n, s in enumerate(sized)}
+    for sample in trial_samples(specs, shapes):
+        feed = sample.feed()
         try:
             return (feed, session.run(feed)), []
         except RuntimeRefusal:
@@ -152,21 +152,6 @@ def _reference(
     return None, [
         "The outputs were not compared, as the model refused a random input. Set its shape with -m."
     ]
-
-
-def _sized(spec: InputSpec, shapes: Shapes, side: int) -> InputSpec:
-    if spec.name in shapes:
-        given = tuple(shapes[spec.name])
-        if spec.shape is not None and len(spec.shape) == len(given):
-            given = tuple(size or own for size, own in zip(given, spec.shape, strict=True))
-        spec = replace(spec, shape=given)
-    if spec.shape is None or len(spec.shape) != 4:
-        return spec
-    is_last = spec.shape[3] in (1, 3) and spec.shape[1] not in (1, 3)
-    defaults = (1, side, side, 3) if is_last else (1, 3, side, side)
-    return replace(
-        spec, shape=tuple(own or size for own, size in zip(spec.shape, defaults, strict=True))
-    )
 
 
 def _require_valid(staged: Path, source: Path) -> None:
@@ -186,7 +171,11 @@ def _require_valid(staged: Path, source: Path) -> None:
 def _drift(staged: Path, done: Change, feed: Feed, expected: dict[str, Array]) -> list[Drift]:
     types = {value.name: value.dtype.numpy() for value in done.model.graph.inputs if value.dtype}
     fed = {name: done.to_input(name, array).astype(types[name]) for name, array in feed.items()}
-    actual = done.run(staged, fed) if done.run else Session(staged, "the converted model").run(fed)
+    actual = (
+        done.run(staged, fed)
+        if done.run
+        else get_runtime().open(staged, "the converted model").run(fed)
+    )
     drift = []
     for name, reference in expected.items():
         if is_numeric(reference):

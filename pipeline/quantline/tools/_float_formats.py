@@ -17,7 +17,7 @@ from quantline.graph.operands import FLOAT, float_types, size_arithmetic
 from quantline.graph.retype import Retyped, retype
 from quantline.graph.standardize import opset_of, standardize, with_opset
 from quantline.prepare.simplify import simplified
-from quantline.runtime.onnxruntime import Session
+from quantline.runtime.registry import get_runtime
 from quantline.signature import Array, Feed
 from quantline.tools._converter import Change
 
@@ -132,4 +132,4 @@ def _simulated(path: Path, feed: Feed) -> dict[str, Array]:
     model = load_model(path)
     retype(model, BFLOAT16, FLOAT)
     round_to_bfloat16(model, "with_cast")
-    return Session(serialize(model), "the converted model").run(feed)
+    return get_runtime().open(serialize(model), "the converted model").run(feed)

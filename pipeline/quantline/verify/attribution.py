@@ -7,18 +7,16 @@ from dataclasses import dataclass, field
 import numpy as np
 import onnx_ir as ir
 
+from quantline.calibrate.workload import affordable
 from quantline.graph.editing import name_of
-from quantline.graph.io import runnable
-from quantline.metrics.noise import Objective
+from quantline.graph.layers import find_layers
+from quantline.metrics.noise import RelativeNoise
 from quantline.metrics.selections import find_selections
 from quantline.metrics.signal import LIMIT_DB
 from quantline.quantize.plan import INTEGER_PRECISIONS, Plan
-from quantline.runtime.onnxruntime import Session
-from quantline.search.fake_quantization import FakeQuantizer, rounding_change
-from quantline.search.sensitivity import Change, measure_changes
-from quantline.search.thresholds import affordable
+from quantline.search.fake_quantization import FakeQuantizer, rounding_change, weight_change
+from quantline.search.sensitivity import measure_changes
 from quantline.verify.model_pair import ModelPair
-from quantline.verify.recovered_weights import RecoveredWeight
 from quantline.verify.tensors import TensorSample, suspicion
 
 _LEAST_CHANGES = 12
@@ -45,7 +43,6 @@ def attribute_error(
     pair: ModelPair,
     fake_quant: Mapping[str, FakeQuantizer],
     seen: Mapping[str, TensorSample],
-    weights: Mapping[str, RecoveredWeight],
     budget: float,
 ) -> tuple[list[NodeError], bool]:
     """The worst first, and whether all roundings were measured or only the coarsest."""
@@ -60,33 +57,41 @@ def attribute_error(
         )
         for name, rounder in fake_quant.items()
     ]
-    for name, written in weights.items():
-        change = Change(name_of(written.layer.output), weights=written.constants)
-        suspects.append((suspicion(written.layer.rows(), written.rows()), name, "", change))
+    for name, layer in find_layers(model).items():
+        if weight := pair.weights.get(name):
+            change = weight_change(layer, weight)
+            suspects.append((suspicion(layer.rows(), weight.real_rows()), name, "", change))
     cost = pair.workload.total / 2  # on average half the model runs again
     suspects.sort(key=lambda suspect: -suspect[0])
     is_complete = len(suspects) <= (count := affordable(budget, cost, _LEAST_CHANGES))
     suspects = suspects[:count]
     if not suspects:
         return [], True
-    samples = pair.samples[: affordable(budget, cost * len(suspects), 1)]
-    session = Session(runnable(model), "the float model")
-    objective = Objective(
+    samples = pair.few_samples[: affordable(budget, cost * len(suspects), 1)]
+    runtime, progress = pair.evaluator.runtime, pair.evaluator.progress
+    session = runtime.open(model, "the float model")
+    noise_metric = RelativeNoise(
         [session.run(sample.feed()) for sample in samples], find_selections(model)
     )
     del session
     changes = [change for *_, change in suspects]
     noises = measure_changes(
-        model, changes, samples, objective, pair.progress, lambda noise: float(noise[:, 0].max())
+        runtime,
+        model,
+        changes,
+        samples,
+        noise_metric,
+        progress,
+        lambda noise: float(noise[:, 0].max()),
     )
     node_errors: dict[str, NodeError] = {}
     for (_, node, tensor, _), noise in zip(suspects, np.mean(noises, axis=1).tolist(), strict=True):
-        blame = node_errors.setdefault(node, NodeError(node))
+        error = node_errors.setdefault(node, NodeError(node))
         if tensor:
-            blame.tensor_noise[tensor] = noise
+            error.tensor_noise[tensor] = noise
         else:
-            blame.weight_noise = noise
-    return sorted(node_errors.values(), key=lambda blame: -blame.noise), is_complete
+            error.weight_noise = noise
+    return sorted(node_errors.values(), key=lambda error: -error.noise), is_complete
 
 
 def owner_of(value: ir.Value, plan: Plan) -> str:
@@ -99,13 +104,13 @@ def owner_of(value: ir.Value, plan: Plan) -> str:
     return name
 
 
-def nodes_to_float(blame: NodeError, model: ir.Model, plan: Plan) -> list[str]:
+def nodes_to_float(error: NodeError, model: ir.Model, plan: Plan) -> list[str]:
     """A tensor stays exact only if all its readers leave integers too."""
     values = ir.convenience.create_value_mapping(model.graph)
-    harmful = {name for name, noise in blame.tensor_noise.items() if noise > 0.1 * blame.noise}
+    harmful = {name for name, noise in error.tensor_noise.items() if noise > 0.1 * error.noise}
     harmful |= {name for name, tensor in plan.tensors.items() if tensor.derived_from in harmful}
     readers = [r for name in sorted(harmful) for r in _integer_readers(values[name], plan)]
-    return list(dict.fromkeys([blame.node, *(r for r in readers if not plan.nodes[r].fused_into)]))
+    return list(dict.fromkeys([error.node, *(r for r in readers if not plan.nodes[r].fused_into)]))
 
 
 def _integer_readers(value: ir.Value, plan: Plan) -> list[str]:

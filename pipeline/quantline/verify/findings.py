@@ -5,13 +5,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from quantline.metrics.outputs import node_results
 from quantline.metrics.signal import DEGRADED_DB, GOOD_DB
-from quantline.report.schema import Finding, Measurements, OutputReport
+from quantline.runtime.host import saturates
 from quantline.verify.attribution import NodeError, nodes_to_float
+from quantline.verify.layer_errors import node_results
 from quantline.verify.model_pair import ModelPair
 from quantline.verify.nodes import Examination
 from quantline.verify.remedies import Remedies, Remedy
+from quantline.verify.results import Finding, Measurements, OutputReport
 
 _DEAD_DB = 3.0
 _FEW, _DOMINANT_SHARE = 3, 0.6
@@ -24,10 +25,8 @@ class Case:
     pair: ModelPair
     examination: Examination
     measured: Measurements
-    sample_notes: Sequence[str]
     remedies: Remedies | None  # None for another tool's model, which no config of ours made
     expects_integers: bool
-    host_saturates: bool
     unfused_db: float | None  # the worst slice without onnxruntime's integer kernels
 
     @property
@@ -44,8 +43,19 @@ class Case:
 
 
 def find(case: Case) -> list[Finding]:
-    checks = (_saturation, _culprits, _clipping, _samples, _speed)
+    checks = (_saturation, _culprits, _clipping, _speed)
     return [finding for check in checks for finding in check(case)]
+
+
+def with_sample_finding(measured: Measurements, notes: Sequence[str]) -> Measurements:
+    """Add what earlier stages found wrong with the samples, ahead of the findings on speed."""
+    if not notes:
+        return measured
+    poor = Finding(kind="samples", title="The samples are poor", detail=" ".join(notes))
+    findings = sorted(
+        [*measured.findings, poor], key=lambda f: f.kind in ("float_nodes", "no_speedup")
+    )
+    return measured.model_copy(update={"findings": findings})
 
 
 def _with(remedy: Remedy | None) -> dict[str, Any]:
@@ -84,7 +94,7 @@ def _culprits(case: Case) -> Iterator[Finding]:
         remedy = remedy or case.remedies.float_nodes(
             [nodes_to_float(b, model, plan) for b in node_errors[:16]]
         )
-    names = [blame.node for blame in node_errors[:count]]
+    names = [error.node for error in node_errors[:count]]
     causes = _cause(node_errors[0], case.pair)
     if is_dead:
         title = f"{part.name} is dead, at {part.sqnr_db:.1f} dB"
@@ -107,24 +117,24 @@ def _culprits(case: Case) -> Iterator[Finding]:
 
 
 def _share(node_errors: Sequence[NodeError], total: float) -> float:
-    return sum(blame.noise for blame in node_errors) / total
+    return sum(error.noise for error in node_errors) / total
 
 
-def _cause(blame: NodeError, pair: ModelPair) -> str:
-    tensor = max(blame.tensor_noise, key=blame.tensor_noise.__getitem__, default=None)
-    if tensor is None or blame.weight_noise > blame.tensor_noise[tensor]:
-        return f"rounding its weights leaves {blame.sqnr_db:.1f} dB"
-    is_result = tensor == node_results(pair.float_model, pair.plan).get(blame.node)
-    return f"rounding its {'result' if is_result else 'input'} leaves {blame.sqnr_db:.1f} dB"
+def _cause(error: NodeError, pair: ModelPair) -> str:
+    tensor = max(error.tensor_noise, key=error.tensor_noise.__getitem__, default=None)
+    if tensor is None or error.weight_noise > error.tensor_noise[tensor]:
+        return f"rounding its weights leaves {error.sqnr_db:.1f} dB"
+    is_result = tensor == node_results(pair.float_model, pair.plan).get(error.node)
+    return f"rounding its {'result' if is_result else 'input'} leaves {error.sqnr_db:.1f} dB"
 
 
 def _clipping(case: Case) -> Iterator[Finding]:
     node_errors, seen = case.examination.node_errors, case.examination.seen
     total = case.examination.noise
     clipped = {
-        tensor: (noise, blame.node)
-        for blame in node_errors
-        for tensor, noise in blame.tensor_noise.items()
+        tensor: (noise, error.node)
+        for error in node_errors
+        for tensor, noise in error.tensor_noise.items()
         if seen[tensor].clipped >= _HEAVY_CLIPPING
     }
     if (
@@ -140,13 +150,6 @@ def _clipping(case: Case) -> Iterator[Finding]:
             "range method cuts too much, or calibration saw quieter data than this.",
             nodes=list(dict.fromkeys(node for _, node in clipped.values())),
             **_with(case.remedies.wider_ranges() if case.remedies else None),
-        )
-
-
-def _samples(case: Case) -> Iterator[Finding]:
-    if case.sample_notes:
-        yield Finding(
-            kind="samples", title="The samples are poor", detail=" ".join(case.sample_notes)
         )
 
 
@@ -180,7 +183,7 @@ def _speed(case: Case) -> Iterator[Finding]:
             cause = "The model is so small that converting to and from integers outweighs the gain."
         elif measured.integer_mac_share < _MOSTLY_INTEGER:
             cause = "Too much of the work stays in float."
-        elif case.host_saturates:
+        elif saturates():
             cause = "This CPU has no VNNI, without which integer kernels gain little."
         else:
             cause = (

@@ -1,22 +1,41 @@
-"""A quantized model beside the float one, in the form that every diagnosis reads."""
+"""A quantized model beside its float model, in the one form that the verifier reads."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
 
 import onnx_ir as ir
 
-from quantline.calibrate.workload import Workload
-from quantline.data.samples import Sample
-from quantline.progress import Progress
+from quantline.calibrate.workload import Workload, affordable
+from quantline.data.samples import Sample, Split
+from quantline.metrics.evaluator import Candidate, Evaluator
 from quantline.quantize.plan import Plan
+from quantline.search.fake_quantization import StoredWeight
+
+_INNER_TENSOR_MACS = 1e10  # an inner tensor has thousands of values, so few samples settle it
 
 
 @dataclass(frozen=True)
 class ModelPair:
-    float_model: ir.Model  # whose tensors the plan speaks of: equalized, if the plan is
-    quantized: ir.Model | None  # None if it takes another feed than the float model
-    plan: Plan
-    integer_tensors: Mapping[str, str]
-    samples: Sequence[Sample]
+    """Our own `QuantizedGraph` gives the plan and the weights. For another tool's model, they
+    are recovered from its file."""
+
+    evaluator: Evaluator  # whose reference is the user's float model
+    shipped: Candidate
+    path: Path  # of the shipped model
+    float_path: Path  # the file that its size is compared with
+    samples: Split
     workload: Workload
-    progress: Progress
+    float_model: ir.Model  # whose nodes and tensors the plan speaks of
+    plan: Plan
+    weights: Mapping[str, StoredWeight]  # by layer
+    integer_nodes: Collection[str]  # the products that really run in integers
+    # The quantized model with the float model's inputs, if inner tensors can be compared at all.
+    load_quantized: Callable[[], ir.Model] | None
+    integer_tensors: Mapping[str, str]  # a float tensor's name → that of its integer form there
+    absorbed: Mapping[str, Sequence[str]] = field(default_factory=dict)
+
+    @property
+    def few_samples(self) -> Sequence[Sample]:
+        """The samples on which inner tensors are examined."""
+        return self.samples.report[: min(affordable(_INNER_TENSOR_MACS, self.workload.total, 2), 8)]

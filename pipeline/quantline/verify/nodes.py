@@ -1,15 +1,13 @@
 """The report's table of nodes, and its worst tensors."""
 
-from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from quantline.graph.editing import name_of
-from quantline.metrics.outputs import compare_nodes, node_results
-from quantline.report.schema import NodeReport, TensorReport
 from quantline.search.fake_quantization import fake_quantizers
 from quantline.verify.attribution import NodeError, attribute_error
+from quantline.verify.layer_errors import compare_nodes, node_results
 from quantline.verify.model_pair import ModelPair
-from quantline.verify.recovered_weights import RecoveredWeight
+from quantline.verify.results import NodeReport, TensorReport
 from quantline.verify.tensors import TensorSample, describe, sample_tensors
 
 _WORST_TENSORS = 6
@@ -21,34 +19,19 @@ class Examination:
     tensors: list[TensorReport]
     node_errors: list[NodeError]
     seen: dict[str, TensorSample]
-    noise: float  # of which each blame is a share
+    noise: float  # of which each error is a share
 
 
-def examine(
-    pair: ModelPair,
-    weights: Mapping[str, RecoveredWeight],
-    in_integers: Collection[str],
-    absorbed: Mapping[str, Sequence[str]],
-    budget: float,
-    sqnr_db: float,
-) -> Examination:
+def examine(pair: ModelPair, budget: float, sqnr_db: float) -> Examination:
+    """Measure each node's inherited error and its own. `sqnr_db` is that of the whole model."""
     model, plan, macs = pair.float_model, pair.plan, pair.workload.macs
-    errors = {}
-    if pair.quantized:
-        errors = compare_nodes(
-            model,
-            pair.quantized,
-            plan,
-            pair.integer_tensors,
-            pair.samples,
-            pair.progress,
-        )
+    errors = compare_nodes(pair, pair.load_quantized()) if pair.load_quantized else {}
     fake_quant = fake_quantizers(model, plan)
     seen = sample_tensors(pair, fake_quant) if fake_quant else {}
-    node_errors, is_complete = attribute_error(pair, fake_quant, seen, weights, budget)
+    node_errors, is_complete = attribute_error(pair, fake_quant, seen, budget)
     own, total = (
-        {blame.node: blame for blame in node_errors},
-        sum(blame.noise for blame in node_errors),
+        {error.node: error for error in node_errors},
+        sum(error.noise for error in node_errors),
     )
     if not is_complete:  # the nodes that were not measured have their share too
         total = max(total, 10 ** (-sqnr_db / 10))
@@ -67,9 +50,9 @@ def examine(
                 op_type=planned.op_type,
                 precision=planned.precision,
                 reason=planned.reason,
-                absorbed=list(absorbed.get(name, ())),
+                absorbed=list(pair.absorbed.get(name, ())),
                 macs=macs.get(name, 0),
-                integer_kernel=name in in_integers if name in macs else None,
+                integer_kernel=name in pair.integer_nodes if name in macs else None,
                 cosine=errors[name].cosine if name in errors else None,
                 sqnr_db=errors[name].sqnr_db if name in errors else None,
                 scale=grid.scale if grid else None,

@@ -9,8 +9,8 @@ import numpy as np
 
 from quantline import io_quant
 from quantline.data.samples import Sample
-from quantline.report.schema import Port, Thumbnail
 from quantline.signature import Array, InputSpec
+from quantline.verify.results import Port, Thumbnail
 from quantline_transformers import bt601
 
 _COUNT, _SIDE = 6, 160

@@ -1,4 +1,4 @@
-"""The real values that a quantized model's weights stand for, under the float model's names."""
+"""Recovers the weights of another tool's model, under the float model's layer names."""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -30,7 +30,7 @@ class RecoveredWeight:
             value = source
         return value
 
-    def rows(self) -> Array:
+    def real_rows(self) -> Array:
         """Without `node`, each row is the best a·q + b, which also undoes a folded batch norm."""
         own = self.layer.rows()
         rows = _as_rows(self.layer, _real(self.stored), own)
@@ -42,18 +42,13 @@ class RecoveredWeight:
         slope = (centred * own).sum(axis=1, keepdims=True) / np.where(power > 0, power, 1)
         return np.asarray(slope * centred + mean, np.float32)
 
-    def constants(self) -> dict[str, Array]:
+    def real_bias(self) -> Array | None:
         layer = self.layer
-        found = {name_of(layer.node.inputs[layer.weight_index]): layer.from_rows(self.rows())}
-        if self.node is not None and layer.bias_slot and layer.bias is not None:
-            adds = (
-                self.node.outputs[0].consumers()[:1] if is_op(self.node, "MatMul") else [self.node]
-            )
-            bias = _real(operand(adds[0], layer.bias_slot[1])) if adds else None
-            if bias is not None and bias.size == layer.bias.size:
-                node, index = layer.bias_slot
-                found[name_of(node.inputs[index])] = bias.ravel().astype(np.float32)
-        return found
+        if self.node is None or not layer.bias_slot or layer.bias is None:
+            return None
+        adds = self.node.outputs[0].consumers()[:1] if is_op(self.node, "MatMul") else [self.node]
+        bias = _real(operand(adds[0], layer.bias_slot[1])) if adds else None
+        return bias.ravel() if bias is not None and bias.size == layer.bias.size else None
 
 
 def recover_weights(float_model: ir.Model, quantized: ir.Model) -> dict[str, RecoveredWeight]:

@@ -71,11 +71,7 @@ class Remedies:
 
     def more_integers(self, layers: Sequence[str]) -> Remedy | None:
         """Only if the model stays good, and where it is timed, becomes faster."""
-        excluded = [
-            n
-            for n in layers
-            if n in self.choices.nodes and self.choices.nodes[n].reason.startswith("excluded")
-        ]
+        excluded = [n for n, choice in self.choices.nodes.items() if choice.origin == "exclude"]
         raised = [
             n
             for n in layers
@@ -83,13 +79,8 @@ class Remedies:
             and n in self.choices.nodes
             and self.choices.nodes[n].precision == "int8_weights"
         ]
-        if excluded:
-            freed = [
-                name
-                for name, choice in self.choices.nodes.items()
-                if choice.reason.startswith("excluded")
-            ]
-            key, value = "exclude", []
+        if not set(layers).isdisjoint(excluded):
+            key, value, freed = "exclude", [], excluded
         elif raised:
             key, value, freed = (
                 "run_on_bpu",

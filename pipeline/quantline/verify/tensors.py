@@ -12,10 +12,10 @@ from quantline.data.samples import Sample
 from quantline.graph.saturation import Bounds, visible_range
 from quantline.quantize.grid import real_range
 from quantline.quantize.plan import TensorPlan
-from quantline.report.schema import TensorReport
 from quantline.search.fake_quantization import FakeQuantizer
 from quantline.signature import Array
 from quantline.verify.model_pair import ModelPair
+from quantline.verify.results import TensorReport
 
 _KEPT_VALUES = 2048  # of each tensor and sample
 _BINS, _MAX_CHANNELS = 64, 128
@@ -69,8 +69,10 @@ def sample_tensors(
         }
 
     total: dict[str, TensorSample] = {}
-    found = observe_samples(pair.float_model, fake_quant, pair.samples, reduce)
-    for seen in pair.progress.track(found, len(pair.samples), "looking at tensors"):
+    found = observe_samples(
+        pair.evaluator.runtime, pair.float_model, fake_quant, pair.few_samples, reduce
+    )
+    for seen in pair.evaluator.progress.track(found, len(pair.few_samples), "looking at tensors"):
         total = {name: total[name] + one if total else one for name, one in seen.items()}
     return total
 

@@ -3,7 +3,7 @@
 from quantline.config.schema import Config
 from quantline.metrics.signal import DEGRADED_DB, GOOD_DB, Verdict, verdict_for
 from quantline.quantize.plan import INTEGER_PRECISIONS
-from quantline.report.schema import Judgement, Measurements
+from quantline.verify.results import Judgement, Measurements
 
 _SIMULATED = "is simulated in float32 here, so the latency says nothing about hardware that has it."
 _FLOAT_FORMAT_NOTES = {
@@ -14,9 +14,7 @@ _FLOAT_FORMAT_NOTES = {
 }
 
 
-def judge(
-    measured: Measurements, config: Config, warnings: list[str], is_external: bool, is_random: bool
-) -> Judgement:
+def judge(measured: Measurements, config: Config, is_external: bool, is_random: bool) -> Judgement:
     limits = config.quantization_parameters
     judged = [output for output in measured.outputs if output.judged]
     worst = min((output.worst_slice for output in judged), key=lambda s: s.sqnr_db)
@@ -50,8 +48,7 @@ def judge(
         verdict=verdict,
         verdict_reason=reason,
         missed_limits=missed,
-        warnings=warnings
-        + _cautions(measured, config, is_external)
+        warnings=_cautions(measured, config, is_external)
         + _doubts(measured) * (verdict == "good")
         + _remedies(verdict, config) * (not is_external),
     )

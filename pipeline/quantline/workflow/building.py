@@ -5,7 +5,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from quantline.errors import QuantlineError
+from quantline.errors import QuantlineError, RuntimeRefusal
 from quantline.files import file_digest
 from quantline.graph.interface import quantized_node
 from quantline.graph.io import serialize
@@ -22,7 +22,7 @@ from quantline.runtime.compilers.shapes import (
     random_feed,
     set_shapes,
 )
-from quantline.runtime.onnxruntime import RuntimeRefusal, Session
+from quantline.runtime.protocol import Runtime, Session
 from quantline.signature import Feed, fits
 from quantline.targets.conformance import violations
 from quantline.targets.schema import load_target
@@ -38,6 +38,7 @@ def build_folder(
     model: ir.Model,
     recipe: Recipe,
     folder: Path,
+    runtime: Runtime,
     *,
     force: bool,
     source: Path | None = None,
@@ -50,13 +51,15 @@ def build_folder(
     standardize(model)
     # onnxruntime's own kernels may saturate on this CPU, so others meet the graph as written.
     is_own = recipe.backend == "onnxruntime" and recipe.device == "cpu"
-    reference = Session(serialize(model), source.name if source else "the model", optimize=is_own)
+    reference = runtime.open(
+        serialize(model), source.name if source else "the model", optimize=is_own
+    )
     if shapes:
         set_shapes(model, shapes)
     with staging(folder, force, source) as aside:
         built = backend_named(recipe.backend).build(model, recipe, aside)
         manifest = _manifest(model, recipe, built, aside, source)
-        _compare(manifest, aside, built, reference, _example(model, sample))
+        _compare(manifest, aside, built, runtime, reference, _example(model, sample))
         (aside / MANIFEST).write_text(manifest.model_dump_json(indent=1), "utf-8")
     return manifest
 
@@ -118,7 +121,12 @@ def _example(model: ir.Model, sample: Feed | None) -> _Example:
 
 
 def _compare(
-    manifest: Manifest, folder: Path, built: Built, reference: Session, example: _Example
+    manifest: Manifest,
+    folder: Path,
+    built: Built,
+    runtime: Runtime,
+    reference: Session,
+    example: _Example,
 ) -> None:
     """Records the result in the manifest."""
     try:
@@ -136,7 +144,7 @@ def _compare(
         if not built.parts:
             return
         for part in built.parts:
-            session = Session(serialize(part), "a part of the model", optimize=False)
+            session = runtime.open(serialize(part), "a part of the model", optimize=False)
             actual |= session.run({name: actual[name] for name in session.input_names})
     sqnr_db = {name: Energy.between(expected[name], actual[name]).sqnr_db for name in expected}
     # One rounding step can swap two near-equal scores, so labels count only if they are all.

@@ -1,6 +1,7 @@
 """Skipping a stage whose inputs and outputs are unchanged."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import cache
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
@@ -16,7 +17,7 @@ _LIBRARIES = ("quantline", "onnx", "onnxruntime", "onnx-ir", "onnxscript", "nump
 
 
 class Outcome(BaseModel):
-    """What a stage tells the user. Subclasses add what later stages need."""
+    """What a stage tells the user. Subclasses add what a cached run must remember."""
 
     summary: str
     warnings: list[str] = []
@@ -52,9 +53,11 @@ def code_digest() -> str:
     return digest(sources, versions())
 
 
+@dataclass(frozen=True)
 class StageCache:
-    def __init__(self, folder: Path, force: bool, libraries: Sequence[Path] = ()) -> None:
-        self.folder, self.force, self.libraries = folder, force, libraries
+    folder: Path
+    force: bool
+    libraries: Sequence[Path] = ()
 
     def environment(self) -> str:
         """All the code that runs: ours, and the user's operator libraries."""

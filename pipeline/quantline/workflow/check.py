@@ -1,4 +1,4 @@
-"""check: the config against the model, the target and the folders. Writes nothing."""
+"""The check stage: resolves a config into a `Request`, or lists its problems. It writes nothing."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -6,73 +6,95 @@ from pathlib import Path
 
 from quantline.config.inputs import resolve_inputs
 from quantline.config.overrides import Overrides, resolve_overrides
+from quantline.config.schema import Config
+from quantline.data.listing import Listing
 from quantline.errors import QuantlineError
 from quantline.files import shown
 from quantline.graph.interface import declared_inputs
 from quantline.graph.io import open_model, weight_files
 from quantline.graph.standardize import opset_of
-from quantline.runtime.onnxruntime import Session
+from quantline.quantize.saved_plan import read_plan
+from quantline.runtime.registry import get_runtime
+from quantline.search.aim import aim_of
 from quantline.signature import InputSpec, shape_text
 from quantline.workflow.cache import Outcome
-from quantline.workflow.choices import read_plan
 from quantline.workflow.compile import check_compiler
 from quantline.workflow.evaluate import check_evaluation
-from quantline.workflow.preprocess import list_folders
-from quantline.workflow.request import Job
+from quantline.workflow.files import OutputFiles
+from quantline.workflow.preprocess import list_samples
+from quantline.workflow.request import Context, Request
 from quantline.workflow.source import load_source, unknown_names
-from quantline.workflow.target import configured_target
+from quantline.workflow.target import as_planned, configured_target
 
 
-def check(job: Job) -> Outcome:
-    config, path = job.config, job.config.model_parameters.onnx_model
-    problems: list[str] = []
+def check(
+    context: Context, given: Config, files: OutputFiles, is_external: bool
+) -> tuple[Request, Outcome]:
+    path, problems = given.model_parameters.onnx_model, list[str]()
+    runtime = get_runtime(given.model_parameters.custom_op_library)
 
     @contextmanager
     def collecting(key: str | None = None) -> Iterator[None]:
-        """So that all problems are told at once."""
+        """Note a problem and go on, so that all of them are told at once."""
         try:
             yield
         except QuantlineError as error:
-            problems.append(config.about(key, str(error)) if key else str(error))
+            problems.append(given.about(key, str(error)) if key else str(error))
 
-    job.wishes, job.inputs, source = Overrides(), [], None
-    warnings: list[str] = []
+    config, overrides, warnings = given, Overrides(), list[str]()
+    inputs, sample_files, source, plan = list[InputSpec](), list[Listing](), None, None
     with collecting():
-        job.config, job.wishes, warnings = resolve_overrides(config)
+        config, overrides, warnings = resolve_overrides(given)
     with collecting("onnx_model"):
-        loaded = load_source(job.config)
+        loaded = load_source(config)
         declared = declared_inputs(loaded.model, path)
-        Session(loaded.runnable, shown(path), optimize=False)
+        runtime.open(loaded.runnable, shown(path), optimize=False)
         source = loaded
     with collecting():
-        job.target = configured_target(job.config, job.wishes)
-        check_compiler(job.config, job.target)
+        target = configured_target(config, overrides)
+        check_compiler(config, target)
     if source:
-        job.node_names = source.node_names
-        problems += unknown_names(source, config, job.wishes)
+        problems += unknown_names(source, given, overrides)
         with collecting():
-            job.inputs = resolve_inputs(job.config, declared)
-    if not job.config.uses_random_data:
+            inputs = resolve_inputs(config, declared)
+    if not config.uses_random_data:
         with collecting("src_dir" if config.is_set("src_dir") else "cal_data_dir"):
-            list_folders(job)
-    if plan := config.quantization_parameters.plan:
+            sample_files = list_samples(config, inputs, context.archives)
+    if plan_path := config.quantization_parameters.plan:
         with collecting("plan"):
-            read_plan(plan)
-    problems += _overwritten_inputs(job, bool(source))
+            plan = read_plan(plan_path)
+    if is_external and path.resolve() == files.quantized.resolve():
+        problems.append(
+            f"Both models are {shown(path)}. Give the float one, then the quantized one."
+        )
+    if not is_external:
+        problems += _overwritten_inputs(config, files, bool(source))
     if problems or not source:
         raise QuantlineError("\n".join(problems))
-    check_evaluation(job)
-    inputs = "; ".join(map(_describe, job.inputs))
-    summary = f"{path.name}, opset {opset_of(source.model)}, takes {inputs}"
-    return Outcome(summary=summary, warnings=warnings)
+    request = Request(
+        config=config,
+        files=files,
+        target=as_planned(target, plan) if plan else target,
+        runtime=runtime,
+        inputs=tuple(inputs),
+        node_names=source.node_names,
+        sample_files=tuple(sample_files),
+        overrides=overrides,
+        aim=aim_of(config, overrides),
+        saved_plan=plan,
+        is_external=is_external,
+    )
+    check_evaluation(context, request, source)
+    summary = (
+        f"{path.name}, opset {opset_of(source.model)}, takes {'; '.join(map(_describe, inputs))}"
+    )
+    return request, Outcome(summary=summary, warnings=warnings)
 
 
-def _overwritten_inputs(job: Job, model_is_readable: bool) -> Iterator[str]:
-    config, path = job.config, job.config.model_parameters.onnx_model
-    if job.is_external:
-        if path.resolve() == job.files.quantized.resolve():
-            yield f"Both models are {shown(path)}. Give the float one, then the quantized one."
-        return
+def _overwritten_inputs(
+    config: Config, files: OutputFiles, model_is_readable: bool
+) -> Iterator[str]:
+    path = config.model_parameters.onnx_model
     given = [path, *(weight_files(open_model(path)) if model_is_readable else ())]
     calibration = config.calibration_parameters
     others = (
@@ -80,12 +102,12 @@ def _overwritten_inputs(job: Job, model_is_readable: bool) -> Iterator[str]:
         calibration.quant_config,
         *calibration.cal_data_dir,
     )
-    outputs = {output.resolve() for output in job.files.all()}
+    outputs = {output.resolve() for output in files.all()}
     for item in (*given, *others):
         if isinstance(item, Path) and item.resolve() in outputs:
             yield f"An output would replace {shown(item)}. Write it under another name."
-    if job.files.quantized.suffix.lower() != ".onnx" and job.files.quantized.exists():
-        yield f"{shown(job.files.quantized)} exists and is no .onnx file. Choose another output."
+    if files.quantized.suffix.lower() != ".onnx" and files.quantized.exists():
+        yield f"{shown(files.quantized)} exists and is no .onnx file. Choose another output."
 
 
 def _describe(spec: InputSpec) -> str:

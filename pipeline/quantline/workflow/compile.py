@@ -1,6 +1,6 @@
-"""compile: builds the deployable folder, with the target's back end or the config's."""
+"""The compile stage: builds the deployable folder, with the target's back end or the config's."""
 
-from copy import copy
+from dataclasses import replace
 from importlib.metadata import distributions
 from pathlib import Path
 
@@ -13,13 +13,13 @@ from quantline.runtime.compilers.cuda import find_gpu
 from quantline.runtime.compilers.folder import is_vacant
 from quantline.runtime.compilers.manifest import MANIFEST, damaged_files, own_manifest
 from quantline.runtime.compilers.recipes import make_recipe
-from quantline.runtime.framed import Framed
 from quantline.runtime.host import cpu_name
 from quantline.targets.schema import Target
 from quantline.workflow.building import build_folder, comparison_text
 from quantline.workflow.cache import Outcome
-from quantline.workflow.request import Job
-from quantline.workflow.verify import written_model
+from quantline.workflow.export import shipped_model
+from quantline.workflow.prepare import Prepared
+from quantline.workflow.request import Context, Request
 
 _COMPILERS = ("apache-tvm", "openvino", "tensorrt")
 
@@ -34,22 +34,26 @@ def check_compiler(config: Config, target: Target) -> None:
             raise QuantlineError(config.about(key, str(error))) from error
 
 
-def compile(job: Job) -> Outcome:
-    shared = job.files.compiled
-    if shared is None or shared.parent != job.files.quantized.parent:  # a scratch working folder
-        return Outcome(summary="skipped; `quantline compile` builds a deployable folder")
-    folder, is_requested = _folder(job, shared), _is_requested(job.config)
-    if not (job.target.backend or is_requested):
-        summary = f"skipped; for {job.target.name}, the QDQ model goes to the vendor's tool"
-        return Outcome(summary=summary, warnings=_stale(folder))
+def compile(context: Context, request: Request, prepared: Prepared) -> tuple[None, Outcome]:
+    shared = request.files.compiled
+    if (
+        shared is None or shared.parent != request.files.quantized.parent
+    ):  # a scratch working folder
+        return None, Outcome(summary="skipped; `quantline compile` builds a deployable folder")
+    folder, is_requested = _folder(request, shared), _is_requested(request.config)
+    if not (request.target.backend or is_requested):
+        summary = f"skipped; for {request.target.name}, the QDQ model goes to the vendor's tool"
+        return None, Outcome(summary=summary, warnings=_stale(folder))
     try:
-        return _cached(job, _recipe(job.config, job.target), folder)
+        return None, _cached(
+            context, request, prepared, _recipe(request.config, request.target), folder
+        )
     except QuantlineError as error:
         if is_requested:
             raise
         # Nobody asked for this build, so its failure must not cost the report.
         warnings = [f"Not compiled: {' '.join(str(error).splitlines())}", *_stale(folder)]
-        return Outcome(summary="skipped", warnings=warnings)
+        return None, Outcome(summary="skipped", warnings=warnings)
 
 
 def _is_requested(config: Config) -> bool:
@@ -60,10 +64,10 @@ def _recipe(config: Config, target: Target) -> Recipe:
     return make_recipe(target, config.compiler_parameters.backend, config.compiler_parameters.arch)
 
 
-def _folder(job: Job, shared: Path) -> Path:
+def _folder(request: Request, shared: Path) -> Path:
     """`compiled/`, unless that holds another prefix's build or the user's own files."""
-    name = job.files.quantized.name
-    own = shared.with_name(f"{job.config.model_parameters.output_model_file_prefix}_compiled")
+    name = request.files.quantized.name
+    own = shared.with_name(f"{request.config.model_parameters.output_model_file_prefix}_compiled")
     if own_manifest(own):
         return own
     manifest = own_manifest(shared)
@@ -76,10 +80,12 @@ def _stale(folder: Path) -> list[str]:
     return [f"{shown(folder)} is from an earlier run, and may hold another model."]
 
 
-def _cached(job: Job, recipe: Recipe, folder: Path) -> Outcome:
+def _cached(
+    context: Context, request: Request, prepared: Prepared, recipe: Recipe, folder: Path
+) -> Outcome:
     gpu = find_gpu() if recipe.device == "cuda" else None
     reads = (
-        output_digest(job.files.quantized),
+        output_digest(request.files.quantized),
         (recipe.target.model_dump(), recipe.backend, recipe.arch, shown(folder)),
         (cpu_name(), gpu and gpu.arch),
         sorted(f"{d.name} {d.version}" for d in distributions() if d.name.startswith(_COMPILERS))
@@ -89,21 +95,22 @@ def _cached(job: Job, recipe: Recipe, folder: Path) -> Outcome:
     # The manifest has the other files' hashes, so it stands for them in the cache.
     manifest = own_manifest(folder)
     is_whole = manifest is not None and not damaged_files(folder, manifest)
-    cache = copy(job.cache)
-    cache.force |= not is_whole
+    cache = replace(context.cache, force=context.cache.force or not is_whole)
     writes = [folder / MANIFEST]
-    return cache.run("compile", reads, writes, Outcome, lambda: _compile(job, recipe, folder))
+    return cache.run(
+        "compile", reads, writes, Outcome, lambda: _compile(request, prepared, recipe, folder)
+    )
 
 
-def _compile(job: Job, recipe: Recipe, folder: Path) -> Outcome:
-    path, sample, written = job.files.quantized, job.workload.feed, written_model(job)
-    if isinstance(written, Framed):
-        sample = written.model_feed(sample)
+def _compile(request: Request, prepared: Prepared, recipe: Recipe, folder: Path) -> Outcome:
+    path, sample = request.files.quantized, prepared.workload.feed
+    if adapter := shipped_model(request, prepared).adapter:
+        sample = adapter.to_inputs(sample)
     manifest = build_folder(
-        load_model(path), recipe, folder, force=True, source=path, sample=sample
+        load_model(path), recipe, folder, request.runtime, force=True, source=path, sample=sample
     )
     warnings = list(manifest.notes)
-    if (shared := job.files.compiled) and folder != shared:
+    if (shared := request.files.compiled) and folder != shared:
         warnings.append(
             f"{shown(shared)} belongs to something else, so this build is in {shown(folder)}."
         )

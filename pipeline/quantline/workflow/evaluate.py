@@ -1,98 +1,138 @@
-"""Evaluation on `data_dir`, for `evaluate` and for a conversion's report."""
+"""Scores the float and the quantized model on `data_dir`, for `evaluate` and for the report."""
 
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
-from copy import copy
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 
 from quantline.config.plugins import is_reference, source_digest
 from quantline.config.schema import Config
-from quantline.data.archive import Archives
-from quantline.data.dataset import Dataset, list_inputs
+from quantline.data.dataset import Dataset
 from quantline.data.labels import Labels, folder_labels, loose_files, read_labels
+from quantline.data.listing import list_inputs
+from quantline.data.samples import Item
 from quantline.errors import QuantlineError
 from quantline.files import file_digest, shown
 from quantline.graph.io import output_digest
-from quantline.metrics.tasks.base import score
-from quantline.metrics.tasks.classes import choose_metric
-from quantline.report.schema import Evaluation
-from quantline.runtime.onnxruntime import Runner, Session
+from quantline.metrics.evaluator import Evaluator
+from quantline.metrics.figures import Evaluation
+from quantline.metrics.tasks import choose_metric
+from quantline.signature import InputSpec
 from quantline.workflow.cache import Outcome
-from quantline.workflow.interface import changes_interface
-from quantline.workflow.preprocess import list_folders
-from quantline.workflow.request import Job
-from quantline.workflow.source import load_source
-from quantline.workflow.verify import float_model, written_model
+from quantline.workflow.export import float_reference, shipped_model
+from quantline.workflow.prepare import Prepared
+from quantline.workflow.preprocess import read_options
+from quantline.workflow.request import Context, Request
+from quantline.workflow.source import Source
 
 
-class Evaluated(Outcome):
+@dataclass(frozen=True)
+class _LabelledData:
+    dataset: Dataset
+    items: Sequence[Item]  # those to score
+    labels: Labels
+    notes: Sequence[str]
+
+
+class _Record(Outcome):
     evaluation: Evaluation
 
 
-def check_evaluation(job: Job) -> None:
-    """Scores one sample with the user's own model. Errors name their key already."""
-    config = job.config
+def check_evaluation(context: Context, request: Request, source: Source) -> None:
+    """Score one item with the user's own model, so that a bad setting shows before any work."""
+    config = request.config
     if not config.evaluation_parameters.data_dir:
         return
-    with unpacking() as archives:
-        dataset, labels = _open(job, archives)
-        model = Session(load_source(config).runnable, shown(config.model_parameters.onnx_model))
-        with _about(config, "data_dir"):
-            outputs = dataset.first_outputs(model)
-        with _about(config, _deciding_key(config)):
-            metric = choose_metric(config, labels, outputs)
-            list(metric.scores(dataset.items[0], outputs, outputs))
+    data = _open(context, request, request.inputs)
+    model = request.runtime.open(source.runnable, shown(config.model_parameters.onnx_model))
+    with _about(config, "data_dir"):
+        sample = data.dataset.samples(data.items)[0]
+        (feed,) = sample.original_feeds()
+        item, outputs = sample.by_item(feed, model.run(feed))[0]
+    with _about(config, _deciding_key(config)):
+        choose_metric(config, data.labels, outputs).compare(item, outputs, outputs)
 
 
-def evaluate_job(job: Job) -> Evaluation | None:
-    """It needs the stages up to quantize."""
-    return evaluated(job).evaluation if job.config.evaluation_parameters.data_dir else None
+def evaluate(
+    context: Context,
+    request: Request,
+    prepared: Prepared,
+    told: Sequence[str],
+    float_only: bool = False,
+) -> tuple[Evaluation, Outcome]:
+    """Unless `float_only`, the model must be quantized. Warnings in `told` are not repeated."""
+    config, files, settings = request.config, request.files, request.config.evaluation_parameters
+    data = _open(context, request, prepared.data.inputs)
 
+    def compute() -> _Record:
+        evaluation = _score(context, request, prepared, data, float_only)
+        folders = "; ".join(map(shown, settings.data_dir))
+        return _Record(summary=f"{evaluation.samples} samples in {folders}", evaluation=evaluation)
 
-def evaluated(job: Job, float_only: bool = False) -> Evaluated:
-    config = job.config
-    with unpacking() as archives:
-        dataset, labels = _open(job, archives)
-
-        def compute() -> Evaluated:
-            calibration = set() if float_only else _calibration_contents(job, archives)
-            inferences = dataset.run(open_models(job, float_only))
-            tracked = job.progress.track(inferences, len(dataset.items), "evaluating")
-            evaluation = score(tracked, config, labels, calibration)
-            notes = map(archives.as_named, dict.fromkeys(dataset.notes))
-            evaluation.warnings += [note for note in notes if note not in job.warnings]
-            folders = "; ".join(map(shown, config.evaluation_parameters.data_dir))
-            summary = f"{evaluation.samples} samples in {folders}"
-            return Evaluated(summary=summary, evaluation=evaluation)
-
-        if is_reference(config.evaluation_parameters.metric or ""):
-            return compute()  # the user's function may read files that we know nothing of
+    if is_reference(settings.metric or ""):
+        done = compute()  # the user's function may read files that we know nothing of
+    else:
+        steps = [files.input_steps, files.output_steps] * config.removes_nodes
+        models = [files.original] if float_only else [files.original, files.quantized, *steps]
         reads = (
-            _model_digests(job, float_only),
-            [(item.name, *map(file_digest, item.paths)) for item in dataset.items],
-            list(map(archives.as_named, dataset.notes)),
-            {name: label.words for name, label in labels.by_item.items()},
-            (config.evaluation_parameters, config.quantization_parameters.max_accuracy_drop),
-            (job.inputs, config.calibration_parameters, _preprocessing(config)),
-            [s.digest for s in (*job.samples.fit, *job.samples.choose, *job.samples.report)],
+            list(map(output_digest, models)),
+            [(item.name, *map(file_digest, item.paths)) for item in data.items],
+            {name: label.words for name, label in data.labels.by_item.items()},
+            (settings, config.quantization_parameters.max_accuracy_drop),
+            (prepared.data.inputs, config.calibration_parameters, _preprocessing(config)),
+            [sample.digest for sample in prepared.data.samples.all()],
         )
         name = "evaluate_float" if float_only else "evaluate"
-        return job.cache.run(name, reads, (), Evaluated, compute)
+        done = context.cache.run(name, reads, (), _Record, compute)
+    notes = dict.fromkeys(map(context.archives.as_named, data.notes))
+    warnings = done.evaluation.warnings + [note for note in notes if note not in told]
+    return done.evaluation.model_copy(update={"warnings": warnings}), done
 
 
-def _model_digests(job: Job, float_only: bool) -> list[str]:
-    files = job.files
-    steps = [files.input_steps, files.output_steps] * changes_interface(job.config)
-    written = [] if float_only else [files.quantized, *steps]
-    return [output_digest(path) for path in (files.original, *written)]
+def _score(
+    context: Context, request: Request, prepared: Prepared, data: _LabelledData, float_only: bool
+) -> Evaluation:
+    config, dataset = request.config, data.dataset
+    evaluator = Evaluator(request.runtime, float_reference(request), context.progress)
+    samples = dataset.samples(data.items, config.input_parameters.input_batch)
+    first, *_ = evaluator.infer(None, samples[:1])
+    metric = choose_metric(config, data.labels, first.expected)
+    candidate = None if float_only else shipped_model(request, prepared)
+    evaluation = evaluator.score(candidate, samples, metric, "evaluating")
+    if request.sample_files and not float_only:
+        columns = [listing.files for listing in request.sample_files]
+        calibrated = Dataset(prepared.data.inputs, columns, read_options(request)).contents()
+        if shared := [item.name for item in data.items if dataset.content_of(item) in calibrated]:
+            evaluation.warnings.append(
+                f"{len(shared)} of the {evaluation.samples} evaluation samples are calibration "
+                f"samples too, first {shared[0]}, so the figures may be optimistic. Keep the two "
+                "sets apart."
+            )
+    evaluation.warnings += map(context.archives.as_named, dataset.brightness_warnings())
+    return evaluation
 
 
-def _preprocessing(config: Config) -> object:
-    images = config.preprocess_parameters
-    own = [step.name for step in images.transformers if is_reference(step.name)]
-    return images.model_dump(mode="json"), [source_digest(name, config.folder) for name in own]
+def _open(context: Context, request: Request, inputs: Sequence[InputSpec]) -> _LabelledData:
+    config, settings = request.config, request.config.evaluation_parameters
+    with _about(config, "data_dir"):
+        listings = list_inputs(list(map(context.archives.folder, settings.data_dir)), inputs)
+        dataset = Dataset(inputs, [listing.files for listing in listings], read_options(request))
+    items, notes = dataset.items, dataset.notes + [n for listing in listings for n in listing.notes]
+    if settings.metric == "detections":  # it reads no labels
+        return _LabelledData(dataset, items, Labels(), notes)
+    if not settings.labels:
+        return _LabelledData(dataset, items, folder_labels(items), notes + loose_files(items))
+    with _about(config, "labels"):
+        labels = read_labels(context.archives.folder(settings.labels), items)
+    if missing := [item.name for item in items if item.name not in labels.by_item]:
+        notes.append(
+            f"{len(missing)} of {len(items)} files have no label in {shown(settings.labels)} and "
+            f"are left out, first {missing[0]}."
+        )
+    return _LabelledData(dataset, [i for i in items if i.name in labels.by_item], labels, notes)
 
 
 def missed_drop(evaluation: Evaluation | None, config: Config) -> list[str]:
+    """Return a line for the report if the evaluation misses `max_accuracy_drop`."""
     limit = config.quantization_parameters.max_accuracy_drop
     if limit is None or evaluation is None:
         return []
@@ -106,20 +146,6 @@ def missed_drop(evaluation: Evaluation | None, config: Config) -> list[str]:
         f"max_accuracy_drop is {limit:g}, but {figure.name} drops by {figure.drop:.3g} "
         f"(95% interval {low:.3g} to {high:.3g})."
     ]
-
-
-def open_models(job: Job, float_only: bool) -> list[Runner]:
-    return [float_model(job)] if float_only else [float_model(job), written_model(job)]
-
-
-@contextmanager
-def unpacking() -> Iterator[Archives]:
-    """A job's own archives are closed with its last stage, so these are apart from them."""
-    with closing(Archives()) as archives:
-        try:
-            yield archives
-        except QuantlineError as error:
-            raise QuantlineError(archives.as_named(str(error))) from error
 
 
 @contextmanager
@@ -136,31 +162,7 @@ def _deciding_key(config: Config) -> str:
     return next((key for key in keys if config.value(key)), "data_dir")
 
 
-def _open(job: Job, archives: Archives) -> tuple[Dataset, Labels]:
-    config, settings = job.config, job.config.evaluation_parameters
-    with _about(config, "data_dir"):
-        listings = list_inputs(list(map(archives.folder, settings.data_dir)), job.inputs)
-        dataset = Dataset(config, job.inputs, [listing.files for listing in listings])
-    dataset.notes += [note for listing in listings for note in listing.notes]
-    if not settings.labels or settings.metric == "detections":
-        if settings.metric != "detections":
-            dataset.notes += loose_files(dataset.items)
-        return dataset, folder_labels(dataset.items)
-    with _about(config, "labels"):
-        labels = read_labels(archives.folder(settings.labels), dataset.items)
-    if missing := [item.name for item in dataset.items if item.name not in labels.by_item]:
-        dataset.notes.append(
-            f"{len(missing)} of {len(dataset.items)} files have no label in "
-            f"{shown(settings.labels)} and are left out, first {missing[0]}."
-        )
-        dataset.items = [item for item in dataset.items if item.name in labels.by_item]
-    return dataset, labels
-
-
-def _calibration_contents(job: Job, archives: Archives) -> set[str]:
-    if job.config.uses_random_data:
-        return set()
-    reopened = copy(job)
-    reopened.archives = archives
-    listings = list_folders(reopened)
-    return Dataset(job.config, job.inputs, [listing.files for listing in listings]).contents()
+def _preprocessing(config: Config) -> object:
+    images = config.preprocess_parameters
+    own = [step.name for step in images.transformers if is_reference(step.name)]
+    return images.model_dump(mode="json"), [source_digest(name, config.folder) for name in own]

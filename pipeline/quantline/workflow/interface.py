@@ -14,38 +14,36 @@ from quantline.graph.layers import find_layers
 from quantline.graph.outputs import expose
 from quantline.graph.saturation import clamp_bounds
 from quantline.quantize.grid import retyped
-from quantline.quantize.plan import Choices, NodeChoice, Plan, TensorPlan
+from quantline.quantize.plan import Choices, NodeChoice, TensorPlan
+from quantline.quantize.quantized_graph import QuantizedGraph
 from quantline.targets.schema import Activations, Target
-from quantline.workflow.request import Job
+from quantline.workflow.request import Request
 
 
-def changes_interface(config: Config) -> bool:
-    model, settings = config.model_parameters, config.quantization_parameters
-    has_integers = {settings.input_dtype, settings.output_dtype} != {"float32"}
-    return bool(model.remove_node_type or model.remove_node_name or has_integers)
-
-
-def with_interface(job: Job, choices: Choices) -> Choices:
+def with_interface(request: Request, model: ir.Model, choices: Choices) -> Choices:
     """Nodes that will be peeled stay float, and tensors that will be integers get a scale."""
-    settings, edges = job.config.quantization_parameters, _edges(job)
+    settings, edges = request.config.quantization_parameters, _edges(request.config, model)
     rounded: dict[str, int] = dict(choices.rounded)
     if settings.input_dtype != "float32":
         rounded |= dict.fromkeys(edges.inputs, 8)
-    if "Dequantize" in job.config.model_parameters.remove_node_type:
-        layers = {layer.output for layer in find_layers(job.model).values()}
+    if "Dequantize" in request.config.model_parameters.remove_node_type:
+        layers = {layer.output for layer in find_layers(model).values()}
         # An accelerator's last layer gives 32-bit sums, and 16 bits come nearest to those.
-        wide = job.target.float_is_costly and job.target.activations.with_bits(16)
-        ends = [name for name, v in edges.outputs.items() if _made_by(v, job.target) in layers]
+        wide = request.target.float_is_costly and request.target.activations.with_bits(16)
+        ends = [name for name, v in edges.outputs.items() if _made_by(v, request.target) in layers]
         rounded |= dict.fromkeys(ends, 16 if wide else 8)
-    if bits := 8 if settings.output_dtype != "float32" else job.wishes.output_bits:
+    if bits := 8 if settings.output_dtype != "float32" else request.overrides.output_bits:
         rounded |= dict.fromkeys(edges.outputs, bits)
     peeled = NodeChoice(precision="float32", reason="removed from the model, as the config asks")
     return choices.but(rounded=rounded, nodes=choices.nodes | dict.fromkeys(edges.peeled, peeled))
 
 
-def peel_interface(job: Job, exported: Exported, plan: Plan) -> Peeled:
-    """Changes `exported.model` in place."""
-    settings, edges, model = job.config.quantization_parameters, _edges(job), exported.model
+def remove_interface_nodes(
+    config: Config, prepared: ir.Model, graph: QuantizedGraph, exported: Exported
+) -> tuple[Peeled, list[str]]:
+    """Take nodes off `exported.model`, in place. Also warn of each key that removed nothing."""
+    settings, plan, model = config.quantization_parameters, graph.plan, exported.model
+    edges = _edges(config, prepared)
     builder, values = Builder(model), ir.convenience.create_value_mapping(model.graph)
     for names, dtype in (
         (edges.inputs, settings.input_dtype),
@@ -53,19 +51,17 @@ def peel_interface(job: Job, exported: Exported, plan: Plan) -> Peeled:
     ):
         for name in names:
             if dtype != "float32" and plan.tensors[name].dtype != dtype:
-                outer = Activations(dtype=dtype, symmetric=job.target.activations.symmetric)
+                outer = Activations(dtype=dtype, symmetric=graph.target.activations.symmetric)
                 integer = values[exported.integer_tensors[name]]
                 _add_outer_pair(
                     integer, retyped(plan.tensors[name], outer), name in edges.inputs, builder
                 )
     model.graph.sort()
-    return peel(
-        model, _removable(job.config, at_input=True), _removable(job.config, at_input=False)
-    )
+    peeled = peel(model, _removable(config, at_input=True), _removable(config, at_input=False))
+    return peeled, list(_ignored_keys(config, edges, peeled))
 
 
-def ignored_interface_keys(job: Job, peeled: Peeled) -> Iterator[str]:
-    config, edges = job.config, _edges(job)
+def _ignored_keys(config: Config, edges: "_Edges", peeled: Peeled) -> Iterator[str]:
     types = {node.op_type.removesuffix("Linear") for node in peeled.nodes}
     for key, done in (
         ("remove_node_type", types),
@@ -110,8 +106,8 @@ class _Edges:
     peeled: list[str]
 
 
-def _edges(job: Job) -> _Edges:
-    graph, wanted = job.model.graph, _removable(job.config, at_input=True)
+def _edges(config: Config, model: ir.Model) -> _Edges:
+    graph, wanted = model.graph, _removable(config, at_input=True)
     fronts = {value: list(leading_nodes(value, wanted)) for value in graph.inputs}
     backs = {value: list(trailing_nodes(value, wanted)) for value in graph.outputs}
     inputs = [chain[-1].outputs[0] if chain else value for value, chain in fronts.items()]

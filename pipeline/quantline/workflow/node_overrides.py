@@ -1,4 +1,4 @@
-"""The config's wishes for single nodes, as choices about the prepared graph."""
+"""Applies the config's overrides for single nodes to the prepared graph."""
 
 from collections.abc import Iterator
 from typing import Literal
@@ -14,15 +14,19 @@ from quantline.graph.selection import nodes_between, select_nodes
 from quantline.graph.standardize import opset_of
 from quantline.quantize.placement import place
 from quantline.quantize.plan import INTEGER_PRECISIONS, Choices, NodeChoice, Widths
-from quantline.workflow.request import Job
+from quantline.workflow.prepare import Prepared
+from quantline.workflow.request import Request
 
 
-def with_overrides(job: Job, choices: Choices) -> Choices:
-    overrides = _Overrides(job)
-    for rule in job.wishes.rules:
+def with_overrides(
+    request: Request, prepared: Prepared, choices: Choices
+) -> tuple[Choices, list[str]]:
+    """Return the choices with the overrides in them, and a warning for each that has no effect."""
+    overrides = _NodeOverrides(request, prepared)
+    for rule in request.overrides.rules:
         overrides.apply(rule)
     every = [name for name in overrides.layers if name not in overrides.floats] * bool(
-        job.wishes.all_bits
+        request.overrides.all_bits
     )
     choices = choices.but(
         nodes=overrides.floats,
@@ -34,14 +38,14 @@ def with_overrides(job: Job, choices: Choices) -> Choices:
             if name not in overrides.floats
         },
     )
-    job.warnings += dict.fromkeys(overrides.unmet(choices))
-    return choices
+    return choices, [*overrides.warnings, *dict.fromkeys(overrides.unmet(choices))]
 
 
-class _Overrides:
-    def __init__(self, job: Job) -> None:
-        self.job, self.layers = job, find_layers(job.model)
-        self.nodes = {name_of(node): node for node in job.model.graph}
+class _NodeOverrides:
+    def __init__(self, request: Request, prepared: Prepared) -> None:
+        self.request, self.model, self.absorbed = request, prepared.model, prepared.absorbed
+        self.layers, self.warnings = find_layers(self.model), list[str]()
+        self.nodes = {name_of(node): node for node in self.model.graph}
         self.floats: dict[str, NodeChoice] = {}
         self.integer_rules: dict[str, Rule] = {}
         self.float_rules: dict[str, Rule] = {}
@@ -49,7 +53,7 @@ class _Overrides:
         self.weight_bits = self._default_weight_bits()
 
     def _default_weight_bits(self) -> dict[str, Literal[4, 16]]:
-        config = self.job.config
+        config = self.request.config
         dtype = config.quantization_parameters.weight_dtype
         regular = [layer for layer in self.layers.values() if layer.regular]
         if dtype in ("int8", "uint8"):
@@ -75,8 +79,8 @@ class _Overrides:
 
     def unmet(self, choices: Choices) -> Iterator[str]:
         """A warning for each rule that could not be followed for any of its nodes."""
-        config, planned = self.job.config, place(self.job.model, self.job.target, choices).nodes
-        for rule in self.job.wishes.rules:
+        config, planned = self.request.config, place(self.model, self.request.target, choices).nodes
+        for rule in self.request.overrides.rules:
             names = [name for name, own in self.integer_rules.items() if own is rule]
             if names and not any(planned[name].precision in INTEGER_PRECISIONS for name in names):
                 message = f"no effect for {_label(rule)}, as {planned[names[0]].reason}."
@@ -88,7 +92,7 @@ class _Overrides:
     def _warn_if_fused(self, name: str, rule: Rule) -> None:
         """Two nodes of the user's file may have become one, which cannot follow both rules."""
         earlier = self.float_rules.get(name) or self.integer_rules.get(name)
-        parts = {name, *self.job.absorbed.get(name, ())}
+        parts = {name, *self.absorbed.get(name, ())}
         if (
             earlier
             and earlier.computes_in != rule.computes_in
@@ -100,7 +104,7 @@ class _Overrides:
             )
 
     def _select(self, rule: Rule) -> list[str]:
-        model, absorbed = self.job.model, self.job.absorbed
+        model, absorbed = self.model, self.absorbed
         if rule.is_operator:
             return [name for name, node in self.nodes.items() if node.op_type in rule.names]
         starts, ends = (
@@ -120,9 +124,10 @@ class _Overrides:
         for table in (self.integer_rules, self.widths):
             table.pop(name, None)
         verb = "excluded" if rule.key == "exclude" else f"set to {rule.computes_in}"
-        choice = NodeChoice(precision="float32", reason=f"{verb} by {_label(rule)} in {rule.key}")
-        if rule.computes_in == "float16" and float16_positions(node, opset_of(self.job.model)):
-            choice = NodeChoice(precision="float16", reason=choice.reason)
+        reason = f"{verb} by {_label(rule)} in {rule.key}"
+        choice = NodeChoice(precision="float32", reason=reason, origin=rule.key)
+        if rule.computes_in == "float16" and float16_positions(node, opset_of(self.model)):
+            choice = NodeChoice(precision="float16", reason=reason, origin=rule.key)
         elif rule.computes_in == "float16":
             choice = NodeChoice(precision="float32", reason="it cannot compute in float16")
         self.floats[name] = choice
@@ -143,7 +148,7 @@ class _Overrides:
                 inputs = dict.fromkeys(range(len(node.inputs)), bits)
             elif position >= len(node.inputs):
                 message = f"{name} has no input {position}. Count from 0 to {len(node.inputs) - 1}."
-                raise QuantlineError(self.job.config.about(rule.key, message))
+                raise QuantlineError(self.request.config.about(rule.key, message))
             elif layer and position == layer.weight_index:
                 self._set_weight_bits(name, bits, rule)
             else:
@@ -154,16 +159,16 @@ class _Overrides:
 
     def _set_weight_bits(self, name: str, bits: int, rule: Rule) -> None:
         self.weight_bits.pop(name, None)
-        if bits == 16 and "int16" in self.job.target.weights.others:
+        if bits == 16 and "int16" in self.request.target.weights.others:
             self.weight_bits[name] = 16
         elif bits == 16:
             self._warn(
                 rule.key,
-                f"no effect on {name}'s weight: {self.job.target.name} has no int16 weights.",
+                f"no effect on {name}'s weight: {self.request.target.name} has no int16 weights.",
             )
 
     def _warn(self, key: str, message: str) -> None:
-        self.job.warnings.append(self.job.config.about(key, message))
+        self.warnings.append(self.request.config.about(key, message))
 
 
 def _label(rule: Rule) -> str:

@@ -1,172 +1,159 @@
-"""prepare: the float models with the input adapter, checked against the user's own file."""
+"""The prepare stage: adds the input adapter and cleans the graph up, checking both by running."""
 
-import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
+from functools import cached_property
 from itertools import islice
 
 import onnx_ir as ir
 
-from quantline.data.samples import Sample, joined
-from quantline.errors import QuantlineError
+from quantline.calibrate.workload import Workload, measure_workload
+from quantline.data.samples import Split
+from quantline.errors import QuantlineError, RuntimeRefusal
 from quantline.files import shown
 from quantline.graph.editing import absorbed_names, name_of
 from quantline.graph.interface import fix_shapes
-from quantline.graph.io import model_digest, runnable, save_model
+from quantline.graph.io import load_model, model_digest, save_model
 from quantline.graph.outputs import declare_outputs
 from quantline.graph.standardize import infer_shapes, opset_of, with_opset
-from quantline.metrics.outputs import is_numeric
-from quantline.metrics.signal import LIMIT_DB
-from quantline.metrics.slices import OutputError
-from quantline.parallel import CORES
 from quantline.prepare.adapter import add_input_adapters
 from quantline.prepare.batch import set_batch
 from quantline.prepare.passes.constants import fold_constants
-from quantline.prepare.simplify import simplified
 from quantline.quantize.plan import TensorPlan
-from quantline.runtime.onnxruntime import RuntimeRefusal, Session
-from quantline.signature import Array
+from quantline.search.fast_rules import fewer_samples
+from quantline.signature import InputSpec
 from quantline.workflow.cache import Outcome
-from quantline.workflow.request import Job
+from quantline.workflow.cleanup import SAME_DB, ExpectedOutputs, cleaned_up
+from quantline.workflow.preprocess import Preprocessed
+from quantline.workflow.request import Context, Request
 from quantline.workflow.source import load_source
 
-_LOG = logging.getLogger(__name__)
-_SAME_DB = 60.0  # folding reorders float32 sums, which costs far less than this
-_JUDGEABLE_DB = 35.0  # of two runs; below it, their own noise would hide that of quantizing
-_DRAWING = ("Random", "Bernoulli", "Multinomial")
-_CHECK_SAMPLES = 2
+_JUDGEABLE_DB = 35.0  # between two runs; below it, their own noise would hide that of quantizing
+_RANDOM_OPERATORS = ("Random", "Bernoulli", "Multinomial")
 
 
-class Prepared(Outcome):
+@dataclass(frozen=True)
+class Prepared:
+    """The float model that is quantized. What is costly is read or measured on first use."""
+
+    request: Request
+    data: Preprocessed
+    absorbed: Mapping[str, Sequence[str]]  # for each fused node, the names of its parts
+    is_random: bool  # so much that its outputs cannot be compared
+    qat_tensors: Mapping[str, TensorPlan]
+    qat_weights: Mapping[str, list[float]]  # each layer's scales
+
+    @cached_property
+    def model(self) -> ir.Model:
+        """It is read from its file, so that a cached run sees the same graph as a fresh one."""
+        return load_model(self.request.files.optimized)
+
+    @cached_property
+    def workload(self) -> Workload:
+        return measure_workload(self.request.runtime, self.model, self.data.samples.fit)
+
+    @property
+    def effort(self) -> str:
+        """A saved plan brings its own. For a random model, no trial could tell plans apart."""
+        if plan := self.request.saved_plan:
+            return plan.effort
+        return "fast" if self.is_random else self.request.config.quantization_parameters.effort
+
+    @cached_property
+    def samples(self) -> Split:
+        """Those that the effort can afford."""
+        split = self.data.samples
+        return fewer_samples(split, self.workload.total) if self.effort == "fast" else split
+
+
+class _Record(Outcome):
     absorbed: dict[str, list[str]]
     is_random: bool
-    loaded_tensors: dict[str, TensorPlan]
-    loaded_weights: dict[str, list[float]]
+    qat_tensors: dict[str, TensorPlan]
+    qat_weights: dict[str, list[float]]
 
 
-def prepare(job: Job) -> Outcome:
-    files, config = job.files, job.config
+def prepare(context: Context, request: Request, data: Preprocessed) -> tuple[Prepared, Outcome]:
+    files, config = request.files, request.config
     reads = (
         model_digest(config.model_parameters.onnx_model),
-        job.inputs,
-        (job.target.min_opset, job.target.max_opset),
+        data.inputs,
+        (request.target.min_opset, request.target.max_opset),
         (config.model_parameters.output_nodes, config.input_parameters.input_batch),
-        config.calibration_parameters.calibration_type == "load",
+        config.imports_qat,
     )
     writes = (files.original, files.optimized)
-    outcome = job.cache.run("prepare", reads, writes, Prepared, lambda: _prepare(job))
-    job.absorbed, job.is_random = outcome.absorbed, outcome.is_random
-    if job.is_random:  # no trial could tell one plan from another
-        job.config = job.config.but(effort="fast")
-    job.loaded_tensors, job.loaded_weights = outcome.loaded_tensors, outcome.loaded_weights
-    return outcome
+    done = context.cache.run("prepare", reads, writes, _Record, lambda: _prepare(request, data))
+    return Prepared(
+        request, data, done.absorbed, done.is_random, done.qat_tensors, done.qat_weights
+    ), done
 
 
-def _prepare(job: Job) -> Prepared:
-    path, batch = job.config.model_parameters.onnx_model, job.config.input_parameters.input_batch
-    source = load_source(job.config)
-    samples = job.samples.fit[:_CHECK_SAMPLES]
-    oracle = _Oracle(Session(source.runnable, shown(path), threads=CORES), samples)
-    original, trained_inputs = _adapted(job, source.model, oracle)
-    if batch > 1:
-        _require_batch(job, original, oracle)
-    grids = source.trained.tensors if source.trained else {}
-    loaded = {
-        trained_inputs.get(name, name): TensorPlan.model_validate(asdict(grid))
-        for name, grid in grids.items()
+def _prepare(request: Request, data: Preprocessed) -> _Record:
+    config, files = request.config, request.files
+    label, source = shown(config.model_parameters.onnx_model), load_source(config)
+    expected = ExpectedOutputs(request.runtime, source.runnable, label, data.samples.fit)
+    original, adapted_inputs = _adapted(request, data.inputs, source.model, expected)
+    if config.input_parameters.input_batch > 1:
+        _require_batch(request, original, expected)
+    qat_tensors = {
+        adapted_inputs.get(name, name): TensorPlan.model_validate(asdict(grid))
+        for name, grid in (source.qat.tensors if source.qat else {}).items()
     }
-
-    warnings = []
-    if oracle.is_random:
-        drawing = (n.name for n in original.graph.all_nodes() if n.op_type.startswith(_DRAWING))
-        where = "".join(f", first in {name}" for name in islice(drawing, 1))
-        warnings.append(
-            f"The model draws random numbers{where}: two runs agree to {oracle.repeat_db:.0f} dB. "
-            "So its preparation could not be checked, and the report's errors include that noise."
-        )
-    try:
-        optimized = simplified(original, job.target.max_opset, keep=loaded)
-        agreement = oracle.agreement(optimized)
-    except Exception:  # no clean-up is worth a failed conversion
-        _LOG.exception("Clean-up failed")
-        agreement = -LIMIT_DB
-    if agreement < _SAME_DB:
-        warnings.append("Graph clean-up failed or changed the outputs, and was skipped.")
-        optimized, agreement = original, oracle.agreement(original)
-    if agreement < _SAME_DB:
+    optimized, agreement, warnings = cleaned_up(
+        original, request.target.max_opset, expected, keep=qat_tensors
+    )
+    if agreement < SAME_DB:
         raise QuantlineError(
-            f"{shown(path)} gives other outputs at opset {opset_of(original)}. "
+            f"{label} gives other outputs at opset {opset_of(original)}. "
             "Export it again with that opset or a later one."
         )
-    job.files.remove_report()
+    if expected.is_random:
+        nodes = (n for n in original.graph.all_nodes() if n.op_type.startswith(_RANDOM_OPERATORS))
+        where = "".join(f", first in {node.name}" for node in islice(nodes, 1))
+        warnings.append(
+            f"The model draws random numbers{where}: two runs agree to "
+            f"{expected.repeat_db:.0f} dB. So its preparation could not be checked, and the "
+            "report's errors include that noise."
+        )
+    files.remove_report()
     if source.with_pairs:  # the result has to match what was trained, rounding and all
-        original, _ = _adapted(job, source.with_pairs, oracle)
-    save_model(original, job.files.original)
-    save_model(optimized, job.files.optimized)
-    checked = "unchecked" if oracle.is_random else f"match to {agreement:.0f} dB"
-    return Prepared(
+        original, _ = _adapted(request, data.inputs, source.with_pairs, expected)
+    save_model(original, files.original)
+    save_model(optimized, files.optimized)
+    checked = "unchecked" if expected.is_random else f"match to {agreement:.0f} dB"
+    return _Record(
         summary=f"{source.node_count} nodes to {len(optimized.graph)}; outputs {checked}",
         warnings=warnings,
         absorbed={name_of(n): names for n in optimized.graph if (names := absorbed_names(n))},
-        is_random=oracle.repeat_db < _JUDGEABLE_DB,
-        loaded_tensors=loaded,
-        loaded_weights=source.trained.weight_scales(optimized) if source.trained else {},
+        is_random=expected.repeat_db < _JUDGEABLE_DB,
+        qat_tensors=qat_tensors,
+        qat_weights=source.qat.weight_scales(optimized) if source.qat else {},
     )
 
 
-def _adapted(job: Job, model: ir.Model, oracle: "_Oracle") -> tuple[ir.Model, dict[str, str]]:
-    """The model with the configured inputs, and the tensors that hold their trained form."""
-    fix_shapes(model, job.inputs)
-    model = with_opset(model, job.target.min_opset)
-    if (batch := job.config.input_parameters.input_batch) > 1:
+def _adapted(
+    request: Request, inputs: Sequence[InputSpec], model: ir.Model, expected: ExpectedOutputs
+) -> tuple[ir.Model, dict[str, str]]:
+    """Give the model its configured inputs. Also return the tensor that stands for each old one."""
+    fix_shapes(model, inputs)
+    model = with_opset(model, request.target.min_opset)
+    if (batch := request.config.input_parameters.input_batch) > 1:
         fold_constants(model)
         set_batch(model, batch)
-    trained_inputs = add_input_adapters(model, job.inputs)
+    adapted_inputs = add_input_adapters(model, inputs)
     infer_shapes(model)
-    declare_outputs(model, oracle.expected[0])
-    return model, trained_inputs
+    declare_outputs(model, expected.outputs[0])
+    return model, adapted_inputs
 
 
-def _require_batch(job: Job, model: ir.Model, oracle: "_Oracle") -> None:
+def _require_batch(request: Request, model: ir.Model, expected: ExpectedOutputs) -> None:
     with suppress(RuntimeRefusal):
-        if oracle.agreement(model) >= _SAME_DB:
+        if expected.agreement(model) >= SAME_DB:
             return
     message = (
         "the model does not give each sample's own outputs along the first axis of a batch. "
         "Export it with this batch size, and put that in input_shape instead."
     )
-    raise QuantlineError(job.config.about("input_batch", message))
-
-
-class _Oracle:
-    """The outputs of the user's file, fed samples that numpy normalized."""
-
-    def __init__(self, session: Session, samples: Sequence[Sample]) -> None:
-        self.samples = samples
-        self.expected = [self._run_parts(session, sample) for sample in samples]
-        if not any(map(is_numeric, self.expected[0].values())):
-            raise QuantlineError(
-                f"{session.label} has no numeric tensor among its outputs, so nothing could be "
-                "verified. Export it with its scores as a plain tensor."
-            )
-        self.repeat_db = self._worst([self._run_parts(session, samples[0])])
-        self.is_random = self.repeat_db < _SAME_DB
-
-    @staticmethod
-    def _run_parts(session: Session, sample: Sample) -> dict[str, Array]:
-        return joined([session.run(feed) for feed in sample.original_feeds()])
-
-    def agreement(self, model: ir.Model) -> float:
-        session = Session(runnable(model), "the prepared model", threads=CORES)
-        actual = [session.run(sample.feed()) for sample in self.samples]
-        return LIMIT_DB if self.is_random else self._worst(actual)
-
-    def _worst(self, actual: Sequence[dict[str, Array]]) -> float:
-        errors = [
-            OutputError(name) for name, value in self.expected[0].items() if is_numeric(value)
-        ]
-        for error in errors:
-            for expected, got in zip(self.expected, actual, strict=False):
-                error.add(expected[error.name], got[error.name])
-        return min(error.worst().energy.sqnr_db for error in errors)
+    raise QuantlineError(request.config.about("input_batch", message))

@@ -1,34 +1,48 @@
-"""report: the verdict, the evaluation, `_report.json` and `_report.html`."""
+"""The report stage: gives the verdict, and writes `_report.json` and `_report.html`."""
 
 import platform
+from collections.abc import Sequence
 
 from quantline.files import shown, write_atomically
 from quantline.report.page import render_page
-from quantline.report.schema import Report
+from quantline.report.schema import Report, StageTime
+from quantline.verify.results import Measurements
 from quantline.verify.verdict import judge
 from quantline.workflow.cache import Outcome, versions
-from quantline.workflow.evaluate import evaluate_job, missed_drop
-from quantline.workflow.request import Job
+from quantline.workflow.evaluate import evaluate, missed_drop
+from quantline.workflow.prepare import Prepared
+from quantline.workflow.request import Context, Request
 
 
-def report(job: Job) -> Outcome:
-    evaluation = evaluate_job(job)
-    missed = missed_drop(evaluation, job.config) if evaluation else []
-    judgement = judge(job.measurements, job.config, job.warnings, job.is_external, job.is_random)
-    judgement.missed_limits += missed
-    judgement.warnings += evaluation.warnings if evaluation else []
-    job.report = Report(
+def report(
+    context: Context,
+    request: Request,
+    prepared: Prepared | None,
+    measured: Measurements,
+    warnings: Sequence[str],
+    times: Sequence[StageTime],
+) -> tuple[Report, Outcome]:
+    """`warnings` and `times` are the earlier stages'. Another tool's model has no `prepared`."""
+    config, files, evaluation = request.config, request.files, None
+    if prepared and config.evaluation_parameters.data_dir:
+        evaluation, _ = evaluate(context, request, prepared, warnings)
+    if is_random := bool(prepared and prepared.is_random):
+        config = config.but(effort="fast")
+    judgement = judge(measured, config, request.is_external, is_random)
+    added = judgement.warnings + (evaluation.warnings if evaluation else [])
+    judgement.warnings = [*warnings, *added]
+    judgement.missed_limits += missed_drop(evaluation, config)
+    written = Report(
         **dict(judgement),
-        **dict(job.measurements),
+        **dict(measured),
         evaluation=evaluation,
-        target=job.target.name,
-        target_note=job.target.note,
-        model=job.files.quantized.name,
-        stages=list(job.times),
+        target=request.target.name,
+        target_note=request.target.note,
+        model=files.quantized.name,
+        stages=list(times),
         versions=versions() | {"python": platform.python_version()},
-        config=job.config.model_dump(mode="json"),
+        config=config.model_dump(mode="json"),
     )
-    write_atomically(job.files.report, job.report.model_dump_json(indent=1))
-    write_atomically(job.files.page, render_page(job.report))
-    added = judgement.warnings[len(job.warnings) :]
-    return Outcome(summary=f"{shown(job.files.report)} and .html", warnings=added)
+    write_atomically(files.report, written.model_dump_json(indent=1))
+    write_atomically(files.page, render_page(written))
+    return written, Outcome(summary=f"{shown(files.report)} and .html", warnings=added)

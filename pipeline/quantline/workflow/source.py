@@ -30,15 +30,14 @@ class Source:
     node_names: frozenset[str]
     operators: frozenset[str]
     tensor_names: frozenset[str]
-    trained: QatScales | None
+    qat: QatScales | None
     with_pairs: ir.Model | None  # as it was trained, under `calibration_type: load`
 
 
 def load_source(config: Config) -> Source:
     settings, path = config.model_parameters, config.model_parameters.onnx_model
     model = load_model(path)
-    loads = config.calibration_parameters.calibration_type == "load"
-    if loads and not quantized_node(model):
+    if config.imports_qat and not quantized_node(model):
         raise QuantlineError(
             f"{shown(path)} has no Q/DQ pairs whose scales calibration_type: load could keep. "
             "Give the model that quantization-aware training exported, or remove that key."
@@ -55,25 +54,25 @@ def load_source(config: Config) -> Source:
     ]
     if cuts:
         cut_at(model, cuts)
-    with_pairs = model.clone() if loads else None
-    trained = import_qat(model) if loads else None
+    with_pairs = model.clone() if config.imports_qat else None
+    qat = import_qat(model) if config.imports_qat else None
     require_float32(model, path)
     return Source(
         model,
-        runnable(model) if cuts or trained or is_half else content,
+        runnable(model) if cuts or qat or is_half else content,
         node_count,
         frozenset(map(name_of, nodes)),
         frozenset(node.op_type for node in nodes),
         tensors,
-        trained,
+        qat,
         with_pairs,
     )
 
 
-def unknown_names(source: Source, config: Config, wishes: Overrides) -> Iterator[str]:
+def unknown_names(source: Source, config: Config, overrides: Overrides) -> Iterator[str]:
     """A problem for each name in the config that the model does not have."""
     nodes = source.node_names | source.tensor_names
-    for rule in wishes.rules:
+    for rule in overrides.rules:
         known = source.operators if rule.is_operator else source.node_names | source.operators
         for name in (*rule.starts, *rule.names):
             if not (matches(name, known) or name in nodes or onnx.defs.has(name)):

@@ -3,12 +3,14 @@
 from quantline.config.overrides import Overrides
 from quantline.config.schema import Config
 from quantline.errors import QuantlineError
+from quantline.quantize.plan import Plan
+from quantline.runtime.host import on_this_host
 from quantline.targets.schema import Activations, Target, load_target
 
 
-def configured_target(config: Config, wishes: Overrides) -> Target:
+def configured_target(config: Config, overrides: Overrides) -> Target:
     try:
-        target = load_target(config.target_name)
+        target = on_this_host(load_target(config.target_name))
     except QuantlineError as error:
         raise QuantlineError(config.about("target", str(error))) from error
     if config.target_name == "bpu" and config.model_parameters.march == "bernoulli2":
@@ -19,18 +21,24 @@ def configured_target(config: Config, wishes: Overrides) -> Target:
             recovers_in_16_bits=False,
         )
     settings = config.quantization_parameters
-    activations = _activations(config, wishes, target)
+    activations = _activations(config, overrides, target)
     _check_weights(config, target)
     for key in ("input_dtype", "output_dtype"):
         _require(config, key, target, ("float32", *target.activations.types, *target.io_types))
-    recovers = target.recovers_in_16_bits and not (settings.activation_dtype or wishes.all_bits)
+    recovers = target.recovers_in_16_bits and not (settings.activation_dtype or overrides.all_bits)
     return target.but(activations=activations, recovers_in_16_bits=recovers)
 
 
-def _activations(config: Config, wishes: Overrides, target: Target) -> Activations:
+def as_planned(target: Target, plan: Plan) -> Target:
+    """Give the target the type of activations that a saved plan was made with."""
+    activations = target.activations.preferring(plan.activation_dtype)
+    return target.but(activations=activations.model_copy(update={"symmetric": plan.symmetric}))
+
+
+def _activations(config: Config, overrides: Overrides, target: Target) -> Activations:
     activations = target.activations
-    if wishes.needs_16_bits and not activations.with_bits(16):
-        keys = [rule.key for rule in wishes.rules if rule.needs_16_bits]
+    if overrides.needs_16_bits and not activations.with_bits(16):
+        keys = [rule.key for rule in overrides.rules if rule.needs_16_bits]
         key = (
             keys[0] if keys else "quant_config" if config.is_set("quant_config") else "optimization"
         )
@@ -38,14 +46,14 @@ def _activations(config: Config, wishes: Overrides, target: Target) -> Activatio
             f"{target.name} has no 16-bit activations. Use int8, or keep those nodes in float."
         )
         raise QuantlineError(config.about(key, message))
-    if wishes.all_bits:
-        activations = activations.with_bits(wishes.all_bits) or activations
+    if overrides.all_bits:
+        activations = activations.with_bits(overrides.all_bits) or activations
     if dtype := config.quantization_parameters.activation_dtype:
         _require(config, "activation_dtype", target, activations.types)
         activations = activations.preferring(dtype)
         if dtype == "uint8" and activations.may_be_asymmetric:  # around 128, it would gain nothing
             activations = activations.model_copy(update={"symmetric": False})
-    if wishes.asymmetric and activations.symmetric:
+    if overrides.asymmetric and activations.symmetric:
         if not activations.may_be_asymmetric:
             key = "optimization" if config.is_set("optimization") else "quant_config"
             message = f"{target.name} takes symmetric activations only. Remove asymmetric."

@@ -1,172 +1,141 @@
-"""verify: runs the written model in stock onnxruntime, beside the float one, and diagnoses it."""
+"""The verify stage: runs the written model beside the float one, and explains what it finds."""
 
-from dataclasses import replace
+from collections.abc import Callable
 from functools import cache
 
-from quantline.calibrate.storage import load_statistics
-from quantline.graph.io import load_model, output_digest, runnable, runnable_file
+from quantline.export.qdq import OnnxExporter
+from quantline.graph.io import load_model, output_digest, runnable
 from quantline.graph.large import is_large
-from quantline.memory import release_memory
-from quantline.quantize.equalization.rewrite import equalize
-from quantline.quantize.plan import FLOAT_PRECISIONS, INTEGER_PRECISIONS, Choices, Plan
+from quantline.metrics.evaluator import Candidate, Evaluator
+from quantline.quantize.plan import INTEGER_PRECISIONS, Choices, Plan
 from quantline.quantize.quantizer import Quantizer
-from quantline.report.schema import Measurements
-from quantline.runtime.framed import Framed
-from quantline.runtime.host import cpu_name, saturates
-from quantline.runtime.kernels import integer_kernel_names
-from quantline.runtime.onnxruntime import QUANTIZED, Session
-from quantline.verify.findings import Case, find
+from quantline.runtime.host import cpu_name
+from quantline.verify.findings import with_sample_finding
 from quantline.verify.model_pair import ModelPair
-from quantline.verify.nodes import examine
-from quantline.verify.recovered_weights import recover_weights
 from quantline.verify.remedies import Remedies, Trial
+from quantline.verify.results import Measurements
+from quantline.verify.verifier import Verifier, worst_db
 from quantline.workflow.cache import Outcome
-from quantline.workflow.choices import effort_of, read_plan
-from quantline.workflow.interface import changes_interface
-from quantline.workflow.measure import compared, few_samples, measurements, timed, worst_db
-from quantline.workflow.quantize import plain_model
-from quantline.workflow.request import Job
+from quantline.workflow.calibrate import Calibrated
+from quantline.workflow.export import float_reference, plain_model, shipped_model
+from quantline.workflow.prepare import Prepared
+from quantline.workflow.quantize import Quantized, make_quantizer
+from quantline.workflow.request import Context, Request
 
 _UNPACKED = (
     "To save memory, the float model ran without packed weights. That is slower than in "
     "deployment, so the speed-up is too high."
 )
-_BLAME_BUDGETS = {"fast": 2e10, "default": 1e11, "max": 5e11}
+_ATTRIBUTION_MACS = {
+    "fast": 2e10,
+    "default": 1e11,
+    "max": 5e11,
+}  # a quarter of the search's ranking
 
 
-class Verified(Outcome):
+class _Record(Outcome):
     measurements: Measurements
 
 
-def verify(job: Job) -> Outcome:
-    files, samples, config = job.files, job.samples, job.config
+def verify(
+    context: Context,
+    request: Request,
+    prepared: Prepared,
+    calibrated: Calibrated,
+    quantized: Quantized,
+) -> tuple[Measurements, Outcome]:
+    files, samples, config = request.files, prepared.samples, request.config
+    has_findings = not (config.uses_random_data or prepared.is_random)
+
+    def compute() -> _Record:
+        verifier = _verifier(context, request, prepared, quantized)
+        measured, examination = verifier.measure(
+            prepared.data.inputs, _ATTRIBUTION_MACS[prepared.effort]
+        )
+        if has_findings:
+            choices, settings = verifier.pair.plan.choices, config.quantization_parameters
+            quantizer = cache(lambda: make_quantizer(context, request, prepared, calibrated))
+            measured = verifier.explain(
+                measured,
+                examination,
+                _remedies(request, verifier, quantizer, measured),
+                expects_integers=config.is_integer and settings.weight_dtype != "int4",
+                may_saturate=bool(choices.loaded_weights)
+                or not (choices.limit_pairs or choices.unsigned_weights),
+            )
+        summary = f"{len(samples.report)} samples in {request.runtime.name}"
+        warnings = [_UNPACKED] * is_large(prepared.model)
+        return _Record(summary=summary, warnings=warnings, measurements=measured)
+
     reads = (
         [output_digest(p) for p in (files.original, files.optimized, files.quantized, files.plan)],
         [[s.digest for s in role] for role in (samples.fit, samples.choose, samples.report)],
         config.model_parameters.onnx_model.stat().st_size,
-        (cpu_name(), job.target.model_dump(), job.sample_notes),
+        (cpu_name(), request.target.model_dump()),
         config.quantization_parameters.model_dump(include={"exclude", "min_sqnr_db", "plan"}),
     )
-    outcome = job.cache.run("verify", reads, (), Verified, lambda: _verify(job))
-    job.measurements = outcome.measurements
-    return outcome
+    done = context.cache.run("verify", reads, (), _Record, compute)
+    return with_sample_finding(
+        done.measurements, calibrated.sample_notes if has_findings else ()
+    ), done
 
 
-def written_model(job: Job, threads: int | None = None) -> Session | Framed:
-    """It takes the float model's inputs and gives its outputs, even if nodes were peeled."""
-    files = job.files
-    session = Session(files.quantized, QUANTIZED, threads=threads)
-    if changes_interface(job.config):
-        return Framed(session, files.input_steps, files.output_steps)
-    return session
-
-
-def _verify(job: Job) -> Verified:
-    config, plan, settings = job.config, read_plan(job.files.plan), job.config.model_parameters
-    outputs = compared(job, float_model(job), written_model(job))
-    written, feed = written_model(job, threads=1), job.workload.feed
-    if isinstance(written, Framed):
-        feed, written = written.model_feed(feed), written.model
-    latency = timed(job, _timed_float(job), written, feed)
-    del written
-    if is_large(job.model):
-        release_memory()
-
-    # Equalized tensors are compared with their equalized float form.
-    reference, quantized = (
-        equalize(job.model, plan.choices.equalized).model,
-        load_model(plain_model(job)),
-    )
+def _verifier(
+    context: Context, request: Request, prepared: Prepared, quantized: Quantized
+) -> Verifier:
+    config, files, graph = request.config, request.files, quantized.graph()
+    reference, settings = float_reference(request), config.model_parameters
     pair = ModelPair(
-        reference,
-        quantized,
-        plan,
-        job.integer_tensors,
-        few_samples(job),
-        job.workload.extended_to(reference),
-        job.progress,
+        evaluator=Evaluator(request.runtime, reference, context.progress),
+        shipped=shipped_model(request, prepared),
+        path=files.quantized,
+        float_path=files.original if settings.output_nodes else settings.onnx_model,
+        samples=prepared.samples,
+        workload=prepared.workload.extended_to(graph.model),
+        float_model=graph.model,
+        plan=graph.plan,
+        # A random model's own noise would be blamed on its nodes.
+        weights={} if prepared.is_random else graph.weights,
+        load_quantized=None if prepared.is_random else lambda: load_model(plain_model(request)),
+        integer_nodes=_integer_nodes(request, graph.plan, quantized),
+        integer_tensors=quantized.integer_tensors,
+        absorbed=prepared.absorbed,
     )
-    weights = {
-        name: weight
-        for name, weight in (
-            recover_weights(reference, quantized) if config.is_integer else {}
-        ).items()
-        if plan.nodes[name].precision not in FLOAT_PRECISIONS
-    }
-    if job.is_random:  # its own noise would be blamed on the nodes
-        pair, weights = replace(pair, quantized=None), {}
-    budget = _BLAME_BUDGETS[effort_of(config)]
-    examination = examine(
-        pair, weights, _integer_nodes(job, plan), job.absorbed, budget, worst_db(outputs)
-    )
-    source = job.files.original if settings.output_nodes else settings.onnx_model
-    measured = measurements(job, outputs, latency, examination, source).model_copy(
-        update={"search": plan.steps}
-    )
-    if not (config.uses_random_data or job.is_random):
-        may_saturate = saturates() and bool(
-            job.loaded_weights or not (plan.choices.limit_pairs or plan.choices.unsigned_weights)
-        )
-        exact = Session(plain_model(job), QUANTIZED, optimize=False) if may_saturate else None
-        case = Case(
-            pair,
-            examination,
-            measured,
-            job.sample_notes,
-            _remedies(job, plan, measured),
-            expects_integers=config.is_integer
-            and config.quantization_parameters.weight_dtype != "int4",
-            host_saturates=saturates(),
-            unfused_db=worst_db(compared(job, float_model(job), exact)) if exact else None,
-        )
-        measured = measured.model_copy(update={"findings": find(case)})
-    warnings = [_UNPACKED] * is_large(job.model)
-    summary = f"{len(job.samples.report)} samples in onnxruntime"
-    return Verified(summary=summary, warnings=warnings, measurements=measured)
+    if config.imports_qat:  # the user's file is no float model, so it is timed without its pairs
+        reference = Candidate(lambda: prepared.model, reference.label)
+    return Verifier(pair, config, request.target, reference)
 
 
-def float_model(job: Job) -> Session:
-    """A model with trained pairs is simulated exactly, as its fused kernels could saturate."""
-    return Session(
-        runnable_file(job.files.original), "the float model", optimize=not job.loaded_tensors
-    )
-
-
-def _timed_float(job: Job) -> Session:
-    return Session(runnable(job.model), "the float model", threads=1)
-
-
-def _integer_nodes(job: Job, plan: Plan) -> set[str]:
-    """As onnxruntime runs the model, where that is the target's runtime; else as it is written."""
-    if not (job.target.runs_in_onnxruntime and job.config.is_integer):
+def _integer_nodes(request: Request, plan: Plan, quantized: Quantized) -> set[str]:
+    """Ask the runtime, where it is the target's own. Otherwise go by the plan."""
+    if not (request.target.runs_in_onnxruntime and request.config.is_integer):
         return {name for name, node in plan.nodes.items() if node.precision in INTEGER_PRECISIONS}
-    kernels = integer_kernel_names(job.files.quantized, QUANTIZED)
-    return {name for name in plan.nodes if job.integer_weights.get(name, name) in kernels}
+    kernels = request.runtime.integer_kernels(request.files.quantized, "the quantized model")
+    return {name for name in plan.nodes if quantized.integer_weights.get(name, name) in kernels}
 
 
-def _remedies(job: Job, plan: Plan, measured: Measurements) -> Remedies | None:
-    if not job.config.is_integer or job.config.quantization_parameters.plan:
+def _remedies(
+    request: Request, verifier: Verifier, quantizer: Callable[[], Quantizer], measured: Measurements
+) -> Remedies | None:
+    if not request.config.is_integer or request.saved_plan:
         return None  # the keys that a remedy sets would have no effect
-    is_timed, macs = measured.latency.is_target, job.workload.macs
-
-    @cache
-    def quantizer() -> Quantizer:
-        statistics = load_statistics(job.files.statistics)
-        return Quantizer(job.model, statistics, job.target, job.samples.fit, job.progress)
+    is_timed, macs, exporter = (
+        measured.latency.is_target,
+        verifier.pair.workload.macs,
+        OnnxExporter(),
+    )
 
     def attempt(choices: Choices) -> Trial:
-        tried, exported = quantizer().build(choices)
-        content = runnable(exported.model)
-        outputs = compared(job, float_model(job), Session(content, QUANTIZED))
-        integer = sum(
-            n for name, n in macs.items() if tried.nodes[name].precision in INTEGER_PRECISIONS
+        graph = quantizer().build(choices)
+        content, nodes = runnable(exporter.export(graph).model), graph.plan.nodes
+        candidate = Candidate(lambda: content, is_ours=True)
+        integer = sum(n for name, n in macs.items() if nodes[name].precision in INTEGER_PRECISIONS)
+        return Trial(
+            worst_db(verifier.outputs(candidate)),
+            integer / (sum(macs.values()) or 1),
+            verifier.latency(candidate).speedup if is_timed else None,
         )
-        speedup = None
-        if is_timed:
-            candidate = Session(content, QUANTIZED, threads=1)
-            speedup = timed(job, _timed_float(job), candidate, job.workload.feed).speedup
-        return Trial(worst_db(outputs), integer / (sum(macs.values()) or 1), speedup)
 
     speedup = measured.latency.speedup if is_timed else None
     now = Trial(worst_db(measured.outputs), measured.integer_mac_share, speedup)
-    return Remedies(job.config, plan.choices, now, attempt, job.node_names)
+    return Remedies(request.config, verifier.pair.plan.choices, now, attempt, request.node_names)

@@ -1,161 +1,95 @@
-"""verify, for a model that another tool quantized."""
+"""The verify stage for another tool's model: recovers what that tool did, for the same verifier."""
 
 from dataclasses import replace
-from pathlib import Path
-
-import onnx_ir as ir
 
 from quantline import io_quant
+from quantline.calibrate.workload import measure_workload
 from quantline.errors import QuantlineError
 from quantline.files import shown
 from quantline.graph.editing import name_of
 from quantline.graph.interface import fix_shapes, quantized_node
-from quantline.graph.io import load_model, runnable
+from quantline.graph.io import load_model
 from quantline.graph.standardize import as_runnable, infer_shapes, standardize
+from quantline.metrics.evaluator import Candidate, Evaluator
 from quantline.prepare.passes.constants import fold_constants
-from quantline.quantize.plan import INTEGER_PRECISIONS, Plan
-from quantline.runtime.host import saturates
-from quantline.runtime.kernels import integer_kernel_names
-from quantline.runtime.onnxruntime import Session
-from quantline.signature import Array, Detached, Feed
-from quantline.verify.findings import Case, find
+from quantline.quantize.plan import INTEGER_PRECISIONS
+from quantline.runtime.adapters import QuantizedPorts
+from quantline.verify.findings import with_sample_finding
 from quantline.verify.model_pair import ModelPair
-from quantline.verify.nodes import examine
 from quantline.verify.recovered_plan import recover_plan
 from quantline.verify.recovered_weights import recover_weights
+from quantline.verify.results import Measurements
+from quantline.verify.verifier import Verifier
 from quantline.workflow.cache import Outcome
-from quantline.workflow.measure import compared, few_samples, measurements, timed, worst_db
-from quantline.workflow.request import Job
+from quantline.workflow.preprocess import Preprocessed
+from quantline.workflow.request import Context, Request
 from quantline.workflow.source import load_source
 
-_BLAME_BUDGET = 6e11
+_ATTRIBUTION_MACS = 6e11  # there is no search, so tracing the error may take that time
 
 
-class _Adapted:
-    """Takes and gives the float model's tensors, whatever the quantized one's names and types."""
-
-    def __init__(self, session: Session, path: Path, float_session: Session) -> None:
-        self.session, interface = session, io_quant.read(path)
-        self.inputs = _paired(float_session.input_names, interface.inputs, "input", path)
-        self.outputs = _paired(float_session.output_names, interface.outputs, "output", path)
-
-    def own_feed(self, feed: Feed) -> Feed:
-        return {
-            port.name: feed[name]
-            if feed[name].dtype.name == port.dtype
-            else port.quantize(feed[name])
-            for name, port in self.inputs.items()
-        }
-
-    def run(self, feed: Feed) -> dict[str, Array]:
-        results = self.session.run(self.own_feed(feed))
-        return {
-            name: port.dequantize(results[port.name]) if port.grids else results[port.name]
-            for name, port in self.outputs.items()
-        }
-
-
-def _paired(
-    names: list[str], ports: list[io_quant.Tensor], kind: str, path: Path
-) -> dict[str, io_quant.Tensor]:
-    by_name = {port.name: port for port in ports}
-    if set(names) <= by_name.keys():
-        return {name: by_name[name] for name in names}
-    if len(names) != len(ports) or (len(names) > 1 and not by_name.keys().isdisjoint(names)):
-        raise QuantlineError(
-            f"{shown(path)} has the {kind}s {', '.join(by_name)}, and the float model has "
-            f"{', '.join(names)}. Give the float model that it was made from."
-        )
-    return dict(zip(names, ports, strict=True))
-
-
-def verify_foreign(job: Job) -> Outcome:
+def verify_external(
+    context: Context, request: Request, data: Preprocessed
+) -> tuple[Measurements, Outcome]:
     try:
-        return _verify(job)
+        pair, is_quantized = _model_pair(context, request, data)
+        verifier = Verifier(pair, request.config, request.target, pair.evaluator.reference)
+        measured, examination = verifier.measure(data.inputs, _ATTRIBUTION_MACS)
     except io_quant.ModelError as error:
         raise QuantlineError(str(error)) from error
-
-
-def _verify(job: Job) -> Outcome:
-    path, float_path = job.files.quantized, job.config.model_parameters.onnx_model
-    job.samples = replace(job.samples, fit=(), choose=(), report=job.samples.all(), held_out=False)
-    quantized, source = load_model(path), load_source(job.config)
-    content, is_quantized = as_runnable(quantized, path), quantized_node(quantized) is not None
-    standardize(quantized)
-    job.model = _float_model(job, source.model)
-    reference = Session(source.runnable, shown(float_path))
-
-    def candidate(threads: int | None = None, optimize: bool = True) -> _Adapted:
-        return _Adapted(
-            Session(content, shown(path), threads=threads, optimize=optimize), path, reference
-        )
-
-    outputs, single = compared(job, reference, candidate()), candidate(threads=1)
-    float_single = Session(source.runnable, shown(float_path), threads=1)
-    latency = timed(job, float_single, single.session, single.own_feed(job.workload.feed))
-
-    weights = recover_weights(job.model, quantized)
-    plan, integer_tensors = recover_plan(job.model, quantized, weights, job.target)
-    # Inner tensors can be compared only if both models take the same feed.
-    same_feed = single.own_feed(job.workload.feed)
-    takes_same = all(
-        n in same_feed and same_feed[n].dtype == a.dtype for n, a in job.workload.feed.items()
+    measured = verifier.explain(
+        measured, examination, None, expects_integers=is_quantized, may_saturate=is_quantized
     )
-    pair = ModelPair(
-        job.model,
-        quantized if takes_same else None,
-        plan,
-        integer_tensors,
-        few_samples(job),
-        job.workload,
-        job.progress,
-    )
-    in_integers = _integer_nodes(
-        job, plan, runnable(quantized), {n: name_of(w.integers) for n, w in weights.items()}
-    )
-    examination = examine(pair, weights, in_integers, {}, _BLAME_BUDGET, worst_db(outputs))
-    measured = measurements(job, outputs, latency, examination, float_path)
-    exact = (
-        compared(job, reference, candidate(optimize=False))
-        if saturates() and is_quantized
-        else None
-    )
-    case = Case(
-        pair,
-        examination,
-        measured,
-        job.sample_notes,
-        None,
-        is_quantized,
-        saturates(),
-        worst_db(exact) if exact else None,
-    )
-    job.measurements = measured.model_copy(update={"findings": find(case)})
-    warnings = []
+    outcome = Outcome(summary=f"{len(pair.samples.report)} samples in {request.runtime.name}")
     if is_quantized and not examination.node_errors:
-        warnings.append(
+        outcome.warnings.append(
             "The models share no tensor names or weights, so no error was traced to a node."
         )
-    return Outcome(summary=f"{len(job.samples.report)} samples in onnxruntime", warnings=warnings)
+    return with_sample_finding(measured, data.sample_notes), outcome
 
 
-def _float_model(job: Job, model: ir.Model) -> ir.Model:
-    """Only constants are folded: fusing would remove tensors that the other tool rounded."""
-    fix_shapes(model, job.inputs)
+def _model_pair(context: Context, request: Request, data: Preprocessed) -> tuple[ModelPair, bool]:
+    """Also return whether the other tool's model is quantized at all."""
+    path, float_path = request.files.quantized, request.config.model_parameters.onnx_model
+    samples = replace(data.samples, fit=(), choose=(), report=data.samples.all(), held_out=False)
+    quantized, source = load_model(path), load_source(request.config)
+    content, is_quantized = as_runnable(quantized, path), quantized_node(quantized) is not None
+    request.runtime.open(content, shown(path))  # so that a bad file is refused in plain words
+    standardize(quantized)
+    # Only constants are folded: fusing would remove tensors that the other tool rounded.
+    model = source.model
+    fix_shapes(model, data.inputs)
     fold_constants(model)
     infer_shapes(model)
-    return model
-
-
-def _integer_nodes(
-    job: Job, plan: Plan, model: bytes | Detached, weight_names: dict[str, str]
-) -> set[str]:
-    planned = {name for name, node in plan.nodes.items() if node.precision in INTEGER_PRECISIONS}
-    if not job.target.runs_in_onnxruntime:
-        return planned
-    kernels = integer_kernel_names(model, shown(job.files.quantized))
-    return {
-        name
-        for name in planned
-        if not kernels.isdisjoint((name, f"{name}_quant", weight_names.get(name)))
-    }
+    inputs, outputs = (
+        list(map(name_of, side)) for side in (model.graph.inputs, model.graph.outputs)
+    )
+    ports = QuantizedPorts(path, inputs, outputs)
+    workload = measure_workload(request.runtime, model, samples.report)
+    weights = recover_weights(model, quantized)
+    plan, integer_tensors = recover_plan(model, quantized, weights, request.target)
+    integer_nodes = {n for n, node in plan.nodes.items() if node.precision in INTEGER_PRECISIONS}
+    if request.target.runs_in_onnxruntime:
+        kernels = request.runtime.integer_kernels(quantized, shown(path))
+        stored = {name: name_of(weight.integers) for name, weight in weights.items()}
+        integer_nodes = {
+            n for n in integer_nodes if not kernels.isdisjoint((n, f"{n}_quant", stored.get(n)))
+        }
+    fed = ports.to_inputs(workload.feed)
+    same_feed = all(n in fed and fed[n].dtype == array.dtype for n, array in workload.feed.items())
+    reference = Candidate(lambda: source.runnable, shown(float_path))
+    pair = ModelPair(
+        evaluator=Evaluator(request.runtime, reference, context.progress),
+        shipped=Candidate(lambda: content, shown(path), adapter=ports),
+        path=path,
+        float_path=float_path,
+        samples=samples,
+        workload=workload,
+        float_model=model,
+        plan=plan,
+        weights=weights,
+        integer_nodes=integer_nodes,
+        load_quantized=(lambda: quantized) if same_feed else None,
+        integer_tensors=integer_tensors,
+    )
+    return pair, is_quantized

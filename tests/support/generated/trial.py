@@ -18,9 +18,7 @@ from quantline.progress import Progress
 from quantline.targets.conformance import violations
 from quantline.targets.schema import built_in_targets, load_target
 from quantline.verify.verdict import judge
-from quantline.workflow.files import OutputFiles
-from quantline.workflow.request import Job
-from quantline.workflow.runner import run_stages
+from quantline.workflow.runner import Run, new_run
 
 # Every pair of target and effort; `arm` at default effort more often, as it has an aim of its own.
 SETTINGS = [(target, effort) for effort in ("fast", "default") for target in built_in_targets()]
@@ -67,27 +65,25 @@ def _judge(case: Generated, folder: Path, outcome: Outcome) -> None:
     target = load_target(outcome.target)
     vary_sizes = not target.static_graph
     config = _write_project(case, folder, outcome, vary_sizes)
-    job = convert(config)
-    outcome.verdict = judge(
-        job.measurements, job.config, job.warnings, False, job.is_random
-    ).verdict
+    run = convert(config)
+    outcome.verdict = judge(run.measured, run.request.config, False, run.prepared.is_random).verdict
     try:
-        onnx.checker.check_model(job.files.quantized, full_check=True)
-        written = open_session(str(job.files.quantized))
+        onnx.checker.check_model(run.files.quantized, full_check=True)
+        written = open_session(str(run.files.quantized))
     except Exception as error:
         raise Fault("invalid", str(error)) from error
-    model = ir.load(job.files.quantized)
+    model = ir.load(run.files.quantized)
     if broken := violations(model, target):
         raise Fault("violates its target", " ".join(broken))
     names = [value.name for value in case.model.graph.output]
     if [value.name for value in written.get_outputs()] != names:
         raise Fault("invalid", "the outputs were renamed")
-    if skipped := [warning for warning in job.warnings if "clean-up failed" in warning]:
+    if skipped := [warning for warning in run.warnings if "clean-up failed" in warning]:
         raise Fault("clean-up dropped", skipped[0])
-    layers = find_layers(job.model)
+    layers = find_layers(run.prepared.model)
     outcome.float_weights = [
         node.name
-        for node in job.measurements.nodes
+        for node in run.measured.nodes
         if node.precision == "float32" and node.name in layers
     ]
     feeds = [case.feed(seed, vary_sizes) for seed in FRESH_SEEDS]
@@ -101,11 +97,11 @@ def _judge(case: Generated, folder: Path, outcome: Outcome) -> None:
         raise Fault("silently wrong", f"{outcome.verdict}, but {outcome.fresh_db:.1f} dB")
 
 
-def convert(path: Path) -> Job:
-    """As `quantline.convert`, without the compiler and the page."""
-    config, warnings = load_config(path, ())
-    outputs = OutputFiles.under(config.model_parameters.working_dir, "model")
-    return run_stages(config, warnings, outputs, Progress(), until="verify")
+def convert(config: Path) -> Run:
+    """Up to the measurements: compiling and drawing the report would only cost time."""
+    with new_run(*load_config(config), Progress()) as run:
+        run.until("verify")
+    return run
 
 
 def _write_project(case: Generated, folder: Path, outcome: Outcome, vary_sizes: bool) -> Path:

@@ -1,19 +1,14 @@
-"""Range methods: each is one function in a file of its own, listed here."""
+"""Range methods. Each is a module with a `find_range`, named in the config's `RangeMethodName`."""
 
-from quantline.calibrate.methods.average import average_range
+from importlib import import_module
+from typing import get_args
+
 from quantline.calibrate.methods.base import Range, RangeMethod, RangeOptions
-from quantline.calibrate.methods.kl import kl_range
-from quantline.calibrate.methods.minmax import minmax_range
-from quantline.calibrate.methods.mse import mse_range
-from quantline.calibrate.methods.percentile import percentile_range
 from quantline.calibrate.statistics import TensorStatistics
+from quantline.config.schema import RangeMethodName
 
 METHODS: dict[str, RangeMethod] = {
-    "average": average_range,
-    "kl": kl_range,
-    "minmax": minmax_range,
-    "mse": mse_range,
-    "percentile": percentile_range,
+    name: import_module(f"{__name__}.{name}").find_range for name in get_args(RangeMethodName)
 }
 
 

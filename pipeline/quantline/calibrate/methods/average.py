@@ -4,6 +4,6 @@ from quantline.calibrate.methods.base import Range, RangeOptions
 from quantline.calibrate.statistics import TensorStatistics
 
 
-def average_range(statistics: TensorStatistics, options: RangeOptions) -> Range:
+def find_range(statistics: TensorStatistics, options: RangeOptions) -> Range:
     samples = statistics.samples
     return float(statistics.low_total / samples), float(statistics.high_total / samples)

@@ -11,7 +11,7 @@ _BIN_STEP = 16
 _FLOOR = 1e-12  # stands for a probability of 0
 
 
-def kl_range(statistics: TensorStatistics, options: RangeOptions) -> Range:
+def find_range(statistics: TensorStatistics, options: RangeOptions) -> Range:
     peak = max(-statistics.low, statistics.high)
     counts = _magnitudes(statistics, peak)
     if not counts.any():

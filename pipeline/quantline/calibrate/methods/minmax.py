@@ -4,5 +4,5 @@ from quantline.calibrate.methods.base import Range, RangeOptions
 from quantline.calibrate.statistics import TensorStatistics
 
 
-def minmax_range(statistics: TensorStatistics, options: RangeOptions) -> Range:
+def find_range(statistics: TensorStatistics, options: RangeOptions) -> Range:
     return statistics.low, statistics.high

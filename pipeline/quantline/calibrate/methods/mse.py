@@ -12,7 +12,7 @@ _FRACTIONS = 2 ** (np.arange(16, -81, -1) / 16)  # of each extreme, from 2 to 1/
 _TAIL = -np.log(1 - (np.arange(16) + 0.5) / 16)  # quantiles of the exponential distribution
 
 
-def mse_range(statistics: TensorStatistics, options: RangeOptions) -> Range:
+def find_range(statistics: TensorStatistics, options: RangeOptions) -> Range:
     lowest, highest = min(statistics.low, 0), max(statistics.high, 0)
     if options.symmetric:
         high = max(-lowest, highest) * _FRACTIONS

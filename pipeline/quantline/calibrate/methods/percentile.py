@@ -6,7 +6,7 @@ from quantline.calibrate.methods.base import Range, RangeOptions
 from quantline.calibrate.statistics import TensorStatistics
 
 
-def percentile_range(statistics: TensorStatistics, options: RangeOptions) -> Range:
+def find_range(statistics: TensorStatistics, options: RangeOptions) -> Range:
     if options.percentile >= 1:
         return statistics.low, statistics.high
     lower, upper, counts = statistics.bins()

@@ -1,15 +1,37 @@
 """Without labels: how far the quantized model's answer is the float model's."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from quantline.metrics.boxes import count_matches, detect, form_of
+from quantline.data.samples import Item
+from quantline.metrics.boxes import LEAST_SCORE, count_matches, detect, form_of
 from quantline.metrics.figures import Score
 from quantline.metrics.output_kinds import Kind, are_shares, channel_axis, class_scores, top_classes
 from quantline.metrics.signal import Energy, aligned
-from quantline.signature import Array
+from quantline.metrics.tasks.base import TaskMetric
+from quantline.signature import Array, Outputs
+
+
+class Agreement(TaskMetric):
+    """Counts the float model's decisions that the quantized one shares, for any kind of output."""
+
+    needs_two_models = True
+
+    def __init__(self, kinds: dict[str, Kind], top: int = 1, notes: Sequence[str] = ()) -> None:
+        super().__init__(kinds, notes)
+        self._top = top
+        if "boxes" in kinds.values():
+            self.sought = f"a box scoring over {LEAST_SCORE}"
+
+    def scores(self, item: Item, expected: Outputs, actual: Outputs) -> Iterator[Score]:
+        for name, kind in self.kinds.items():
+            if self._top > 1:
+                yield from top_class_agreement(expected[name], actual[name], self._top)
+            for score in agreement(kind, expected[name], actual[name]):
+                yield replace(score, name=f"{name}: {score.name}") if len(expected) > 1 else score
 
 
 def agreement(kind: Kind, expected: Array, actual: Array) -> Iterator[Score]:

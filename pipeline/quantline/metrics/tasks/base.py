@@ -1,78 +1,105 @@
-"""One pass over a data set, keeping a few numbers for each sample."""
+"""`TaskMetric`: the base of the metrics that count a task's decisions."""
 
-from collections.abc import Container, Iterable
-from itertools import chain
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 
-from quantline.config.schema import Config
-from quantline.data.dataset import Inference
 from quantline.data.labels import Labels
-from quantline.metrics.boxes import LEAST_SCORE
-from quantline.metrics.figures import Score, figure_of
+from quantline.data.samples import Item
+from quantline.metrics.figures import ChangedSample, Evaluation, Figure, Score, figure_of
+from quantline.metrics.metric import Metric
+from quantline.metrics.output_kinds import Kind, answer, kind_of
+from quantline.metrics.outputs import judged_outputs
 from quantline.metrics.signal import Energy
-from quantline.metrics.tasks.classes import Agreement, choose_metric
-from quantline.report.schema import ChangedSample, Evaluation
+from quantline.signature import Outputs, shape_text
 
 _CHANGED_SAMPLES = 10
-_FEW_SAMPLES = 30
+_FEW_SAMPLES = 30  # with fewer, an interval is too wide to tell two models apart
+_Row = tuple[list[Score], ChangedSample | None]
 
 
-def score(
-    inferences: Iterable[Inference], config: Config, labels: Labels, calibration: Container[str]
-) -> Evaluation:
-    """Each inference holds the float model's outputs, and then maybe the quantized model's."""
-    remaining = iter(inferences)
-    first = next(remaining)
-    metric, is_pair = choose_metric(config, labels, first.outputs[0]), len(first.outputs) > 1
-    by_name: dict[str, list[Score]] = {}
-    changed: list[tuple[float, ChangedSample]] = []
-    samples, seen_before = 0, []
-    for inference in chain([first], remaining):
-        item, expected, actual = inference.item, inference.outputs[0], inference.outputs[-1]
-        scores = list(metric.scores(item, expected, actual))
-        for one in scores:
-            by_name.setdefault(one.name, []).append(one)
-        samples += 1
-        seen_before += [item.name] * (inference.content in calibration)
-        if is_pair:
-            float_answer, answer = metric.answers(expected, actual)
-            sample = ChangedSample(
-                sample=item.name,
-                sqnr_db=min(Energy.between(expected[n], actual[n]).sqnr_db for n in metric.kinds),
-                label=metric.label(item),
-                float_answer=float_answer,
-                answer=answer,
+@dataclass(frozen=True)
+class Task:
+    """What is known when a metric is made."""
+
+    metric: str | None  # as the config names it
+    outputs: Outputs  # the float model's, on one item
+    labels: Labels
+    has_label_file: bool  # if not, any labels are the names of subfolders
+
+    @cached_property
+    def kinds(self) -> dict[str, Kind]:
+        """What each judged output seems to be."""
+        return {name: kind_of(name, self.outputs[name]) for name in judged_outputs(self.outputs)}
+
+    @property
+    def shapes(self) -> str:
+        """The outputs' shapes, for a message."""
+        return "; ".join(f"{n} is {shape_text(self.outputs[n].shape)}" for n in self.kinds)
+
+
+class TaskMetric(Metric[_Row, Evaluation]):
+    """A subclass gives each item's `scores`. Those of one name add up to one figure."""
+
+    needs_two_models = False  # true if it has nothing to say of the float model alone
+    sought = "anything"  # what a model must find for there to be something to count
+
+    def __init__(self, kinds: dict[str, Kind], notes: Sequence[str] = ()) -> None:
+        """`kinds` holds the outputs that it reads. The first is shown as an item's answer."""
+        self.kinds, self.notes = kinds, notes
+
+    @abstractmethod
+    def scores(self, item: Item, expected: Outputs, actual: Outputs) -> Iterator[Score]: ...
+
+    def label(self, item: Item) -> str | None:
+        return None
+
+    def doubts(self, figures: Sequence[Figure]) -> list[str]:
+        """Return warnings about figures that may mislead."""
+        return []
+
+    def compare(self, item: Item, expected: Outputs, actual: Outputs) -> _Row:
+        scores = list(self.scores(item, expected, actual))
+        if actual is expected:
+            return scores, None
+        name, kind = next(iter(self.kinds.items()))
+        return scores, ChangedSample(
+            sample=item.name,
+            sqnr_db=min(Energy.between(expected[n], actual[n]).sqnr_db for n in self.kinds),
+            label=self.label(item),
+            float_answer=answer(kind, expected[name], expected[name]),
+            answer=answer(kind, actual[name], expected[name]),
+        )
+
+    def summarize(self, rows: Iterable[_Row]) -> Evaluation:
+        by_name: dict[str, list[Score]] = {}
+        changed: list[tuple[float, ChangedSample]] = []
+        samples = 0
+        for scores, sample in rows:
+            samples += 1
+            for one in scores:
+                by_name.setdefault(one.name, []).append(one)
+            if sample:
+                changed.append(
+                    (abs(sum(s.loss for s in scores if s.name == scores[0].name)), sample)
+                )
+                changed.sort(key=lambda pair: (-pair[0], pair[1].sqnr_db))
+                del changed[_CHANGED_SAMPLES:]
+        figures = [figure for scores in by_name.values() if (figure := figure_of(scores))]
+        warnings = [*self.notes, *self.doubts(figures)]
+        if self.needs_two_models and not changed:
+            figures = []
+            warnings.append(
+                "The float model ran, but there is nothing to score it against. "
+                "Give labels, class folders or your own metric."
             )
-            change = abs(sum(one.loss for one in scores if one.name == scores[0].name))
-            changed.append((change, sample))
-            changed.sort(key=lambda pair: (-pair[0], pair[1].sqnr_db))
-            del changed[_CHANGED_SAMPLES:]
-
-    figures = [figure for scores in by_name.values() if (figure := figure_of(scores))]
-    warnings = [*metric.notes, *metric.doubts(figures)]
-    if isinstance(metric, Agreement) and not is_pair:
-        figures = []
-        warnings.append(
-            "The float model ran, but there is nothing to score it against. "
-            "Give labels, class folders or your own metric."
-        )
-    elif not figures:
-        what = (
-            f"a box scoring over {LEAST_SCORE}" if "boxes" in metric.kinds.values() else "anything"
-        )
-        warnings.append(
-            f"Neither model found {what} in any sample, so nothing was measured. "
-            "Use samples on which the model finds something, and check the transformers."
-        )
-    elif samples < _FEW_SAMPLES:
-        warnings.append(f"{samples} sample(s) say little. Evaluate on a few hundred or more.")
-    if seen_before:
-        warnings.append(
-            f"{len(seen_before)} of the {samples} evaluation samples are calibration samples too, "
-            f"first {seen_before[0]}, so the figures may be optimistic. Keep the two sets apart."
-        )
-    return Evaluation(
-        samples=samples,
-        figures=figures,
-        changed_most=[sample for _, sample in changed],
-        warnings=warnings,
-    )
+        elif not figures:
+            warnings.append(
+                f"Neither model found {self.sought} in any sample, so nothing was measured. "
+                "Use samples on which the model finds something, and check the transformers."
+            )
+        elif samples < _FEW_SAMPLES:
+            warnings.append(f"{samples} sample(s) say little. Evaluate on a few hundred or more.")
+        most = [sample for _, sample in changed]
+        return Evaluation(samples=samples, figures=figures, changed_most=most, warnings=warnings)

@@ -14,7 +14,7 @@ import onnx_ir as ir
 from quantline.errors import QuantlineError
 from quantline.graph.editing import name_of
 from quantline.runtime.compilers.manifest import Device, Step
-from quantline.runtime.onnxruntime import Runner
+from quantline.runtime.protocol import Runner
 from quantline.targets.schema import BackendName, Target
 
 _LONGEST_CAUSE = 400

@@ -16,8 +16,9 @@ from quantline.runtime.compilers.base import (
     whole_model_step,
 )
 from quantline.runtime.compilers.manifest import Step
-from quantline.runtime.onnxruntime import Runner, Session
-from quantline.runtime.providers import LIBRARY, CudaSession, save_optimized
+from quantline.runtime.compilers.onnxruntime_calls import LIBRARY, CudaSession, save_optimized
+from quantline.runtime.onnxruntime import OnnxRuntime
+from quantline.runtime.protocol import Runner
 
 
 def require(recipe: Recipe) -> None:
@@ -47,7 +48,7 @@ def build(model: ir.Model, recipe: Recipe, folder: Path) -> Built:
 
 def open_step(path: Path, step: Step, library: str, arch: str | None) -> Runner:
     if step.device == "cpu":
-        return Session(path, shown(path), threads=CORES)
+        return OnnxRuntime().open(path, shown(path), threads=CORES)
     remedy = "It needs an NVIDIA GPU, and onnxruntime-gpu installed in place of onnxruntime."
     with failing_as("This model is for CUDA", remedy, NotRunnableHere):
         return CudaSession(path)

@@ -15,11 +15,11 @@ from quantline.graph.standardize import standardize
 from quantline.runtime.compilers.base import Built, Recipe, require_extra, whole_model_step
 from quantline.runtime.compilers.cuda import find_gpu
 from quantline.runtime.compilers.manifest import Step
+from quantline.runtime.compilers.onnxruntime_calls import output_types
 from quantline.runtime.compilers.partition import Part, reads, split
 from quantline.runtime.compilers.shapes import input_specs, is_static, make_static, set_shapes
 from quantline.runtime.compilers.tensorrt_engine import Engine, TensorRT
-from quantline.runtime.onnxruntime import Session
-from quantline.runtime.providers import output_types
+from quantline.runtime.onnxruntime import OnnxRuntime
 
 CLASSIC, RTX = "tensorrt", "tensorrt_rtx"
 _TYPE = ir.DataType
@@ -51,7 +51,7 @@ def partition(model: ir.Model) -> list[Part]:
     """How `build` would split the model, with small sizes for its dynamic axes."""
     library, model = TensorRT(library_name()), model.clone()
     standardize(model)
-    Session(serialize(model), "the model", optimize=False)
+    OnnxRuntime().open(serialize(model), "the model", optimize=False)
     set_shapes(model, {spec.name: random_shape(spec) for spec in input_specs(model)})
     return _split(model, library)
 

@@ -1,4 +1,4 @@
-"""calibrate and quantize, where `precision` is a float format. There is nothing to search."""
+"""Writes a model in fp16, bfloat16 or BFP16, where `precision` asks for a float format."""
 
 import onnx_ir as ir
 
@@ -11,25 +11,29 @@ from quantline.graph.operands import FLOAT, size_arithmetic
 from quantline.graph.retype import retype
 from quantline.graph.standardize import with_opset
 from quantline.quantize.fp16_overflow import at_risk
-from quantline.quantize.plan import NodePlan, Plan, Precision
-from quantline.workflow.request import Job
+from quantline.quantize.plan import Choices, NodePlan, Plan, Precision
+from quantline.quantize.quantized_graph import QuantizedGraph
+from quantline.targets.schema import Target
 
 _PRECISIONS: dict[str, Precision] = {"bf16": "bfloat16", "bfp16": "bfp16", "fp16": "float16"}
 
 
-def tensors_at_stake(job: Job) -> dict[str, list[int]]:
-    """Only float16 has a range that real data can pass."""
-    if job.config.quantization_parameters.precision != "fp16":
+def tensors_that_may_overflow(model: ir.Model, number_format: str) -> dict[str, list[int]]:
+    """Return the tensors to calibrate. Only fp16 has a range that real data can pass."""
+    if number_format != "fp16":
         return {}
-    values = [*job.model.graph.inputs, *(v for node in job.model.graph for v in node.outputs)]
+    values = [*model.graph.inputs, *(v for node in model.graph for v in node.outputs)]
     return {name_of(v): [] for v in values if v.name and v.type == ir.TensorType(FLOAT)}
 
 
-def in_float_format(job: Job, statistics: Statistics) -> tuple[Plan, Exported]:
-    precision, model = _PRECISIONS[job.config.quantization_parameters.precision], job.model.clone()
+def export_float_format(
+    prepared: ir.Model, number_format: str, target: Target, choices: Choices, statistics: Statistics
+) -> tuple[QuantizedGraph, Exported]:
+    """Convert every node that can take the format, and record in a plan which those were."""
+    precision, model = _PRECISIONS[number_format], prepared.clone()
     if precision == "bfp16":
         model = with_opset(model, BFP_OPSET)
-    excluded = job.choices.nodes
+    excluded = choices.nodes
     reasons = {
         node: excluded[name_of(node)].reason for node in model.graph if node.name in excluded
     }
@@ -57,15 +61,15 @@ def in_float_format(job: Job, statistics: Statistics) -> tuple[Plan, Exported]:
             precision="float32",
             reason=why_not.get(node.name, f"{precision} does not apply to it"),
         )
-        for node in job.model.graph
+        for node in prepared.graph
     }
-    activations = job.target.activations
+    activations = target.activations
     plan = Plan(
-        target=job.target.name,
+        target=target.name,
         activation_dtype=activations.dtype,
         symmetric=activations.symmetric,
-        choices=job.choices,
+        choices=choices,
         nodes=nodes,
         tensors={},
     )
-    return plan, Exported(model, {}, {})
+    return QuantizedGraph(prepared, target, plan, {}), Exported(model, {}, {})

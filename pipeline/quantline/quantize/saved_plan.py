@@ -1,0 +1,56 @@
+"""Reads a `_plan.json`, and tells whether it was made for a given graph."""
+
+import json
+from pathlib import Path
+
+import onnx_ir as ir
+
+from quantline.calibrate.methods import METHODS
+from quantline.errors import QuantlineError
+from quantline.files import digest, shown
+from quantline.graph.attention import find_score_products
+from quantline.graph.layers import find_layers
+from quantline.quantize.equalization.chains import find_chains
+from quantline.quantize.plan import FLOAT_PRECISIONS, FORMAT_VERSION, Plan
+
+
+def graph_digest(model: ir.Model) -> str:
+    """Of the structure alone, so that a plan also serves retrained weights."""
+    layers = {name: layer.weight.shape for name, layer in find_layers(model).items()}
+    return digest(
+        [(node.name, node.op_type) for node in model.graph], layers, list(find_chains(model))
+    )
+
+
+def read_plan(path: Path) -> Plan:
+    try:
+        content = json.loads(path.read_bytes())
+        if content["format_version"] > FORMAT_VERSION:
+            raise QuantlineError(f"{shown(path)} comes from a later Quantline. Upgrade to read it.")
+        plan = Plan.model_validate(content)
+        if not {plan.choices.range_method, *plan.choices.tensor_methods.values()} <= METHODS.keys():
+            raise ValueError("an unknown range method")
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        cause = error.strerror if isinstance(error, OSError) else "it is damaged, or no plan"
+        raise QuantlineError(
+            f"Cannot read {shown(path)}: {cause}. Give a `_plan.json` that a conversion wrote."
+        ) from error
+    return plan
+
+
+def plan_fits(plan: Plan, model: ir.Model) -> bool:
+    """The hash tells another graph; the rest catches a plan that was edited."""
+    choices, layers, chains = plan.choices, find_layers(model), find_chains(model)
+    widths = {tensor: chain.readers[0].input_channels for tensor, chain in chains.items()}
+    return (
+        plan.graph == graph_digest(model)
+        and all(
+            choice.precision in ("int8_weights", *FLOAT_PRECISIONS)
+            for choice in choices.nodes.values()
+        )
+        and all(
+            widths.get(tensor) == len(f) and min(f) > 0 for tensor, f in choices.equalized.items()
+        )
+        and all(name in layers and not layers[name].is_convolution for name in choices.per_row)
+        and find_score_products(model).keys() >= set(choices.integer_scores)
+    )

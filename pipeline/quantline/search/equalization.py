@@ -1,0 +1,99 @@
+"""Decides where cross-layer equalization and SmoothQuant are worth applying."""
+
+from collections.abc import Iterable, Mapping
+
+from quantline.graph.editing import name_of
+from quantline.quantize.equalization.factors import Equalization, choose_factors
+from quantline.quantize.placement import place
+from quantline.quantize.plan import INTEGER_PRECISIONS, Choices
+from quantline.quantize.quantizer import Quantizer
+from quantline.search.bisection import first_that, quarters
+from quantline.search.techniques import keep_if_better
+from quantline.search.thresholds import MIN_EQUALIZATION_GAIN_DB, STRONG_EQUALIZATION
+from quantline.search.trials import Trials
+
+
+def find_equalizations(quantizer: Quantizer, choices: Choices) -> dict[str, Equalization]:
+    """Factors for each tensor where they promise a gain."""
+    nodes = place(quantizer.model, quantizer.target, choices).nodes
+    equalizations = {}
+    for tensor, chain in quantizer.chains.items():
+        producer = nodes.get(name_of(chain.tensor.producer()))
+        # Dividing what an integer kernel has rounded already would restore nothing.
+        too_late = chain.source is None and producer is not None and producer.integer_output
+        quantized = all(
+            nodes[layer.name].precision in INTEGER_PRECISIONS for layer in chain.readers
+        )
+        touched = (chain.start, *(node.outputs[0] for node in chain.path))
+        excluded = any(layer.name in choices.nodes for layer in chain.layers) or any(
+            value.name in choices.rounded for value in touched
+        )
+        if (
+            quantized
+            and not (too_late or excluded)
+            and (found := choose_factors(chain, quantizer.statistics))
+        ):
+            equalizations[tensor] = found
+    return equalizations
+
+
+def with_factors(
+    choices: Choices, equalizations: dict[str, Equalization], tensors: Iterable[str]
+) -> Choices:
+    added = {tensor: equalizations[tensor].factors for tensor in tensors}
+    return choices.but(equalized=choices.equalized | added)
+
+
+def equalize_all(quantizer: Quantizer, choices: Choices) -> Choices:
+    """Wherever it promises a gain and needs no further node, without a trial."""
+    equalizations = find_equalizations(quantizer, choices)
+    return with_factors(
+        choices, equalizations, (t for t in equalizations if quantizer.chains[t].is_free)
+    )
+
+
+def try_equalizing(
+    trials: Trials, choices: Choices, equalizations: dict[str, Equalization], free: bool
+) -> Choices:
+    """Those with a strong promise first, so that they do not fall with the doubtful ones."""
+    chains = trials.quantizer.chains
+    for strong in (True, False):
+        tensors = [
+            tensor
+            for tensor, found in equalizations.items()
+            if chains[tensor].is_free == free and (found.gain >= STRONG_EQUALIZATION) == strong
+        ]
+        kind = f"{len(tensors)} {'very' if strong else 'mildly'} uneven tensor(s)"
+        name = f"equalize {kind}{'' if free else ', with a Mul each'}"
+        candidate = with_factors(choices, equalizations, tensors)
+        choices = keep_if_better(trials, name, choices, candidate, MIN_EQUALIZATION_GAIN_DB)
+    return choices
+
+
+def drop_spare_equalizers(
+    trials: Trials,
+    choices: Choices,
+    equalizations: Mapping[str, Equalization],
+    losses: Mapping[str, float],
+    aim_db: float,
+) -> Choices:
+    quantizer = trials.quantizer
+
+    def worth(tensor: str) -> float:
+        loss = sum(losses.get(name, 0) for name in quantizer.changed_with(tensor))
+        return loss * (equalizations[tensor].gain - 1) / (trials.workload.size(tensor) or 1)
+
+    paid = [tensor for tensor in choices.equalized if not quantizer.chains[tensor].is_free]
+    paid.sort(key=worth, reverse=True)
+
+    def keeping(count: int) -> Choices:
+        spare = paid[count:]
+        return choices.but(equalized={t: f for t, f in choices.equalized.items() if t not in spare})
+
+    counts = [0, *quarters(len(paid))]
+    count = first_that(counts, lambda count: trials.sqnr_db(keeping(count)) >= aim_db)
+    if count < len(paid):
+        name = f"no equalizing Mul for {len(paid) - count} tensor(s)"
+        score = trials.score(keeping(count), trials.all)
+        trials.record(name, True, f"{aim_db:.1f} dB holds without them", score, "equalized")
+    return keeping(count)

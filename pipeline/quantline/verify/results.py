@@ -1,0 +1,147 @@
+"""What verification measures and concludes. These are fields of `_report.json`."""
+
+from typing import Literal
+
+from pydantic import BaseModel
+
+from quantline.metrics.signal import Verdict
+from quantline.quantize.plan import Precision, Step
+
+FORMAT_VERSION = 1  # of the report
+
+
+class SliceReport(BaseModel):
+    name: str
+    cosine: float
+    sqnr_db: float
+
+
+class OutputReport(SliceReport):
+    finite: bool
+    compared: bool  # false if it was empty, zero or not finite in both models on every sample
+    judged: bool  # whether the verdict depends on it
+    worst_slice: SliceReport
+    sqnr_interval_db: tuple[float, float] | None = None  # 95%, for new data like the samples
+
+
+class NodeReport(BaseModel):
+    name: str
+    op_type: str
+    precision: Precision
+    reason: str
+    absorbed: list[str]
+    macs: int
+    integer_kernel: bool | None  # None for nodes with no products
+    cosine: float | None
+    sqnr_db: float | None  # of its result, with all the error that it inherits
+    scale: float | None = None  # of its result if that is quantized, else of its input
+    clipped: float | None = None  # the share of that tensor's values outside its range
+    # If only this node were quantized: the outputs' SQNR, and its share of all nodes' noise.
+    own_sqnr_db: float | None = None
+    own_share: float | None = None
+
+
+class TensorReport(BaseModel):
+    """One of the tensors whose rounding does the most harm."""
+
+    name: str
+    node: str
+    dtype: str
+    chosen_range: tuple[float, float]
+    seen_range: tuple[float, float]  # `counts` are equal bins over it
+    counts: list[int]
+    clipped: float
+    channel_ranges: list[tuple[float, float]]  # neighbours are merged down to 128 at most
+    channels: int
+
+
+class Finding(BaseModel):
+    kind: Literal[
+        "dead_slice",
+        "saturation",
+        "dominant_nodes",
+        "clipping",
+        "samples",
+        "float_nodes",
+        "no_speedup",
+    ]
+    title: str
+    detail: str
+    nodes: list[str] = []
+    snippet: str | None = None  # YAML to paste; only if it was measured to help
+    measured: str | None = None  # what it gave
+
+
+class Thumbnail(BaseModel):
+    """What the model was fed, decoded as the config declares it."""
+
+    input: str
+    sample: str
+    jpeg_base64: str
+    caption: str
+
+
+class Port(BaseModel):
+    name: str
+    dtype: str
+    shape: list[int | str | None] | None
+    scale: float | list[float] | None  # a float port has that of the pair behind it
+    zero_point: int | list[int] | None
+    layout: str | None = None
+    content: str | None = None  # such as "bgr pixels, 0-255"
+
+
+class Sizes(BaseModel):
+    float_bytes: int
+    quantized_bytes: int
+    ratio: float
+
+    @property
+    def change(self) -> tuple[str, str]:
+        """A figure, and the words that follow it."""
+        if self.ratio >= 2:
+            return f"{self.ratio:,.1f}×", "as large"
+        return f"{abs(1 - self.ratio):.1%}", "smaller" if self.ratio <= 1 else "larger"
+
+
+class Latency(BaseModel):
+    float_ms: float
+    quantized_ms: float
+    speedup: float
+    threads: int
+    cpu: str
+    is_target: bool  # if not, these timings say nothing about the target
+
+
+class SampleCounts(BaseModel):
+    total: int
+    fit: int
+    choose: int
+    report: int
+    held_out: bool
+
+
+class Measurements(BaseModel):
+    """What the verify stage finds by running the written model."""
+
+    outputs: list[OutputReport]
+    integer_mac_share: float
+    sizes: Sizes
+    latency: Latency
+    samples: SampleCounts
+    violations: list[str]  # of the target's rules
+    search: list[Step]
+    nodes: list[NodeReport]
+    tensors: list[TensorReport] = []
+    findings: list[Finding] = []  # the weightiest first
+    thumbnails: list[Thumbnail] = []
+    model_inputs: list[Port] = []
+    model_outputs: list[Port] = []
+
+
+class Judgement(BaseModel):
+    format_version: int = FORMAT_VERSION
+    verdict: Verdict
+    verdict_reason: str
+    missed_limits: list[str]
+    warnings: list[str]

@@ -1,0 +1,129 @@
+"""The one verifier: measures a quantized model against the float one, whichever tool wrote it."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from quantline.config.schema import Config
+from quantline.graph.io import model_bytes, open_model
+from quantline.metrics.evaluator import Candidate
+from quantline.metrics.outputs import OutputErrors
+from quantline.metrics.selections import find_selections
+from quantline.metrics.signal import sqnr_interval
+from quantline.metrics.slices import OutputError
+from quantline.runtime.host import cpu_name, saturates
+from quantline.signature import InputSpec
+from quantline.targets.conformance import violations
+from quantline.targets.schema import Target
+from quantline.verify.findings import Case, find
+from quantline.verify.model_pair import ModelPair
+from quantline.verify.nodes import Examination, examine
+from quantline.verify.ports import ports, thumbnails
+from quantline.verify.remedies import Remedies
+from quantline.verify.results import (
+    Latency,
+    Measurements,
+    OutputReport,
+    SampleCounts,
+    Sizes,
+    SliceReport,
+)
+
+
+@dataclass(frozen=True)
+class Verifier:
+    pair: ModelPair
+    config: Config
+    target: Target
+    timed_float: Candidate  # the baseline for latency
+
+    def measure(
+        self, inputs: Sequence[InputSpec], budget: float
+    ) -> tuple[Measurements, Examination]:
+        """Measure the shipped model. `budget` is the MACs for tracing its error to nodes."""
+        pair, samples = self.pair, self.pair.samples
+        outputs, latency = self.outputs(pair.shipped), self.latency(pair.shipped)
+        examination = examine(pair, budget, worst_db(outputs))
+        float_bytes, quantized_bytes = model_bytes(pair.float_path), model_bytes(pair.path)
+        model_inputs, model_outputs = ports(pair.path, inputs, self.config.removes_nodes)
+        shown = () if self.config.uses_random_data else samples.fit or samples.report
+        integer_macs = sum(node.macs for node in examination.nodes if node.integer_kernel)
+        measured = Measurements(
+            outputs=outputs,
+            integer_mac_share=integer_macs / (sum(node.macs for node in examination.nodes) or 1),
+            sizes=Sizes(
+                float_bytes=float_bytes,
+                quantized_bytes=quantized_bytes,
+                ratio=quantized_bytes / float_bytes,
+            ),
+            latency=latency,
+            samples=SampleCounts(
+                total=samples.total,
+                fit=len(samples.fit),
+                choose=len(samples.choose),
+                report=len(samples.report),
+                held_out=samples.held_out,
+            ),
+            violations=violations(open_model(pair.path), self.target),
+            search=pair.plan.steps,
+            nodes=examination.nodes,
+            tensors=examination.tensors,
+            thumbnails=list(thumbnails(inputs, shown)),
+            model_inputs=model_inputs,
+            model_outputs=model_outputs,
+        )
+        return measured, examination
+
+    def explain(
+        self,
+        measured: Measurements,
+        examination: Examination,
+        remedies: Remedies | None,
+        *,
+        expects_integers: bool,
+        may_saturate: bool,
+    ) -> Measurements:
+        """Add the findings, each with a remedy if one is measured to help."""
+        unfused_db = None
+        if may_saturate and saturates():
+            unfused_db = worst_db(self.outputs(replace(self.pair.shipped, optimize=False)))
+        case = Case(self.pair, examination, measured, remedies, expects_integers, unfused_db)
+        return measured.model_copy(update={"findings": find(case)})
+
+    def outputs(self, candidate: Candidate) -> list[OutputReport]:
+        """Compare a model's outputs with the float model's, on the report's samples."""
+        metric = OutputErrors(find_selections(self.pair.float_model))
+        errors = self.pair.evaluator.score(candidate, self.pair.samples.report, metric)
+        return list(map(_output, errors))
+
+    def latency(self, candidate: Candidate) -> Latency:
+        models, feed = [self.timed_float, candidate], self.pair.workload.feed
+        float_ms, quantized_ms = self.pair.evaluator.latencies(models, feed)
+        return Latency(
+            float_ms=float_ms,
+            quantized_ms=quantized_ms,
+            speedup=float_ms / quantized_ms,
+            threads=1,
+            cpu=cpu_name(),
+            is_target=self.target.runs_here,
+        )
+
+
+def worst_db(outputs: Sequence[OutputReport]) -> float:
+    return min(output.worst_slice.sqnr_db for output in outputs if output.judged)
+
+
+def _output(error: OutputError) -> OutputReport:
+    worst = error.worst()
+    return OutputReport(
+        name=error.name,
+        cosine=error.total.cosine,
+        sqnr_db=error.total.sqnr_db,
+        sqnr_interval_db=sqnr_interval(error.by_sample),
+        compared=bool(error.total.signal or error.total.noise),
+        judged=error.judged,
+        finite=math.isfinite(error.total.candidate),
+        worst_slice=SliceReport(
+            name=worst.label, cosine=worst.energy.cosine, sqnr_db=worst.energy.sqnr_db
+        ),
+    )

@@ -1,0 +1,86 @@
+"""Graph clean-up that is kept only if the model's outputs stay the same. Every door uses it."""
+
+import logging
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import onnx_ir as ir
+
+from quantline.data.random import trial_samples
+from quantline.data.samples import Sample, joined
+from quantline.errors import QuantlineError
+from quantline.graph.interface import declared_inputs
+from quantline.graph.standardize import opset_of
+from quantline.metrics.outputs import OutputErrors, is_numeric
+from quantline.metrics.signal import LIMIT_DB
+from quantline.parallel import CORES
+from quantline.prepare.simplify import simplified
+from quantline.runtime.protocol import Loadable, Runtime
+from quantline.signature import Outputs
+
+_LOG = logging.getLogger(__name__)
+SAME_DB = 60.0  # folding reorders float32 sums, which costs far less than this
+_CHECKED_SAMPLES = 2  # a wrong rewrite is wrong on nearly every input
+
+
+class ExpectedOutputs:
+    """What the user's own model gives on a few samples, which numpy has normalized for it."""
+
+    def __init__(
+        self, runtime: Runtime, model: Loadable, label: str, samples: Sequence[Sample]
+    ) -> None:
+        self._runtime, self._samples = runtime, samples[:_CHECKED_SAMPLES]
+        session = runtime.open(model, label, threads=CORES)
+        *self.outputs, again = (
+            joined([session.run(feed) for feed in sample.original_feeds()])
+            for sample in (*self._samples, samples[0])
+        )
+        if not any(map(is_numeric, again.values())):
+            raise QuantlineError(
+                f"{label} has no numeric tensor among its outputs, so nothing could be "
+                "verified. Export it with its scores as a plain tensor."
+            )
+        self.repeat_db = self._worst_db([again])  # how well two runs on one sample agree
+        self.is_random = self.repeat_db < SAME_DB
+
+    def agreement(self, model: ir.Model) -> float:
+        """Return the SQNR of the model's worst slice. Of a random model, only that it runs."""
+        session = self._runtime.open(model, "the prepared model", threads=CORES)
+        actual = [session.run(sample.feed()) for sample in self._samples]
+        return LIMIT_DB if self.is_random else self._worst_db(actual)
+
+    def _worst_db(self, actual: Sequence[Outputs]) -> float:
+        errors = OutputErrors().summarize(zip(self.outputs, actual, strict=False))
+        return min(error.worst().energy.sqnr_db for error in errors)
+
+
+def cleaned_up(
+    model: ir.Model, max_opset: int, expected: ExpectedOutputs, keep: Iterable[str] = ()
+) -> tuple[ir.Model, float, list[str]]:
+    """Return the cleaned model or else the given one, its agreement in dB, and any warning."""
+    try:
+        cleaned = simplified(model, max_opset, keep)
+        if (agreement := expected.agreement(cleaned)) >= SAME_DB:
+            return cleaned, agreement, []
+    except Exception:  # no clean-up is worth a failed conversion
+        _LOG.info("Clean-up failed", exc_info=True)
+    warning = "Graph clean-up failed or changed the outputs, and was skipped."
+    return model, expected.agreement(model), [warning]
+
+
+def cleaned_up_alone(
+    model: ir.Model, runtime: Runtime, samples: Sequence[Sample] = ()
+) -> tuple[ir.Model, list[str]]:
+    """Clean up a model outside a conversion, at its own opset. Without samples, draw one."""
+    with suppress(QuantlineError):
+        drawn = trial_samples(declared_inputs(model, Path("the model")), {})
+        for attempt in [samples] if samples else ([sample] for sample in drawn):
+            with suppress(QuantlineError):
+                expected = ExpectedOutputs(runtime, model, "the model", attempt)
+                cleaned, _, warnings = cleaned_up(model, opset_of(model), expected)
+                return cleaned, warnings
+    return model, [
+        "Graph clean-up was skipped, as the model could not be run on a random input to check it. "
+        "Call calibrate(dataset) first."
+    ]

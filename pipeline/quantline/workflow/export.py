@@ -1,0 +1,75 @@
+"""Writes the quantized model and its plan, and opens that model again as it is shipped."""
+
+from pathlib import Path
+
+import onnx
+
+from quantline.export.qdq import Exported
+from quantline.export.stamp import stamp
+from quantline.files import write_atomically
+from quantline.graph.editing import name_of
+from quantline.graph.io import runnable, runnable_file, save_model
+from quantline.graph.layers import find_layers
+from quantline.metrics.evaluator import Candidate
+from quantline.quantize.quantized_graph import QuantizedGraph
+from quantline.runtime.adapters import RemovedNodes
+from quantline.verify.layer_errors import node_results
+from quantline.workflow.interface import dump_layers, remove_interface_nodes
+from quantline.workflow.prepare import Prepared
+from quantline.workflow.request import Request
+
+
+def plain_model(request: Request) -> Path:
+    """Return the file of the quantized model that has the float model's inputs and outputs."""
+    differs = request.config.removes_nodes or request.config.model_parameters.layer_out_dump
+    return request.files.unpeeled if differs else request.files.quantized
+
+
+def written_files(request: Request) -> list[Path]:
+    files = request.files
+    steps = [files.input_steps, files.output_steps] * request.config.removes_nodes
+    return list(dict.fromkeys([files.plan, files.quantized, *steps, plain_model(request)]))
+
+
+def write_model(
+    request: Request, prepared: Prepared, graph: QuantizedGraph, exported: Exported
+) -> list[str]:
+    """Save `exported` with the inputs and outputs that the config asks for. Return warnings."""
+    config, files, warnings = request.config, request.files, list[str]()
+    is_plain = plain_model(request) == files.quantized
+    models = {} if is_plain else {files.unpeeled: exported.model.clone()}
+    if config.removes_nodes:
+        removed, warnings = remove_interface_nodes(config, prepared.model, graph, exported)
+        models |= {files.input_steps: removed.input_steps, files.output_steps: removed.output_steps}
+    if config.model_parameters.layer_out_dump:
+        results, layers = node_results(prepared.model, graph.plan), find_layers(prepared.model)
+        names = [results.get(name, name_of(layer.output)) for name, layer in layers.items()]
+        dump_layers(exported, {name: len(prepared.workload.shapes[name]) for name in names})
+    stamp(exported.model)
+    content = runnable(exported.model)
+    if isinstance(content, bytes):
+        onnx.checker.check_model(content)
+    request.runtime.open(content, "the quantized model", is_ours=True)
+    del content
+    files.remove_report()
+    for path in (files.input_steps, files.output_steps):
+        path.unlink(missing_ok=True)
+    for path, model in (models | {files.quantized: exported.model}).items():
+        save_model(model, path)
+    write_atomically(files.plan, graph.plan.model_dump_json(indent=1))
+    return warnings
+
+
+def float_reference(request: Request) -> Candidate:
+    """The user's model with its input adapter. QAT pairs run unfused, as kernels could saturate."""
+    path, optimize = request.files.original, not request.config.imports_qat
+    return Candidate(lambda: runnable_file(path), "the float model", optimize=optimize)
+
+
+def shipped_model(request: Request, prepared: Prepared) -> Candidate:
+    """The written model, made to take and give what the float model does."""
+    files, adapter = request.files, None
+    if request.config.removes_nodes:
+        inputs = list(map(name_of, prepared.model.graph.inputs))
+        adapter = RemovedNodes(request.runtime, inputs, files.input_steps, files.output_steps)
+    return Candidate(lambda: files.quantized, is_ours=True, adapter=adapter)
