@@ -7,13 +7,7 @@ from typing import Literal
 import numpy as np
 from pydantic import BaseModel
 
-from quantline.metrics.intervals import (
-    Interval,
-    mean_interval,
-    paired_shares,
-    pooled_share,
-    wilson,
-)
+from quantline.metrics.intervals import Interval, mean_interval, paired_shares, pooled_share, wilson
 
 
 class Figure(BaseModel):

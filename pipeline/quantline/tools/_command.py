@@ -1,10 +1,12 @@
 """The command line that the converters share. It imports nothing heavy."""
 
 from collections.abc import Callable, Sequence
+from inspect import Parameter, Signature, signature
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+from rich.console import Console
 
 from quantline.errors import QuantlineError
 from quantline.files import shown
@@ -60,26 +62,54 @@ def parse_shapes(flags: Sequence[str] | None) -> "Shapes":
     return dict(map(parse_shape_flag, flags or ()))
 
 
-def show(convert: Callable[[], "Converted"]) -> None:
-    """Runs a converter and prints its account. Exit 3 if the outputs are far off."""
-    with terminal() as progress:
-        from quantline.metrics.signal import verdict_for
+def command_for(
+    convert: Callable[..., "Converted"], summary: str, **options: Any
+) -> Callable[..., None]:
+    """Make a converter's command line. `options` are the annotations of its own parameters."""
 
-        result = convert()
+    def command(
+        files: list[Path] | None, input: Path | None, output: Path | None, **given: Any
+    ) -> None:
+        with terminal() as progress:
+            given["shapes"] = parse_shapes(given["shapes"])
+            named = {name: value for name, value in given.items() if value is not None}
+            result = convert(*two_paths(files, input, output), **named)
+        _print_result(progress.console, result)
+
+    defaults = {name: p.default for name, p in signature(convert).parameters.items()}
+    options |= {"save_as_external_data": ExternalData, "shapes": InputShapes}
+    command.__doc__ = summary
+    command.__annotations__ = {"files": Files, "input": Input, "output": Output} | options
+    command.__signature__ = Signature(  # type: ignore[attr-defined]
+        [
+            Parameter(
+                name,
+                Parameter.KEYWORD_ONLY,
+                annotation=kind,
+                default=None if name not in options or defaults[name] == () else defaults[name],
+            )
+            for name, kind in command.__annotations__.items()
+        ]
+    )
+    return command
+
+
+def _print_result(console: Console, result: "Converted") -> None:
+    """Print what a converter did. Exit 3 if the outputs are far off."""
+    from quantline.metrics.signal import verdict_for
+
     moved = [
         f"{d.output} on a random input: cosine {d.cosine:.6f}, {d.sqnr_db:.1f} dB"
         + ", not finite" * (not d.finite)
         for d in result.drift
     ]
-    print_labelled(progress.console, "Changed", "default", result.changes)
-    print_labelled(progress.console, "Output", "default", moved)
-    print_labelled(progress.console, "Warning", "yellow", result.notes)
-    print_labelled(progress.console, "Model", "default", [shown(result.path)])
+    print_labelled(console, "Changed", "default", result.changes)
+    print_labelled(console, "Output", "default", moved)
+    print_labelled(console, "Warning", "yellow", result.notes)
+    print_labelled(console, "Model", "default", [shown(result.path)])
     if any(verdict_for(drift.sqnr_db) == "broken" for drift in result.drift):
-        message = (
-            "The outputs are far from the input model's. Check on real data before you use it."
-        )
-        print_labelled(progress.console, "Warning", "red", [message])
+        far = "The outputs are far from the input model's. Check on real data before you use it."
+        print_labelled(console, "Warning", "red", [far])
         raise typer.Exit(NOT_GOOD_ENOUGH)
 
 

@@ -1,4 +1,4 @@
-"""An NPU model's int8 biases to the int32 ones that a CPU's integer kernels take."""
+"""Convert an NPU model's int8 biases to int32, keeping their real values."""
 
 from functools import partial
 from typing import Annotated
@@ -11,17 +11,7 @@ from quantline.errors import QuantlineError
 from quantline.graph.editing import attribute
 from quantline.graph.layers import weight_order
 from quantline.graph.qdq import Grid
-from quantline.tools._command import (
-    ExternalData,
-    Files,
-    Input,
-    InputShapes,
-    Output,
-    parse_shapes,
-    run_command,
-    show,
-    two_paths,
-)
+from quantline.tools._command import command_for, run_command
 from quantline.tools._converter import Change, Converted, PathLike, Shapes, convert_file
 from quantline.tools._requantize import (
     biases_to_int32,
@@ -84,26 +74,13 @@ def _saturates(layer: ir.Node, grid: Grid) -> bool:
     return bool(np.abs(rows[:, :-1:2] + rows[:, 1::2]).max(initial=0) > 128)
 
 
-def command(
-    files: Files = None,
-    input: Input = None,
-    output: Output = None,
-    uint8_weights: Annotated[
+command = command_for(
+    convert_a8w8_npu_to_a8w8_cpu,
+    __doc__,
+    uint8_weights=Annotated[
         bool, typer.Option("--uint8_weights", help="Store weights unsigned, for x86 without VNNI.")
-    ] = False,
-    save_as_external_data: ExternalData = False,
-    shapes: InputShapes = None,
-) -> None:
-    """Convert an NPU model's int8 biases to int32, keeping their real values."""
-    show(
-        lambda: convert_a8w8_npu_to_a8w8_cpu(
-            *two_paths(files, input, output),
-            uint8_weights=uint8_weights,
-            save_as_external_data=save_as_external_data,
-            shapes=parse_shapes(shapes),
-        )
-    )
-
+    ],
+)
 
 if __name__ == "__main__":
     run_command(command)

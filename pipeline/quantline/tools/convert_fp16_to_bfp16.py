@@ -3,17 +3,7 @@
 import onnx_ir as ir
 
 from quantline.tools import _float_formats as formats
-from quantline.tools._command import (
-    ExternalData,
-    Files,
-    Input,
-    InputShapes,
-    Output,
-    parse_shapes,
-    run_command,
-    show,
-    two_paths,
-)
+from quantline.tools._command import command_for, run_command
 from quantline.tools._converter import Converted, PathLike, Shapes, convert_file
 
 
@@ -34,22 +24,7 @@ def convert_fp16_to_bfp16(
     )
 
 
-def command(
-    files: Files = None,
-    input: Input = None,
-    output: Output = None,
-    save_as_external_data: ExternalData = False,
-    shapes: InputShapes = None,
-) -> None:
-    """Round the tensors of a float16 model to block floating point."""
-    show(
-        lambda: convert_fp16_to_bfp16(
-            *two_paths(files, input, output),
-            save_as_external_data=save_as_external_data,
-            shapes=parse_shapes(shapes),
-        )
-    )
-
+command = command_for(convert_fp16_to_bfp16, __doc__)
 
 if __name__ == "__main__":
     run_command(command)

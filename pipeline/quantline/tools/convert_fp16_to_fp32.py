@@ -11,17 +11,7 @@ from quantline.graph.editing import name_of
 from quantline.graph.retype import retype
 from quantline.graph.selection import nodes_between
 from quantline.tools import _float_formats as formats
-from quantline.tools._command import (
-    ExternalData,
-    Files,
-    Input,
-    InputShapes,
-    Output,
-    parse_shapes,
-    run_command,
-    show,
-    two_paths,
-)
+from quantline.tools._command import command_for, run_command
 from quantline.tools._converter import Change, Converted, PathLike, Shapes, convert_file
 
 
@@ -70,31 +60,18 @@ def _between(model: ir.Model, part: str) -> list[str]:
     raise QuantlineError(f"The subgraph {part!r}: {cause} Write it as first_node:last_node.")
 
 
-def command(
-    files: Files = None,
-    input: Input = None,
-    output: Output = None,
-    parts: Annotated[
+command = command_for(
+    convert_fp16_to_fp32,
+    __doc__,
+    subgraphs_to_include=Annotated[
         list[str] | None,
         typer.Option(
             "--subgraphs_to_include",
             metavar="STARTS:ENDS",
             help="Only the nodes from these to those; names separated by commas. Repeatable.",
         ),
-    ] = None,
-    save_as_external_data: ExternalData = False,
-    shapes: InputShapes = None,
-) -> None:
-    """Convert a float16 model to float32."""
-    show(
-        lambda: convert_fp16_to_fp32(
-            *two_paths(files, input, output),
-            parts or (),
-            save_as_external_data=save_as_external_data,
-            shapes=parse_shapes(shapes),
-        )
-    )
-
+    ],
+)
 
 if __name__ == "__main__":
     run_command(command)

@@ -3,18 +3,7 @@
 import onnx_ir as ir
 
 from quantline.tools import _float_formats as formats
-from quantline.tools._command import (
-    Bfloat16Format,
-    ExternalData,
-    Files,
-    Input,
-    InputShapes,
-    Output,
-    parse_shapes,
-    run_command,
-    show,
-    two_paths,
-)
+from quantline.tools._command import Bfloat16Format, command_for, run_command
 from quantline.tools._converter import Converted, PathLike, Shapes, convert_file
 
 
@@ -37,24 +26,7 @@ def convert_fp32_to_bf16(
     )
 
 
-def command(
-    files: Files = None,
-    input: Input = None,
-    output: Output = None,
-    form: Bfloat16Format = "with_cast",
-    save_as_external_data: ExternalData = False,
-    shapes: InputShapes = None,
-) -> None:
-    """Convert a float32 model to bfloat16."""
-    show(
-        lambda: convert_fp32_to_bf16(
-            *two_paths(files, input, output),
-            form,
-            save_as_external_data=save_as_external_data,
-            shapes=parse_shapes(shapes),
-        )
-    )
-
+command = command_for(convert_fp32_to_bf16, __doc__, format=Bfloat16Format)
 
 if __name__ == "__main__":
     run_command(command)

@@ -10,17 +10,7 @@ from quantline.graph.operands import size_arithmetic
 from quantline.graph.retype import retype
 from quantline.quantize.fp16_overflow import at_risk
 from quantline.tools import _float_formats as formats
-from quantline.tools._command import (
-    ExternalData,
-    Files,
-    Input,
-    InputShapes,
-    Output,
-    parse_shapes,
-    run_command,
-    show,
-    two_paths,
-)
+from quantline.tools._command import command_for, run_command
 from quantline.tools._converter import (
     Change,
     Converted,
@@ -63,26 +53,13 @@ def _narrow(model: ir.Model, peaks: dict[str, float], convert_io: bool) -> Chang
     return Change(model, formats.retyped_lines(done, "float16", "float32", risky), [note])
 
 
-def command(
-    files: Files = None,
-    input: Input = None,
-    output: Output = None,
-    convert_io: Annotated[
+command = command_for(
+    convert_fp32_to_fp16,
+    __doc__,
+    convert_io=Annotated[
         bool, typer.Option("--convert_io", help="Make the inputs and outputs float16 too.")
-    ] = False,
-    save_as_external_data: ExternalData = False,
-    shapes: InputShapes = None,
-) -> None:
-    """Convert a float32 model to float16, but for what would overflow."""
-    show(
-        lambda: convert_fp32_to_fp16(
-            *two_paths(files, input, output),
-            convert_io,
-            save_as_external_data=save_as_external_data,
-            shapes=parse_shapes(shapes),
-        )
-    )
-
+    ],
+)
 
 if __name__ == "__main__":
     run_command(command)

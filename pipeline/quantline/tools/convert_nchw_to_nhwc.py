@@ -1,4 +1,4 @@
-"""Four-axis inputs and outputs with their channels last. The graph inside stays as it is."""
+"""Give a model's four-axis inputs and outputs their channels last."""
 
 from collections import deque
 from collections.abc import Sequence
@@ -10,17 +10,7 @@ from quantline.errors import QuantlineError
 from quantline.graph.editing import Builder, attribute, is_op, name_of
 from quantline.graph.qdq import grid_before, grid_of, is_dequantizer, is_quantizer
 from quantline.signature import Array, Layout
-from quantline.tools._command import (
-    ExternalData,
-    Files,
-    Input,
-    InputShapes,
-    Output,
-    parse_shapes,
-    run_command,
-    show,
-    two_paths,
-)
+from quantline.tools._command import command_for, run_command
 from quantline.tools._converter import Change, Converted, PathLike, Shapes, convert_file
 
 _TO_NHWC, _TO_NCHW = (0, 2, 3, 1), (0, 3, 1, 2)
@@ -172,22 +162,7 @@ def _repeated(original: ir.Node, source: ir.Value, builder: Builder) -> ir.Value
     return node.outputs[0]
 
 
-def command(
-    files: Files = None,
-    input: Input = None,
-    output: Output = None,
-    save_as_external_data: ExternalData = False,
-    shapes: InputShapes = None,
-) -> None:
-    """Give a model's four-axis inputs and outputs their channels last."""
-    show(
-        lambda: convert_nchw_to_nhwc(
-            *two_paths(files, input, output),
-            save_as_external_data=save_as_external_data,
-            shapes=parse_shapes(shapes),
-        )
-    )
-
+command = command_for(convert_nchw_to_nhwc, __doc__)
 
 if __name__ == "__main__":
     run_command(command)

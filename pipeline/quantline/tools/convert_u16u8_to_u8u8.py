@@ -1,4 +1,4 @@
-"""uint16 activations and constants to uint8, over the same real ranges."""
+"""Convert uint16 activations to uint8, keeping the biases' real values."""
 
 from collections.abc import Sequence
 
@@ -11,17 +11,7 @@ from quantline.graph.editing import Builder, is_op, name_of
 from quantline.graph.qdq import Grid, grid_of, is_dequantizer, is_quantizer, real_values, spread
 from quantline.graph.standardize import opset_of
 from quantline.signature import Array
-from quantline.tools._command import (
-    ExternalData,
-    Files,
-    Input,
-    InputShapes,
-    Output,
-    parse_shapes,
-    run_command,
-    show,
-    two_paths,
-)
+from quantline.tools._command import command_for, run_command
 from quantline.tools._converter import Change, Converted, PathLike, Shapes, convert_file
 from quantline.tools._requantize import (
     MOVES_DATA,
@@ -193,22 +183,7 @@ def _to_standard_domain(model: ir.Model, grids: Sequence[Grid]) -> list[str]:
     return [f"{len(moved)} Q/DQ node(s) went from com.microsoft to the standard domain."]
 
 
-def command(
-    files: Files = None,
-    input: Input = None,
-    output: Output = None,
-    save_as_external_data: ExternalData = False,
-    shapes: InputShapes = None,
-) -> None:
-    """Convert uint16 activations to uint8, keeping the biases' real values."""
-    show(
-        lambda: convert_u16u8_to_u8u8(
-            *two_paths(files, input, output),
-            save_as_external_data=save_as_external_data,
-            shapes=parse_shapes(shapes),
-        )
-    )
-
+command = command_for(convert_u16u8_to_u8u8, __doc__)
 
 if __name__ == "__main__":
     run_command(command)

@@ -1,4 +1,4 @@
-"""Infinite constants to finite ones, so that a range and a scale exist for them."""
+"""Replace infinite weights and constants with finite ones."""
 
 import math
 from dataclasses import dataclass, field, replace
@@ -12,17 +12,7 @@ from quantline.errors import QuantlineError
 from quantline.graph.editing import name_of
 from quantline.metrics.signal import LIMIT_DB
 from quantline.signature import Array
-from quantline.tools._command import (
-    ExternalData,
-    Files,
-    Input,
-    InputShapes,
-    Output,
-    parse_shapes,
-    run_command,
-    show,
-    two_paths,
-)
+from quantline.tools._command import command_for, run_command
 from quantline.tools._converter import Change, Converted, PathLike, Shapes, convert_file
 
 DEFAULT_VALUE = 10000.0
@@ -135,31 +125,17 @@ def _shortened(lines: list[str]) -> list[str]:
     return lines[:_LISTED] + [f"And {rest} more of the kind."] * (rest > 0)
 
 
-def command(
-    files: Files = None,
-    input: Input = None,
-    output: Output = None,
-    for_inf: Annotated[
+command = command_for(
+    replace_inf_weights,
+    __doc__,
+    replace_inf_value=Annotated[
         float, typer.Option("--replace_inf_value", help="±inf becomes ± this.")
-    ] = DEFAULT_VALUE,
-    for_nan: Annotated[
+    ],
+    replace_nan_value=Annotated[
         float | None,
         typer.Option("--replace_nan_value", help="NaN becomes this. Unset: NaN is only reported."),
-    ] = None,
-    save_as_external_data: ExternalData = False,
-    shapes: InputShapes = None,
-) -> None:
-    """Replace infinite weights and constants with finite ones."""
-    show(
-        lambda: replace_inf_weights(
-            *two_paths(files, input, output),
-            for_inf,
-            replace_nan_value=for_nan,
-            save_as_external_data=save_as_external_data,
-            shapes=parse_shapes(shapes),
-        )
-    )
-
+    ],
+)
 
 if __name__ == "__main__":
     run_command(command)

@@ -7,10 +7,7 @@ from quantline.data.samples import Item
 from quantline.errors import QuantlineError
 from quantline.metrics.figures import Figure, Score
 from quantline.metrics.output_kinds import class_scores
-from quantline.metrics.tasks.agreement import (
-    Agreement,
-    is_among_top,
-)
+from quantline.metrics.tasks.agreement import Agreement, is_among_top
 from quantline.metrics.tasks.base import Task, TaskMetric
 from quantline.signature import Outputs
 
