@@ -159,7 +159,7 @@ def test_a_technique_that_loses_is_dropped(searched, monkeypatch):
 
     monkeypatch.setattr("quantline.quantize.gptq._round_block", reckless)
     job = searched(residual_net())
-    assert {step.name: step.kept for step in job.report.search}["compensated rounding"] is False
+    assert {step.name: step.kept for step in job.report.search}["GPTQ"] is False
     assert job.sqnr() > 30
 
 

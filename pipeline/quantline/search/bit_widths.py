@@ -60,7 +60,7 @@ def narrow_weights(
 
     count = len(names)
     plain = narrowed(count).but(compensate=False)
-    name = "compensated rounding of 4-bit weights"
+    name = "GPTQ for 4-bit weights"
     best = keep_if_better(trials, name, plain, plain.but(compensate=True))
     choices = choices.but(compensate=best.compensate)
     if not holds(count):

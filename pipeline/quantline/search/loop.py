@@ -140,7 +140,7 @@ class _Search:
         by_row = other.reach(by_row, aim.sqnr_db, aim.is_required) if short else by_row
         enough = trials.sqnr_db(by_row) >= min(aim.sqnr_db, trials.sqnr_db(plain))
         if enough and other.predicted_time(by_row) < time:
-            trials.withdraw(slice(first, second), "ranges for each row are faster")
+            trials.withdraw(slice(first, second), "per-token ranges are faster")
             return by_row
         trials.withdraw(slice(second, None), "float alone is faster")
         return plain

@@ -30,5 +30,5 @@ def try_row_ranges(
         return choices.but(per_row=[name for tensor in ranked[:count] for name in readers[tensor]])
 
     count = first_that(quarters(len(ranked)), lambda n: trials.sqnr_db(with_rows(n)) >= aim_db)
-    name = f"a range for each row of {count} tensor(s)"
+    name = f"per-token ranges for {count} tensor(s)"
     return keep_if_better(trials, name, choices, with_rows(count), MIN_PER_TOKEN_GAIN_DB)

@@ -58,8 +58,8 @@ def try_dynamic_ranges(trials: Trials, choices: Choices) -> Choices:
 
 
 def try_rounding(trials: Trials, choices: Choices, choose_correction: bool) -> Choices:
-    """Compensated rounding corrects the bias too, so that is tried alone only if it fails."""
-    name, candidate = "compensated rounding", choices.but(compensate=True)
+    """GPTQ corrects the bias too, so that is tried alone only if it fails."""
+    name, candidate = "GPTQ", choices.but(compensate=True)
     gain, error, _ = trials.gain(candidate, choices)
     if gain < MIN_GAIN_DB < gain + 2 * error:
         # The activations' noise hides the answer, so ask with the weights alone rounded.
