@@ -1,7 +1,7 @@
 # yaml-language-server: $schema=schema.json
 # A text encoder with three inputs, from samples/minilm. Run it with:
 #   make convert CONFIG=minilm.yaml
-# Relative paths start at this file's folder. docs/config.md lists every key.
+# Relative paths start at this file's folder. docs/reference/config.md lists every key.
 
 model_parameters:
   onnx_model: ../samples/minilm/model.onnx

@@ -1,6 +1,6 @@
 # yaml-language-server: $schema=schema.json
 # ResNet-18 from samples/resnet. Run it with: make convert CONFIG=resnet.yaml
-# Relative paths start at this file's folder. docs/config.md lists every key.
+# Relative paths start at this file's folder. docs/reference/config.md lists every key.
 
 model_parameters:
   onnx_model: ../samples/resnet/resnet18.onnx

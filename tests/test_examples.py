@@ -74,7 +74,7 @@ def test_the_linked_schema_is_current_and_tells_right_from_wrong():
 
 
 def test_every_key_is_documented():
-    text = (ROOT / "docs" / "config.md").read_text()
+    text = (ROOT / "docs" / "reference" / "config.md").read_text()
     assert [key for key in SECTION_OF if f"`{key}`" not in text] == []
 
 

@@ -83,7 +83,7 @@ def test_the_readmes_commands_run(project, monkeypatch):
 
 
 def test_every_link_in_the_docs_leads_somewhere():
-    for page in (ROOT / "README.md", *(ROOT / "docs").glob("*.md")):
+    for page in (ROOT / "README.md", *(ROOT / "docs").rglob("*.md")):
         for link in re.findall(r"\]\(([^):]+)\)", page.read_text()):
             name, _, anchor = link.partition("#")
             path = page.parent / name if name else page

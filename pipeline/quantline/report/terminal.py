@@ -87,7 +87,9 @@ def print_targets(console: Console, targets: Sequence[Target]) -> None:
         for t in sorted(targets, key=lambda target: (target.backend is None, target.name))
     ]
     console.print(make_table(("Target", "For", "Activations", "Weights by", "Back end"), rows, 5))
-    console.print("\nA target can also be the path of your own table. See docs/targets.md.")
+    console.print(
+        "\nA target can also be the path of your own table. See docs/reference/targets.md."
+    )
 
 
 def make_table(headers: Sequence[str], rows: Iterable[Sequence[str]], text_columns: int) -> Table:
