@@ -126,7 +126,9 @@ _VARIANTS = (
 
 def graphs(folder: Path, count: int) -> Iterator[Case]:
     """The variants, then plain conversions over all targets and efforts, up to `count` in all."""
-    settings = [(variant, target) for variant in _VARIANTS for target in variant.targets.split()]
+    settings: list[tuple[Variant | None, str]] = [
+        (variant, target) for variant in _VARIANTS for target in variant.targets.split()
+    ]
     settings += [(None, TARGETS[index % len(TARGETS)]) for index in range(count)]
     used: dict[str, int] = dict.fromkeys(TARGETS, 0)
     for number, (variant, target) in enumerate(settings[:count]):
@@ -202,8 +204,9 @@ def models(folder: Path, names: str, cache: Path, photos: Path | None) -> Iterat
         sys.exit(f"{', '.join(unknown)}: not among {', '.join(BENCHMARKS)}.")
     if not photos and (needy := [name for name in chosen if BENCHMARKS[name].needs_photos]):
         sys.exit(f"Pass --photos DIR for {', '.join(needy)}.")
+    found = find_photos(photos) if photos else None
     for name in chosen:
-        prepared = prepare(BENCHMARKS[name], cache.resolve(), photos and find_photos(photos))
+        prepared = prepare(BENCHMARKS[name], cache.resolve(), found)
         graph = onnx.load(prepared.float_model, load_external_data=False).graph
         input_names = [value.name for value in graph.input]
         inputs = folder / "inputs" / name

@@ -28,7 +28,7 @@ MODELS = (
 _OUTPUT = Path("output")
 _WROTE_A_POOR_MODEL = 3
 # A replay hands the saved plan's steps on to the plan that it writes. A search would drop this one.
-_MARK = {"name": "replay mark", "kept": False, "reason": "shows that this plan was replayed"}
+_MARK = "a step that shows a replay"
 
 Keys = dict[str, Any]
 
@@ -43,7 +43,7 @@ class Case:
 
     @property
     def is_integer(self) -> bool:
-        return self.keys.get("precision", "int8") == "int8"
+        return self.keys.get("precision") in (None, "int8")
 
     @property
     def replays(self) -> bool:
@@ -91,13 +91,13 @@ def convert(case: Case, folder: Path, scratch: Path, plan: Path | None, with_rep
     keys = dict(case.keys)
     if plan:
         content = read_json(plan)
-        content["steps"].append(_MARK)
+        content["steps"].append({"name": _MARK, "kept": False, "reason": ""})
         (scratch / "saved_plan.json").write_text(json.dumps(content), "utf-8")
         keys["plan"] = "saved_plan.json"
     with chdir(scratch):
         try:
             _DOORS[case.door](case, keys, with_report)
-            if plan and _MARK["name"] not in (_OUTPUT / PLAN).read_text("utf-8"):
+            if plan and _MARK not in (_OUTPUT / PLAN).read_text("utf-8"):
                 raise RuntimeError("The saved plan was not replayed: the new one lacks its steps.")
         except Exception:
             (results / FAILURE).write_text(traceback.format_exc(limit=-2), "utf-8")
