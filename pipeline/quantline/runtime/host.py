@@ -20,7 +20,7 @@ probe (uint8[4, {_DEPTH}] a, int8[{_DEPTH}, 16] b) => (int32[4, 16] y) {{ y = Ma
 
 @cache
 def saturates() -> bool:
-    """Whether uint8 × int8 kernels here clip sums to 16 bits, as on x86 without VNNI."""
+    """Tell whether uint8 × int8 kernels here clip sums to 16 bits, as on x86 without VNNI."""
     session = OnnxRuntime().open(_probe(), "the probe")
     feed = {"a": np.full((4, _DEPTH), 255, np.uint8), "b": np.full((_DEPTH, 16), 127, np.int8)}
     return bool((session.run(feed)["y"] != 255 * 127 * _DEPTH).any())
@@ -28,7 +28,7 @@ def saturates() -> bool:
 
 @cache
 def has_cuda() -> bool:
-    """Whether onnxruntime's CUDA provider is installed and starts."""
+    """Tell whether onnxruntime's CUDA provider is installed and starts."""
     try:
         return OnnxRuntime(cuda=True).open(_probe(), "the probe").on_cuda
     except RuntimeRefusal:

@@ -147,8 +147,8 @@ class OnnxSession:
         return dict(zip(names, results, strict=True))
 
     def _share_weights(self, model: Detached, options: onnxruntime.SessionOptions) -> bytes:
-        """onnxruntime copies initializers while it loads, so float weights are fed as inputs.
-        Integer ones stay constant, as their kernels need."""
+        """Turn float weights into inputs, since onnxruntime copies initializers while it loads.
+        Integer weights stay constant, as their kernels need."""
         proto = onnx.load_model_from_string(model.graph)
         self._fed = {n: weight for n, weight in model.weights.items() if weight.dtype.kind == "f"}
         constant = [tensor for tensor in proto.graph.initializer if tensor.name not in self._fed]

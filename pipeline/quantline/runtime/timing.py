@@ -11,7 +11,7 @@ _MIN_ROUNDS, _MAX_ROUNDS = 3, 200
 
 
 def median_latencies(runs: Sequence[tuple[Runner, Feed]], seconds: float = 1.5) -> list[float]:
-    """Milliseconds for each run, taking turns for about `seconds` after a warm-up."""
+    """Time the runs in turns for about `seconds`, after a warm-up. Return milliseconds."""
     for session, feed in runs:
         session.run(feed)
     timings: list[list[float]] = [[] for _ in runs]

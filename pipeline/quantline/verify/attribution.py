@@ -1,4 +1,4 @@
-"""Each node's own error: what the outputs would lose if it alone were quantized."""
+"""Attributes the error to nodes: what the outputs would lose if one alone were quantized."""
 
 import math
 from collections.abc import Mapping
@@ -16,6 +16,7 @@ from quantline.metrics.signal import LIMIT_DB
 from quantline.quantize.plan import INTEGER_PRECISIONS, Plan
 from quantline.search.fake_quantization import FakeQuantizer, rounding_change, weight_change
 from quantline.search.sensitivity import measure_changes
+from quantline.signature import Array
 from quantline.verify.model_pair import ModelPair
 from quantline.verify.tensors import TensorSample, suspicion
 
@@ -24,7 +25,7 @@ _LEAST_CHANGES = 12
 
 @dataclass
 class NodeError:
-    """Noise is that of the worst slice, relative to its signal."""
+    """One node's own error, as the noise of the worst slice relative to its signal."""
 
     node: str
     weight_noise: float = 0
@@ -45,18 +46,16 @@ def attribute_error(
     seen: Mapping[str, TensorSample],
     budget: float,
 ) -> tuple[list[NodeError], bool]:
-    """The worst first, and whether all roundings were measured or only the coarsest."""
+    """Return the errors, worst first, and whether the budget covered every rounding."""
     model, plan = pair.float_model, pair.plan
     values = ir.convenience.create_value_mapping(model.graph)
-    suspects = [
-        (
+    suspects = []  # each is its rating, its node, its tensor unless it is a weight, and its change
+    for name, rounder in fake_quant.items():
+        rating, owner = (
             suspicion(seen[name].values, seen[name].rounded),
             owner_of(values[name], plan),
-            name,
-            rounding_change(plan, values[name], rounder),
         )
-        for name, rounder in fake_quant.items()
-    ]
+        suspects.append((rating, owner, name, rounding_change(plan, values[name], rounder)))
     for name, layer in find_layers(model).items():
         if weight := pair.weights.get(name):
             change = weight_change(layer, weight)
@@ -75,15 +74,7 @@ def attribute_error(
     )
     del session
     changes = [change for *_, change in suspects]
-    noises = measure_changes(
-        runtime,
-        model,
-        changes,
-        samples,
-        noise_metric,
-        progress,
-        lambda noise: float(noise[:, 0].max()),
-    )
+    noises = measure_changes(runtime, model, changes, samples, noise_metric, progress, _worst_slice)
     node_errors: dict[str, NodeError] = {}
     for (_, node, tensor, _), noise in zip(suspects, np.mean(noises, axis=1).tolist(), strict=True):
         error = node_errors.setdefault(node, NodeError(node))
@@ -95,7 +86,7 @@ def attribute_error(
 
 
 def owner_of(value: ir.Value, plan: Plan) -> str:
-    """The integer node that makes the tensor; if a float one does, the first that reads it."""
+    """Name the integer node that makes the tensor, or else the first that reads it."""
     name = name_of(value.producer())
     if not (name and plan.nodes[name].integer_output):
         name = next(iter(_integer_readers(value, plan)), name)
@@ -105,7 +96,7 @@ def owner_of(value: ir.Value, plan: Plan) -> str:
 
 
 def nodes_to_float(error: NodeError, model: ir.Model, plan: Plan) -> list[str]:
-    """A tensor stays exact only if all its readers leave integers too."""
+    """List the nodes that must be float to end this error: a tensor's readers count too."""
     values = ir.convenience.create_value_mapping(model.graph)
     harmful = {name for name, noise in error.tensor_noise.items() if noise > 0.1 * error.noise}
     harmful |= {name for name, tensor in plan.tensors.items() if tensor.derived_from in harmful}
@@ -116,3 +107,7 @@ def nodes_to_float(error: NodeError, model: ir.Model, plan: Plan) -> list[str]:
 def _integer_readers(value: ir.Value, plan: Plan) -> list[str]:
     readers = (name_of(node) for node in value.consumers())
     return [n for n in readers if n in plan.nodes and plan.nodes[n].precision in INTEGER_PRECISIONS]
+
+
+def _worst_slice(noise: Array) -> float:
+    return float(noise[:, 0].max())

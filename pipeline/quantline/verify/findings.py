@@ -1,4 +1,4 @@
-"""From measurements to findings, the weightiest first."""
+"""Turns measurements into findings, the weightiest first."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from quantline.metrics.signal import DEGRADED_DB, GOOD_DB
+from quantline.quantize.plan import INTEGER_PRECISIONS
 from quantline.runtime.host import saturates
 from quantline.verify.attribution import NodeError, nodes_to_float
 from quantline.verify.layer_errors import node_results
@@ -14,7 +15,8 @@ from quantline.verify.nodes import Examination
 from quantline.verify.remedies import Remedies, Remedy
 from quantline.verify.results import Finding, Measurements, OutputReport
 
-_DEAD_DB = 3.0
+_UNFUSED = "onnxruntime has no integer kernel for that form"
+_DEAD_DB = 3.0  # noise of half the signal's power
 _FEW, _DOMINANT_SHARE = 3, 0.6
 _HEAVY_CLIPPING, _NOTABLE_SHARE = 0.001, 0.1
 _MOSTLY_INTEGER, _NO_SPEEDUP = 0.9, 1.05
@@ -26,20 +28,17 @@ class Case:
     examination: Examination
     measured: Measurements
     remedies: Remedies | None  # None for another tool's model, which no config of ours made
-    expects_integers: bool
     unfused_db: float | None  # the worst slice without onnxruntime's integer kernels
 
     @property
     def worst(self) -> OutputReport:
-        return min(
-            (o for o in self.measured.outputs if o.judged), key=lambda o: o.worst_slice.sqnr_db
-        )
+        judged = (output for output in self.measured.outputs if output.judged)
+        return min(judged, key=lambda output: output.worst_slice.sqnr_db)
 
     @property
     def falls_short(self) -> bool:
-        return self.worst.worst_slice.sqnr_db < (
-            self.remedies.goal_db if self.remedies else GOOD_DB
-        )
+        goal_db = self.remedies.goal_db if self.remedies else GOOD_DB
+        return self.worst.worst_slice.sqnr_db < goal_db
 
 
 def find(case: Case) -> list[Finding]:
@@ -155,17 +154,14 @@ def _clipping(case: Case) -> Iterator[Finding]:
 
 def _speed(case: Case) -> Iterator[Finding]:
     measured, latency = case.measured, case.measured.latency
-    if not case.expects_integers:
+    if not case.pair.expects_integers:
         return
     floats = [node for node in measured.nodes if node.macs and not node.integer_kernel]
     is_slow = latency.is_target and latency.speedup < _NO_SPEEDUP
     if floats and measured.integer_mac_share < _MOSTLY_INTEGER:
         reasons: Counter[str] = Counter()
         for node in floats:
-            is_unfused = node.precision in ("int8", "int16", "dynamic")
-            reasons[
-                "onnxruntime has no integer kernel for that form" if is_unfused else node.reason
-            ] += node.macs
+            reasons[_UNFUSED if node.precision in INTEGER_PRECISIONS else node.reason] += node.macs
         names = [node.name for node in sorted(floats, key=lambda node: -node.macs)]
         remedy = (
             case.remedies.more_integers(names) if case.remedies and not case.falls_short else None

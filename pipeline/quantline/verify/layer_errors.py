@@ -12,7 +12,7 @@ from quantline.verify.model_pair import ModelPair
 
 
 def compare_nodes(pair: ModelPair, quantized_model: ir.Model) -> dict[str, Energy]:
-    """The error at each quantized node's result, including all that it inherits.
+    """Measure the error at each quantized node's result, including all that it inherits.
 
     Results are read in their integer form where they have one, which leaves the fusions intact.
     """
@@ -50,7 +50,7 @@ def compare_nodes(pair: ModelPair, quantized_model: ir.Model) -> dict[str, Energ
 
 
 def node_results(model: ir.Model, plan: Plan) -> dict[str, str]:
-    """For each node that is not plain float, its result after any bias and fused activation."""
+    """Name each quantized node's result, after any bias and fused activation."""
     results: dict[str, str] = {}
     for node in reversed(model.graph):
         planned = plan.nodes[name_of(node)]

@@ -11,6 +11,7 @@ from quantline.data.samples import Sample, Split
 from quantline.metrics.evaluator import Candidate, Evaluator
 from quantline.quantize.plan import Plan
 from quantline.search.fake_quantization import StoredWeight
+from quantline.signature import InputSpec
 
 _INNER_TENSOR_MACS = 1e10  # an inner tensor has thousands of values, so few samples settle it
 
@@ -24,6 +25,8 @@ class ModelPair:
     shipped: Candidate
     path: Path  # of the shipped model
     float_path: Path  # the file that its size is compared with
+    expects_integers: bool  # if so, work that stays in float is a finding
+    inputs: Sequence[InputSpec]
     samples: Split
     workload: Workload
     float_model: ir.Model  # whose nodes and tensors the plan speaks of

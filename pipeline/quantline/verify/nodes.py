@@ -29,10 +29,8 @@ def examine(pair: ModelPair, budget: float, sqnr_db: float) -> Examination:
     fake_quant = fake_quantizers(model, plan)
     seen = sample_tensors(pair, fake_quant) if fake_quant else {}
     node_errors, is_complete = attribute_error(pair, fake_quant, seen, budget)
-    own, total = (
-        {error.node: error for error in node_errors},
-        sum(error.noise for error in node_errors),
-    )
+    own = {error.node: error for error in node_errors}
+    total = sum(error.noise for error in node_errors)
     if not is_complete:  # the nodes that were not measured have their share too
         total = max(total, 10 ** (-sqnr_db / 10))
     results = node_results(model, plan)

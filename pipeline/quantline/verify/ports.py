@@ -1,4 +1,4 @@
-"""What a model is fed, as pictures, and what it takes and gives, as a contract."""
+"""Describes a model's inputs and outputs, and draws the images that it is fed."""
 
 import base64
 import io
@@ -17,7 +17,7 @@ _COUNT, _SIDE = 6, 160
 
 
 def thumbnails(specs: Sequence[InputSpec], samples: Sequence[Sample]) -> Iterator[Thumbnail]:
-    """Decoded from the very arrays that were fed, so a wrong order or layout shows."""
+    """Decode pictures from the very arrays that were fed, so that a wrong layout shows."""
     from PIL import Image
 
     for sample in samples[:_COUNT]:
@@ -37,11 +37,8 @@ def _picture(spec: InputSpec, batch: Array) -> tuple[Array, str] | None:
     if batch.ndim != 4 or not batch.size or batch.shape[spec.channel_axis] not in (1, 3):
         return None
     pixels = np.moveaxis(batch, spec.channel_axis, -1)[0].astype(np.float64)
-    caption = (
-        f"read as {spec.runtime_type}, {spec.runtime_layout}"
-        if spec.runtime_type != "nv12"
-        else "read as nv12"
-    )
+    caption = f"read as {spec.runtime_type}, {spec.runtime_layout}"
+    caption = "read as nv12" if spec.runtime_type == "nv12" else caption
     if not spec.is_image:
         low, high = pixels.min(), pixels.max()
         pixels = 255 * (pixels - low) / ((high - low) or 1)
@@ -57,33 +54,24 @@ def _picture(spec: InputSpec, batch: Array) -> tuple[Array, str] | None:
 
 
 def ports(
-    model: Path, specs: Sequence[InputSpec], is_peeled: bool
+    model: Path, specs: Sequence[InputSpec], has_removed_nodes: bool
 ) -> tuple[list[Port], list[Port]]:
     interface, by_name = io_quant.read(model), {spec.name: spec for spec in specs}
 
     def port(tensor: io_quant.Tensor, spec: InputSpec | None) -> Port:
-        plain = Port(
-            name=tensor.name,
-            dtype=tensor.dtype,
-            shape=tensor.shape,
-            scale=tensor.scale,
-            zero_point=tensor.zero_point,
-        )
+        plain = Port.model_validate(tensor, from_attributes=True)
         if spec is None or not spec.is_image:
             return plain
         is_yuv = spec.runtime_type in ("nv12", "yuv444")
-        content = (
-            f"{spec.runtime_type} pixels, {'16-235' if is_yuv and spec.video_range else '0-255'}"
-        )
+        levels = "16-235" if is_yuv and spec.video_range else "0-255"
         layout = "N, H·3/2, W" if spec.runtime_type == "nv12" else spec.runtime_layout
         # Pixels are fed as they are, whatever scale their normalization may read as.
         image = {
-            "content": content,
-            "layout": None if is_peeled else layout,
+            "content": f"{spec.runtime_type} pixels, {levels}",
             "scale": None,
             "zero_point": None,
         }
-        return plain.model_copy(update=image)
+        return plain.model_copy(update=image | {"layout": None if has_removed_nodes else layout})
 
     inputs = [port(tensor, by_name.get(tensor.name)) for tensor in interface.inputs]
     return inputs, [port(tensor, None) for tensor in interface.outputs]

@@ -1,4 +1,4 @@
-"""Reads what another quantizer did, as a plan for the float model that it started from."""
+"""Recovers what another quantizer did, as a plan for the float model that it started from."""
 
 from collections.abc import Collection, Iterator
 
@@ -19,7 +19,7 @@ _FOLDED = ("BatchNormalization", "Relu", "Clip", "Add", "Mul")
 def recover_plan(
     float_model: ir.Model, quantized: ir.Model, rounded_layers: Collection[str], target: Target
 ) -> tuple[Plan, dict[str, str]]:
-    """The plan, and each tensor's integer form. Quantizers keep the names of tensors."""
+    """Return the plan and each tensor's integer form, going by the names that tensors keep."""
     values = ir.convenience.create_value_mapping(float_model.graph)
     found: dict[str, tuple[str, TensorPlan]] = {}
     for names, integer, grid in _grids(quantized):
@@ -60,13 +60,10 @@ def recover_plan(
             integer_output=rounds,
         )
         for host, part in zip([node, *chain], chain, strict=False):
-            details = {
-                "op_type": part.op_type,
-                "reason": f"fused into {node.name}",
-                "inputs": (),
-                "fused_into": host.name,
-            }
-            nodes[name_of(part)] = nodes[name_of(node)].model_copy(update=details)
+            fused = {"reason": f"fused into {node.name}", "inputs": (), "fused_into": host.name}
+            nodes[name_of(part)] = nodes[name_of(node)].model_copy(
+                update=fused | {"op_type": part.op_type}
+            )
         _link_if_moved(node, tensors, target)
     plan = Plan(
         target=target.name,
@@ -80,17 +77,14 @@ def recover_plan(
 
 
 def _grids(model: ir.Model) -> Iterator[tuple[list[str], str, TensorPlan]]:
-    """The names that the float tensor may have had, that of its integers, and its grid."""
+    """Yield each quantized tensor's possible float names, its integer name and its grid."""
     for node in filter(is_quantizer, model.graph):
         grid = grid_of(node)
         if grid.scale is not None and not grid.is_per_axis and grid.dtype in _TYPES:
             pairs = filter(is_dequantizer, node.outputs[0].consumers())
             names = [name_of(node.inputs[0]), *(name_of(pair.outputs[0]) for pair in pairs)]
-            yield (
-                names,
-                name_of(node.outputs[0]),
-                _tensor(grid.dtype, grid.scale.item(), grid.zero_point.item()),
-            )
+            tensor = _tensor(grid.dtype, grid.scale.item(), grid.zero_point.item())
+            yield names, name_of(node.outputs[0]), tensor
     constants = model.graph.initializers
     for value in (value for node in model.graph for value in node.outputs):  # of QLinear operators
         name = name_of(value).removesuffix("_quantized")
@@ -112,7 +106,7 @@ def _tensor(dtype: str, scale: float, zero_point: int) -> TensorPlan:
 def _folded_followers(
     node: ir.Node, rounded: Collection[str], survivors: Collection[str]
 ) -> list[ir.Node]:
-    """The nodes up to a rounded tensor that were folded into this one, or fused with it."""
+    """List the nodes up to a rounded tensor that were folded into this one, or fused with it."""
     chain, value = [], node.outputs[0]
     while value.name not in rounded:
         follower = sole_consumer(value)
@@ -125,11 +119,9 @@ def _folded_followers(
 
 
 def _link_if_moved(node: ir.Node, tensors: dict[str, TensorPlan], target: Target) -> None:
-    """Data movement on the same grid rounds nothing anew."""
-    rule, source = (
-        target.operators.get(node.op_type),
-        name_of(node.inputs[0]) if node.inputs else "",
-    )
+    """Mark a result as derived if the node only moves data and keeps its input's grid."""
+    rule = target.operators.get(node.op_type)
+    source = name_of(node.inputs[0]) if node.inputs else ""
     for name in map(
         name_of, node.outputs if rule and rule.keeps_scale and source in tensors else ()
     ):

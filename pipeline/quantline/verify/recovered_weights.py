@@ -31,7 +31,7 @@ class RecoveredWeight:
         return value
 
     def real_rows(self) -> Array:
-        """Without `node`, each row is the best a·q + b, which also undoes a folded batch norm."""
+        """Decode the weight. Without `node`, fit a·q + b to each row, undoing any folding."""
         own = self.layer.rows()
         rows = _as_rows(self.layer, _real(self.stored), own)
         assert rows is not None
@@ -52,7 +52,7 @@ class RecoveredWeight:
 
 
 def recover_weights(float_model: ir.Model, quantized: ir.Model) -> dict[str, RecoveredWeight]:
-    """By the layer's name where that and the values match; else by likeness alone."""
+    """Find each layer's integer weight: by the layer's name, or else by correlation."""
     nodes = {name_of(node): node for node in quantized.graph}
     by_size: dict[int, list[ir.Value]] = defaultdict(list)
     for value in quantized.graph.initializers.values():
@@ -87,7 +87,7 @@ def _is_rounded(value: ir.Value) -> bool:
 
 
 def _real(value: ir.Value | None) -> Array | None:
-    """Of a constant behind DequantizeLinear, Cast and Mul."""
+    """Evaluate a constant behind DequantizeLinear, Cast and Mul."""
     node = value.producer() if value else None
     if node is not None and is_dequantizer(node):
         return real_values(grid_of(node), np.float32)
@@ -98,7 +98,7 @@ def _real(value: ir.Value | None) -> Array | None:
 
 
 def _as_rows(layer: Layer, weight: Array | None, own: Array) -> Array | None:
-    """A matrix may have been transposed on the way. `own` are the first rows of the float one."""
+    """Lay a weight out like the float one's rows, `own`. A matrix may have been transposed."""
     if weight is None:
         return None
     forms = [
@@ -119,7 +119,7 @@ def _likeness(rows: Array | None, probe: Array) -> float:
 
 
 def _has_same_size(rows: Array, probe: Array) -> bool:
-    """False if the quantizer folded something into rows that are otherwise alike."""
+    """Tell whether rows that are alike also have one scale, so that nothing was folded in."""
     error = np.linalg.norm(rows - probe) / (np.linalg.norm(probe) or 1)
     unexplained = np.sqrt(max(1 - _likeness(rows, probe) ** 2, 0))
     return bool(error < 0.02 + 2 * unexplained)

@@ -39,7 +39,7 @@ class Remedies:
         return max(GOOD_DB, self.config.quantization_parameters.min_sqnr_db or 0)
 
     def float_nodes(self, groups: Sequence[Sequence[str]]) -> Remedy | None:
-        """The first few groups, as few as reach the goal; else as many as still gain."""
+        """Suggest excluding as few groups as reach the goal, or else as many as still gain."""
         best: tuple[list[str], Trial] | None = None
         for names in self._growing(groups):
             floats = dict.fromkeys(names, NodeChoice(precision="float32", reason=""))
@@ -70,23 +70,15 @@ class Remedies:
         return self._remedy("output_dtype", "float32", trial) if self._gains(trial) else None
 
     def more_integers(self, layers: Sequence[str]) -> Remedy | None:
-        """Only if the model stays good, and where it is timed, becomes faster."""
+        """Suggest quantizing float layers, if the model stays good and becomes faster."""
         excluded = [n for n, choice in self.choices.nodes.items() if choice.origin == "exclude"]
-        raised = [
-            n
-            for n in layers
-            if n in self.nameable
-            and n in self.choices.nodes
-            and self.choices.nodes[n].precision == "int8_weights"
-        ]
+        floats = {n for n, c in self.choices.nodes.items() if c.precision == "int8_weights"}
+        raised = [name for name in layers if name in floats and name in self.nameable]
         if not set(layers).isdisjoint(excluded):
             key, value, freed = "exclude", [], excluded
         elif raised:
-            key, value, freed = (
-                "run_on_bpu",
-                [*self.config.calibration_parameters.run_on_bpu, *raised],
-                raised,
-            )
+            key, freed = "run_on_bpu", raised
+            value = [*self.config.calibration_parameters.run_on_bpu, *raised]
         else:
             return None
         nodes = {name: choice for name, choice in self.choices.nodes.items() if name not in freed}
@@ -109,11 +101,9 @@ class Remedies:
     def _remedy(self, key: str, value: object, trial: Trial) -> Remedy:
         snippet = yaml.safe_dump({SECTION_OF[key]: {key: value}}, allow_unicode=True, width=1 << 20)
         now, verb = self.now, "Replace" if self.config.is_set(key) else "Add"
-        speed = (
-            f", {now.speedup:.2f}× to {trial.speedup:.2f}× as fast as float"
-            if now.speedup and trial.speedup
-            else ""
-        )
+        speed = ""
+        if now.speedup and trial.speedup:
+            speed = f", {now.speedup:.2f}× to {trial.speedup:.2f}× as fast as float"
         measured = (
             f"With the other choices unchanged, this went from {now.sqnr_db:.1f} to "
             f"{trial.sqnr_db:.1f} dB, {now.integer_share:.0%} to {trial.integer_share:.0%} of the "

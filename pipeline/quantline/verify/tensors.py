@@ -50,7 +50,7 @@ class TensorSample:
 
 
 def suspicion(values: Array, rounded: Array) -> float:
-    """Relative noise, and the share of values lost to 0, which huge neighbours would hide."""
+    """Rate a rounding by its noise and its values lost to 0, which huge ones would hide."""
     values, error = values.astype(np.float64), rounded.astype(np.float64) - values
     flushed = np.count_nonzero((rounded == 0) & (values != 0)) / (values.size or 1)
     return float(np.vdot(error, error) / (np.vdot(values, values) or 1) + _FLUSH_WEIGHT * flushed)
@@ -64,7 +64,7 @@ def sample_tensors(
 
     def reduce(_: Sample, tensors: Mapping[str, Array]) -> dict[str, TensorSample]:
         return {
-            name: _see(tensors[name], visible[name], rounder, pair.plan.tensors.get(name))
+            name: _sample(tensors[name], visible[name], rounder, pair.plan.tensors.get(name))
             for name, rounder in fake_quant.items()
         }
 
@@ -77,10 +77,10 @@ def sample_tensors(
     return total
 
 
-def _see(
+def _sample(
     tensor: Array, visible: Bounds, rounder: FakeQuantizer, grid: TensorPlan | None
 ) -> TensorSample:
-    """Cutting what the readers cannot tell apart is no clipping."""
+    """Sample one tensor. Cutting what its readers cannot tell apart counts as no clipping."""
     tensor = np.nan_to_num(
         np.clip(tensor, np.min(visible[0]), np.max(visible[1])).astype(np.float32)
     )

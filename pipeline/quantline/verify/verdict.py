@@ -1,4 +1,4 @@
-"""From measurements to the verdict, the missed limits and the warnings that they call for."""
+"""Turns measurements into the verdict, the missed limits and the warnings that they call for."""
 
 from quantline.config.schema import Config
 from quantline.metrics.signal import DEGRADED_DB, GOOD_DB, Verdict, verdict_for
@@ -64,13 +64,9 @@ def _doubts(measured: Measurements) -> list[str]:
 
 
 def _remedies(verdict: Verdict, config: Config) -> list[str]:
-    limits, method = config.quantization_parameters, config.calibration_parameters.calibration_type
-    if (
-        verdict not in ("degraded", "broken")
-        or limits.plan
-        or method == "load"
-        or not config.is_integer
-    ):
+    limits = config.quantization_parameters
+    may_search = config.is_integer and not (limits.plan or config.imports_qat)
+    if verdict not in ("degraded", "broken") or not may_search:
         return []
     if limits.effort == "fast":
         return ["effort: fast tries no recovery. Use the default effort for a better result."]

@@ -12,7 +12,6 @@ from quantline.metrics.selections import find_selections
 from quantline.metrics.signal import sqnr_interval
 from quantline.metrics.slices import OutputError
 from quantline.runtime.host import cpu_name, saturates
-from quantline.signature import InputSpec
 from quantline.targets.conformance import violations
 from quantline.targets.schema import Target
 from quantline.verify.findings import Case, find
@@ -37,15 +36,13 @@ class Verifier:
     target: Target
     timed_float: Candidate  # the baseline for latency
 
-    def measure(
-        self, inputs: Sequence[InputSpec], budget: float
-    ) -> tuple[Measurements, Examination]:
+    def measure(self, budget: float) -> tuple[Measurements, Examination]:
         """Measure the shipped model. `budget` is the MACs for tracing its error to nodes."""
         pair, samples = self.pair, self.pair.samples
         outputs, latency = self.outputs(pair.shipped), self.latency(pair.shipped)
         examination = examine(pair, budget, worst_db(outputs))
         float_bytes, quantized_bytes = model_bytes(pair.float_path), model_bytes(pair.path)
-        model_inputs, model_outputs = ports(pair.path, inputs, self.config.removes_nodes)
+        model_inputs, model_outputs = ports(pair.path, pair.inputs, self.config.removes_nodes)
         shown = () if self.config.uses_random_data else samples.fit or samples.report
         integer_macs = sum(node.macs for node in examination.nodes if node.integer_kernel)
         measured = Measurements(
@@ -68,26 +65,22 @@ class Verifier:
             search=pair.plan.steps,
             nodes=examination.nodes,
             tensors=examination.tensors,
-            thumbnails=list(thumbnails(inputs, shown)),
+            thumbnails=list(thumbnails(pair.inputs, shown)),
             model_inputs=model_inputs,
             model_outputs=model_outputs,
         )
         return measured, examination
 
     def explain(
-        self,
-        measured: Measurements,
-        examination: Examination,
-        remedies: Remedies | None,
-        *,
-        expects_integers: bool,
-        may_saturate: bool,
+        self, measured: Measurements, examination: Examination, remedies: Remedies | None
     ) -> Measurements:
         """Add the findings, each with a remedy if one is measured to help."""
-        unfused_db = None
-        if may_saturate and saturates():
+        unfused_db, choices = None, self.pair.plan.choices
+        is_safe = (choices.limit_pairs or choices.unsigned_weights) and not choices.loaded_weights
+        has_integers = self.pair.expects_integers or self.pair.integer_nodes
+        if has_integers and not is_safe and saturates():
             unfused_db = worst_db(self.outputs(replace(self.pair.shipped, optimize=False)))
-        case = Case(self.pair, examination, measured, remedies, expects_integers, unfused_db)
+        case = Case(self.pair, examination, measured, remedies, unfused_db)
         return measured.model_copy(update={"findings": find(case)})
 
     def outputs(self, candidate: Candidate) -> list[OutputReport]:

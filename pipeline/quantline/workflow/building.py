@@ -1,6 +1,5 @@
 """From a model to a folder: check the rules, build, compare with onnxruntime, put in place."""
 
-from dataclasses import dataclass
 from pathlib import Path
 
 import onnx_ir as ir
@@ -10,7 +9,8 @@ from quantline.files import file_digest
 from quantline.graph.interface import quantized_node
 from quantline.graph.io import serialize
 from quantline.graph.standardize import standardize
-from quantline.metrics.signal import DEGRADED_DB, GOOD_DB, Energy, holds_labels
+from quantline.metrics.outputs import judged_outputs
+from quantline.metrics.signal import DEGRADED_DB, GOOD_DB, Energy
 from quantline.runtime.compilers.base import Built, NotRunnableHere, Recipe, backend_named
 from quantline.runtime.compilers.folder import staging
 from quantline.runtime.compilers.loading import CompiledModel
@@ -28,12 +28,6 @@ from quantline.targets.conformance import violations
 from quantline.targets.schema import load_target
 
 
-@dataclass(frozen=True)
-class _Example:
-    feed: Feed
-    is_sample: bool
-
-
 def build_folder(
     model: ir.Model,
     recipe: Recipe,
@@ -45,7 +39,7 @@ def build_folder(
     shapes: Shapes | None = None,
     sample: Feed | None = None,
 ) -> Manifest:
-    """`source` is the model's file, and `sample` an input to compare on. `model` is unchanged."""
+    """Compile a copy of the model, whose file is `source`, and check the result on `sample`."""
     _require_conformance(model, recipe)
     model = model.clone()
     standardize(model)
@@ -59,7 +53,13 @@ def build_folder(
     with staging(folder, force, source) as aside:
         built = backend_named(recipe.backend).build(model, recipe, aside)
         manifest = _manifest(model, recipe, built, aside, source)
-        _compare(manifest, aside, built, runtime, reference, _example(model, sample))
+        specs = input_specs(model)
+        if sample and not all(
+            s.shape is None or fits(sample[s.name].shape, s.shape) for s in specs
+        ):
+            sample = None
+        feed = sample or random_feed(model)
+        _compare(manifest, aside, built, runtime, reference, feed, is_sample=bool(sample))
         (aside / MANIFEST).write_text(manifest.model_dump_json(indent=1), "utf-8")
     return manifest
 
@@ -113,31 +113,25 @@ def _manifest(
     )
 
 
-def _example(model: ir.Model, sample: Feed | None) -> _Example:
-    specs = input_specs(model)
-    if sample and all(s.shape is None or fits(sample[s.name].shape, s.shape) for s in specs):
-        return _Example(sample, is_sample=True)
-    return _Example(random_feed(model), is_sample=False)
-
-
 def _compare(
     manifest: Manifest,
     folder: Path,
     built: Built,
     runtime: Runtime,
     reference: Session,
-    example: _Example,
+    feed: Feed,
+    is_sample: bool,
 ) -> None:
-    """Records the result in the manifest."""
+    """Run the folder beside the reference, and record the result in the manifest."""
     try:
-        expected = reference.run(example.feed)
+        expected = reference.run(feed)
     except RuntimeRefusal:
         manifest.notes.append("Not run here: the model does not take random inputs.")
         return
-    actual, has_run = dict(example.feed), True
+    actual, has_run = dict(feed), True
     try:
         compiled = CompiledModel(folder, manifest)
-        actual |= zip(compiled.output_names, compiled.run(example.feed), strict=True)
+        actual |= zip(compiled.output_names, compiled.run(feed), strict=True)
     except NotRunnableHere as error:
         has_run = False
         manifest.notes.append(f"Not run here. {error}")
@@ -147,12 +141,10 @@ def _compare(
             session = runtime.open(serialize(part), "a part of the model", optimize=False)
             actual |= session.run({name: actual[name] for name in session.input_names})
     sqnr_db = {name: Energy.between(expected[name], actual[name]).sqnr_db for name in expected}
-    # One rounding step can swap two near-equal scores, so labels count only if they are all.
-    judged = [name for name in expected if not holds_labels(expected[name])] or list(expected)
-    worst = min(judged, key=sqnr_db.__getitem__)
+    worst = min(judged_outputs(expected) or expected, key=sqnr_db.__getitem__)
     manifest.comparison = Comparison(
         ran="compiled" if has_run else "parts",
-        input="sample" if example.is_sample else "random",
+        input="sample" if is_sample else "random",
         sqnr_db={name: round(value, 1) for name, value in sqnr_db.items()},
         matches=sqnr_db[worst] >= DEGRADED_DB,
     )

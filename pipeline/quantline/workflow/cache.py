@@ -1,4 +1,4 @@
-"""Skipping a stage whose inputs and outputs are unchanged."""
+"""The stage cache, which skips a stage whose inputs and outputs are unchanged."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -47,7 +47,7 @@ def versions() -> dict[str, str]:
 
 @cache
 def code_digest() -> str:
-    """Installs from git share a version number, so the sources themselves are hashed."""
+    """Hash our sources, since all installs from git share one version number."""
     roots = (Path(__file__).parents[1], Path(quantline_transformers.__file__).parent)
     sources = [file_digest(path) for root in roots for path in sorted(root.rglob("*.py"))]
     return digest(sources, versions())
@@ -60,7 +60,7 @@ class StageCache:
     libraries: Sequence[Path] = ()
 
     def environment(self) -> str:
-        """All the code that runs: ours, and the user's operator libraries."""
+        """Hash all the code that runs: ours, and the user's operator libraries."""
         return digest(code_digest(), list(map(file_digest, self.libraries)))
 
     def run(
@@ -71,7 +71,7 @@ class StageCache:
         kind: type[_Outcome],
         compute: Callable[[], _Outcome],
     ) -> _Outcome:
-        """The recorded outcome if `reads` and the written files still match it; else `compute`."""
+        """Return the recorded outcome if `reads` and `writes` still match it. Else `compute`."""
         key, path = digest(self.environment(), reads), self.folder / f"{stage}.json"
         if not self.force and path.is_file() and all(file.is_file() for file in writes):
             try:

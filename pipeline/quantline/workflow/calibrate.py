@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from quantline.calibrate.collect import collect
@@ -49,13 +50,8 @@ def calibrate(context: Context, request: Request, prepared: Prepared) -> tuple[C
         )
     device = config.calibration_parameters.calibration_device
     reads = (output_digest(files.optimized), tensors, [s.digest for s in samples], device)
-    done = context.cache.run(
-        "calibrate",
-        reads,
-        [files.statistics],
-        _Record,
-        lambda: _calibrate(context, request, prepared, tensors),
-    )
+    compute = partial(_calibrate, context, request, prepared, tensors)
+    done = context.cache.run("calibrate", reads, [files.statistics], _Record, compute)
     notes = (*prepared.data.sample_notes, *done.sample_notes)
     outcome = done.model_copy(update={"warnings": warnings + done.warnings})
     return Calibrated(choices, files.statistics, notes), outcome

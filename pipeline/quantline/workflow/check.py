@@ -63,12 +63,10 @@ def check(
     if plan_path := config.quantization_parameters.plan:
         with collecting("plan"):
             plan = read_plan(plan_path)
-    if is_external and path.resolve() == files.quantized.resolve():
-        problems.append(
-            f"Both models are {shown(path)}. Give the float one, then the quantized one."
-        )
     if not is_external:
         problems += _overwritten_inputs(config, files, bool(source))
+    elif path.resolve() == files.quantized.resolve():
+        problems += [f"Both models are {shown(path)}. Give the float one, then the quantized one."]
     if problems or not source:
         raise QuantlineError("\n".join(problems))
     request = Request(
@@ -85,9 +83,8 @@ def check(
         is_external=is_external,
     )
     check_evaluation(context, request, source)
-    summary = (
-        f"{path.name}, opset {opset_of(source.model)}, takes {'; '.join(map(_describe, inputs))}"
-    )
+    takes = "; ".join(map(_describe, inputs))
+    summary = f"{path.name}, opset {opset_of(source.model)}, takes {takes}"
     return request, Outcome(summary=summary, warnings=warnings)
 
 
@@ -97,11 +94,7 @@ def _overwritten_inputs(
     path = config.model_parameters.onnx_model
     given = [path, *(weight_files(open_model(path)) if model_is_readable else ())]
     calibration = config.calibration_parameters
-    others = (
-        config.evaluation_parameters.labels,
-        calibration.quant_config,
-        *calibration.cal_data_dir,
-    )
+    others = (config.value("labels"), calibration.quant_config, *calibration.cal_data_dir)
     outputs = {output.resolve() for output in files.all()}
     for item in (*given, *others):
         if isinstance(item, Path) and item.resolve() in outputs:

@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
+from quantline.calibrate.methods import METHODS
 from quantline.calibrate.methods.base import DEFAULT_PERCENTILE
 from quantline.errors import QuantlineError
 from quantline.files import shown
@@ -20,9 +21,7 @@ from quantline.workflow.node_overrides import with_overrides
 from quantline.workflow.prepare import Prepared
 from quantline.workflow.request import Request
 
-_METHOD_NAMES = {"max": "minmax", "entropy": "kl"} | dict.fromkeys(
-    ("default", "mix", "skip", "load"), "mse"
-)
+_ALIASES = {"max": "minmax", "entropy": "kl"}
 
 
 def initial_choices(request: Request, prepared: Prepared) -> tuple[Choices, list[str]]:
@@ -36,14 +35,15 @@ def initial_choices(request: Request, prepared: Prepared) -> tuple[Choices, list
     if plan := request.saved_plan:
         warnings = _check_saved_plan(request, plan, model)
         return with_interface(request, model, plan.choices.but(**qat)), warnings
-    method = _METHOD_NAMES.get(calibration.calibration_type, calibration.calibration_type)
+    method = _ALIASES.get(calibration.calibration_type, calibration.calibration_type)
+    method = method if method in METHODS else "mse"  # as under default, mix, skip and load
     if calibration.calibration_type == "max" and calibration.max_percentile:
         method = "percentile"
+    granularity = settings.weight_granularity or request.target.weights.granularity
     choices = Choices(
         range_method=method,
         percentile=calibration.max_percentile or DEFAULT_PERCENTILE,
-        per_channel=(settings.weight_granularity or request.target.weights.granularity)
-        == "channel",
+        per_channel=granularity == "channel",
         limit_pairs=_needs_pair_limit(request),
         dynamic=settings.quant_type == "dynamic",
         correct_bias=request.overrides.correct_bias is not False and not config.uses_random_data,

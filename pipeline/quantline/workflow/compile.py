@@ -1,6 +1,7 @@
 """The compile stage: builds the deployable folder, with the target's back end or the config's."""
 
 from dataclasses import replace
+from functools import partial
 from importlib.metadata import distributions
 from pathlib import Path
 
@@ -25,7 +26,7 @@ _COMPILERS = ("apache-tvm", "openvino", "tensorrt")
 
 
 def check_compiler(config: Config, target: Target) -> None:
-    """For the check stage: raises if the config asks for a build that cannot be made here."""
+    """Raise if the config asks for a build that cannot be made here."""
     if _is_requested(config):
         try:
             _recipe(config, target)
@@ -36,18 +37,15 @@ def check_compiler(config: Config, target: Target) -> None:
 
 def compile(context: Context, request: Request, prepared: Prepared) -> tuple[None, Outcome]:
     shared = request.files.compiled
-    if (
-        shared is None or shared.parent != request.files.quantized.parent
-    ):  # a scratch working folder
+    if shared is None or shared.parent != request.files.quantized.parent:  # a scratch folder
         return None, Outcome(summary="skipped; `quantline compile` builds a deployable folder")
     folder, is_requested = _folder(request, shared), _is_requested(request.config)
     if not (request.target.backend or is_requested):
         summary = f"skipped; for {request.target.name}, the QDQ model goes to the vendor's tool"
         return None, Outcome(summary=summary, warnings=_stale(folder))
     try:
-        return None, _cached(
-            context, request, prepared, _recipe(request.config, request.target), folder
-        )
+        recipe = _recipe(request.config, request.target)
+        return None, _cached(context, request, prepared, recipe, folder)
     except QuantlineError as error:
         if is_requested:
             raise
@@ -65,7 +63,7 @@ def _recipe(config: Config, target: Target) -> Recipe:
 
 
 def _folder(request: Request, shared: Path) -> Path:
-    """`compiled/`, unless that holds another prefix's build or the user's own files."""
+    """Return `compiled/`, unless that holds another prefix's build or the user's own files."""
     name = request.files.quantized.name
     own = shared.with_name(f"{request.config.model_parameters.output_model_file_prefix}_compiled")
     if own_manifest(own):
@@ -96,10 +94,8 @@ def _cached(
     manifest = own_manifest(folder)
     is_whole = manifest is not None and not damaged_files(folder, manifest)
     cache = replace(context.cache, force=context.cache.force or not is_whole)
-    writes = [folder / MANIFEST]
-    return cache.run(
-        "compile", reads, writes, Outcome, lambda: _compile(request, prepared, recipe, folder)
-    )
+    compute = partial(_compile, request, prepared, recipe, folder)
+    return cache.run("compile", reads, [folder / MANIFEST], Outcome, compute)
 
 
 def _compile(request: Request, prepared: Prepared, recipe: Recipe, folder: Path) -> Outcome:

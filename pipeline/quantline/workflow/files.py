@@ -33,7 +33,7 @@ class OutputFiles:
         return paths + [p.with_name(f"{p.name}.data") for p in paths if p.suffix == ".onnx"]
 
     def remove_report(self) -> None:
-        """Before the model that it describes is replaced."""
+        """Delete the report, before the model that it describes is replaced."""
         for path in (self.page, self.report, self.evaluation):
             path.unlink(missing_ok=True)
 

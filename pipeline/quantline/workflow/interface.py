@@ -1,4 +1,4 @@
-"""What the config asks of the written model's inputs and outputs."""
+"""Gives the written model the inputs and outputs that the config asks for."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ from quantline.workflow.request import Request
 
 
 def with_interface(request: Request, model: ir.Model, choices: Choices) -> Choices:
-    """Nodes that will be peeled stay float, and tensors that will be integers get a scale."""
+    """Keep in float the nodes that will be removed, and give integer ports a scale."""
     settings, edges = request.config.quantization_parameters, _edges(request.config, model)
     rounded: dict[str, int] = dict(choices.rounded)
     if settings.input_dtype != "float32":
@@ -81,7 +81,7 @@ def _ignored_keys(config: Config, edges: "_Edges", peeled: Peeled) -> Iterator[s
 
 
 def dump_layers(exported: Exported, results: Mapping[str, int]) -> None:
-    """Adds the named results, of the given ranks, to the outputs, as their readers get them."""
+    """Add the named results, of the given ranks, to the outputs, as their readers get them."""
     model, builder = exported.model, Builder(exported.model)
     values = ir.convenience.create_value_mapping(model.graph)
     for name, rank in results.items():
@@ -99,7 +99,7 @@ def dump_layers(exported: Exported, results: Mapping[str, int]) -> None:
 
 @dataclass(frozen=True)
 class _Edges:
-    """The float32 tensors that are outermost once the float nodes are peeled."""
+    """The float32 tensors that are outermost once the listed nodes are removed."""
 
     inputs: dict[str, ir.Value]
     outputs: dict[str, ir.Value]
@@ -137,7 +137,7 @@ def _removable(config: Config, at_input: bool) -> Wanted:
 
 
 def _made_by(value: ir.Value, target: Target) -> ir.Value:
-    """The value behind any data movement and clamping."""
+    """Return the value behind any data movement and clamping."""
     while (node := value.producer()) and node.inputs and (source := node.inputs[0]):
         rule = target.operators.get(node.op_type)
         if not (clamp_bounds(node) or (rule and rule.keeps_scale)):
@@ -147,7 +147,7 @@ def _made_by(value: ir.Value, target: Target) -> ir.Value:
 
 
 def _add_outer_pair(integer: ir.Value, grid: TensorPlan, at_input: bool, builder: Builder) -> None:
-    """Requantizes between the caller's integer type and the one that the kernels use."""
+    """Requantize between the caller's integer type and the one that the kernels use."""
     name, quantizer = name_of(integer), integer.producer()
     assert quantizer is not None
     parameters = [

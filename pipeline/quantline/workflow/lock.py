@@ -13,7 +13,7 @@ from quantline.workflow.files import OutputFiles
 
 @contextmanager
 def holding(files: OutputFiles, progress: Progress) -> Iterator[None]:
-    """The system frees the lock when its holder dies, so a killed run blocks no other."""
+    """Hold the lock. The system frees it if its holder dies, so a killed run blocks no other."""
     lock = FileLock(files.lock)
     try:
         files.lock.parent.mkdir(parents=True, exist_ok=True)

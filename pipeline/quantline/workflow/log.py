@@ -12,7 +12,7 @@ _LOGGERS = ("quantline", "onnx_ir", "onnxscript")
 
 
 class _QuietHandler(logging.FileHandler):
-    """A full disk is told once, by the write that it stops, and not for every line of the log."""
+    """Ignores write errors. A full disk is reported once, by the output that it stops."""
 
     def handleError(self, record: logging.LogRecord) -> None:
         return

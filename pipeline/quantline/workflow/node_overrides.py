@@ -28,15 +28,10 @@ def with_overrides(
     every = [name for name in overrides.layers if name not in overrides.floats] * bool(
         request.overrides.all_bits
     )
+    bits = {n: bits for n, bits in overrides.weight_bits.items() if n not in overrides.floats}
+    forced = list(dict.fromkeys([*every, *overrides.integer_rules]))
     choices = choices.but(
-        nodes=overrides.floats,
-        forced=list(dict.fromkeys([*every, *overrides.integer_rules])),
-        widths=overrides.widths,
-        weight_bits={
-            name: bits
-            for name, bits in overrides.weight_bits.items()
-            if name not in overrides.floats
-        },
+        nodes=overrides.floats, forced=forced, widths=overrides.widths, weight_bits=bits
     )
     return choices, [*overrides.warnings, *dict.fromkeys(overrides.unmet(choices))]
 
@@ -78,7 +73,7 @@ class _NodeOverrides:
                 self._to_float(self.nodes[name], rule)
 
     def unmet(self, choices: Choices) -> Iterator[str]:
-        """A warning for each rule that could not be followed for any of its nodes."""
+        """Yield a warning for each rule that could not be followed for any of its nodes."""
         config, planned = self.request.config, place(self.model, self.request.target, choices).nodes
         for rule in self.request.overrides.rules:
             names = [name for name, own in self.integer_rules.items() if own is rule]
@@ -90,7 +85,7 @@ class _NodeOverrides:
                 yield config.about(rule.key, f"no effect on {name}, the bias of {host}; name that.")
 
     def _warn_if_fused(self, name: str, rule: Rule) -> None:
-        """Two nodes of the user's file may have become one, which cannot follow both rules."""
+        """Warn if two nodes with opposite overrides were fused into one."""
         earlier = self.float_rules.get(name) or self.integer_rules.get(name)
         parts = {name, *self.absorbed.get(name, ())}
         if (
@@ -111,13 +106,9 @@ class _NodeOverrides:
             [name for pattern in patterns for name in select_nodes(model, pattern, absorbed)]
             for patterns in (rule.starts, rule.names)
         )
-        return (
-            nodes_between(model, starts, ends)
-            if rule.starts
-            else ends
-            if rule.names
-            else list(self.nodes)
-        )
+        if rule.starts:
+            return nodes_between(model, starts, ends)
+        return ends if rule.names else list(self.nodes)
 
     def _to_float(self, node: ir.Node, rule: Rule) -> None:
         name = name_of(node)
@@ -162,10 +153,8 @@ class _NodeOverrides:
         if bits == 16 and "int16" in self.request.target.weights.others:
             self.weight_bits[name] = 16
         elif bits == 16:
-            self._warn(
-                rule.key,
-                f"no effect on {name}'s weight: {self.request.target.name} has no int16 weights.",
-            )
+            target = self.request.target.name
+            self._warn(rule.key, f"no effect on {name}'s weight: {target} has no int16 weights.")
 
     def _warn(self, key: str, message: str) -> None:
         self.warnings.append(self.request.config.about(key, message))

@@ -85,9 +85,8 @@ def prepare(context: Context, request: Request, data: Preprocessed) -> tuple[Pre
     )
     writes = (files.original, files.optimized)
     done = context.cache.run("prepare", reads, writes, _Record, lambda: _prepare(request, data))
-    return Prepared(
-        request, data, done.absorbed, done.is_random, done.qat_tensors, done.qat_weights
-    ), done
+    qat = done.qat_tensors, done.qat_weights
+    return Prepared(request, data, done.absorbed, done.is_random, *qat), done
 
 
 def _prepare(request: Request, data: Preprocessed) -> _Record:

@@ -96,10 +96,8 @@ def _draw_samples(request: Request) -> tuple[Split, list[str], Outcome]:
 
 
 def _read_samples(context: Context, request: Request) -> tuple[Split, list[str], Outcome]:
-    images, folders = (
-        request.config.preprocess_parameters,
-        request.config.calibration_parameters.cal_data_dir,
-    )
+    images = request.config.preprocess_parameters
+    folders = request.config.calibration_parameters.cal_data_dir
     warnings = list(dict.fromkeys(n for listing in request.sample_files for n in listing.notes))
     columns = [listing.files for listing in request.sample_files]
     options, cached = read_options(request, for_calibration=True), False
@@ -128,10 +126,8 @@ def _write_samples(
 ) -> tuple[list[Path], bool]:
     """Return the written files, and whether they were up to date already."""
     config, spec, images = request.config, request.inputs[0], request.sample_files[0].files
-    settings, folder = (
-        config.preprocess_parameters,
-        SampleFolder(config.calibration_parameters.cal_data_dir[0]),
-    )
+    settings = config.preprocess_parameters
+    folder = SampleFolder(config.calibration_parameters.cal_data_dir[0])
     recipe = digest(
         code_digest(),
         [(path.name, file_digest(path)) for path in images],

@@ -30,13 +30,7 @@ from quantline.workflow.prepare import Prepared
 from quantline.workflow.request import Context, Request
 
 _LOG = logging.getLogger(__name__)
-_INTERFACE_KEYS = (
-    "remove_node_type",
-    "remove_node_name",
-    "layer_out_dump",
-    "input_dtype",
-    "output_dtype",
-)
+_PORT_KEYS = ("remove_node_type", "remove_node_name", "input_dtype", "output_dtype")
 
 
 @dataclass(frozen=True)
@@ -71,7 +65,7 @@ def quantize(
         quantizer = make_quantizer(context, request, prepared, calibrated)
         return replace(quantizer.build(plan.choices), plan=plan)
 
-    reads = (job, list(map(config.value, _INTERFACE_KEYS)))
+    reads = (job, list(map(config.value, _PORT_KEYS)), config.model_parameters.layer_out_dump)
     done = context.cache.run("quantize", reads, written_files(request), _Record, compute)
     return Quantized(graph, done.integer_tensors, done.integer_weights), done
 
@@ -109,31 +103,20 @@ def _job_digest(
 def _quantize(
     context: Context, request: Request, prepared: Prepared, calibrated: Calibrated, job: str
 ) -> tuple[QuantizedGraph, _Record]:
+    settings, choices = request.config.quantization_parameters, calibrated.choices
     if request.config.is_integer:
         quantizer = make_quantizer(context, request, prepared, calibrated)
-        choices, steps, how = _decide(request, prepared, quantizer, calibrated.choices, job)
+        choices, steps, how = _decide(request, prepared, quantizer, choices, job)
         graph = quantizer.build(choices)
         exported = OnnxExporter().export(graph)
     else:
-        number_format, steps, how = (
-            request.config.quantization_parameters.precision,
-            [],
-            "no search",
-        )
+        number_format, steps, how = settings.precision, [], "no search"
         graph, exported = export_float_format(
-            prepared.model,
-            number_format,
-            request.target,
-            calibrated.choices,
-            calibrated.statistics(),
+            prepared.model, number_format, request.target, choices, calibrated.statistics()
         )
-    history = {
-        "graph": graph_digest(prepared.model),
-        "job": job,
-        "steps": steps,
-        "effort": prepared.effort,
-    }
-    graph = replace(graph, plan=graph.plan.model_copy(update=history))
+    hashes = {"graph": graph_digest(prepared.model), "job": job}
+    plan = graph.plan.model_copy(update={"steps": steps, "effort": prepared.effort} | hashes)
+    graph = replace(graph, plan=plan)
     for name, node in graph.plan.nodes.items():
         _LOG.debug("%s: %s, as %s", name, node.precision, node.reason)
     warnings = write_model(request, prepared, graph, exported)

@@ -1,4 +1,4 @@
-"""The user's model, as far as the config says to take it."""
+"""Loads the user's model: standardized, in float32, and cut where the config says."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -70,7 +70,7 @@ def load_source(config: Config) -> Source:
 
 
 def unknown_names(source: Source, config: Config, overrides: Overrides) -> Iterator[str]:
-    """A problem for each name in the config that the model does not have."""
+    """Yield a problem for each name in the config that the model does not have."""
     nodes = source.node_names | source.tensor_names
     for rule in overrides.rules:
         known = source.operators if rule.is_operator else source.node_names | source.operators

@@ -26,11 +26,8 @@ _UNPACKED = (
     "To save memory, the float model ran without packed weights. That is slower than in "
     "deployment, so the speed-up is too high."
 )
-_ATTRIBUTION_MACS = {
-    "fast": 2e10,
-    "default": 1e11,
-    "max": 5e11,
-}  # a quarter of the search's ranking
+# For tracing the error to nodes: a quarter of what the search may spend on sensitivity.
+_ATTRIBUTION_MACS = {"fast": 2e10, "default": 1e11, "max": 5e11}
 
 
 class _Record(Outcome):
@@ -49,20 +46,11 @@ def verify(
 
     def compute() -> _Record:
         verifier = _verifier(context, request, prepared, quantized)
-        measured, examination = verifier.measure(
-            prepared.data.inputs, _ATTRIBUTION_MACS[prepared.effort]
-        )
+        measured, examination = verifier.measure(_ATTRIBUTION_MACS[prepared.effort])
         if has_findings:
-            choices, settings = verifier.pair.plan.choices, config.quantization_parameters
             quantizer = cache(lambda: make_quantizer(context, request, prepared, calibrated))
-            measured = verifier.explain(
-                measured,
-                examination,
-                _remedies(request, verifier, quantizer, measured),
-                expects_integers=config.is_integer and settings.weight_dtype != "int4",
-                may_saturate=bool(choices.loaded_weights)
-                or not (choices.limit_pairs or choices.unsigned_weights),
-            )
+            remedies = _remedies(request, verifier, quantizer, measured)
+            measured = verifier.explain(measured, examination, remedies)
         summary = f"{len(samples.report)} samples in {request.runtime.name}"
         warnings = [_UNPACKED] * is_large(prepared.model)
         return _Record(summary=summary, warnings=warnings, measurements=measured)
@@ -75,9 +63,8 @@ def verify(
         config.quantization_parameters.model_dump(include={"exclude", "min_sqnr_db", "plan"}),
     )
     done = context.cache.run("verify", reads, (), _Record, compute)
-    return with_sample_finding(
-        done.measurements, calibrated.sample_notes if has_findings else ()
-    ), done
+    notes = calibrated.sample_notes if has_findings else ()
+    return with_sample_finding(done.measurements, notes), done
 
 
 def _verifier(
@@ -90,6 +77,8 @@ def _verifier(
         shipped=shipped_model(request, prepared),
         path=files.quantized,
         float_path=files.original if settings.output_nodes else settings.onnx_model,
+        expects_integers=config.is_integer and config.value("weight_dtype") != "int4",
+        inputs=prepared.data.inputs,
         samples=prepared.samples,
         workload=prepared.workload.extended_to(graph.model),
         float_model=graph.model,
@@ -119,11 +108,8 @@ def _remedies(
 ) -> Remedies | None:
     if not request.config.is_integer or request.saved_plan:
         return None  # the keys that a remedy sets would have no effect
-    is_timed, macs, exporter = (
-        measured.latency.is_target,
-        verifier.pair.workload.macs,
-        OnnxExporter(),
-    )
+    is_timed, macs = measured.latency.is_target, verifier.pair.workload.macs
+    exporter = OnnxExporter()
 
     def attempt(choices: Choices) -> Trial:
         graph = quantizer().build(choices)

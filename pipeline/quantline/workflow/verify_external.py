@@ -32,24 +32,21 @@ def verify_external(
     context: Context, request: Request, data: Preprocessed
 ) -> tuple[Measurements, Outcome]:
     try:
-        pair, is_quantized = _model_pair(context, request, data)
+        pair = _model_pair(context, request, data)
         verifier = Verifier(pair, request.config, request.target, pair.evaluator.reference)
-        measured, examination = verifier.measure(data.inputs, _ATTRIBUTION_MACS)
+        measured, examination = verifier.measure(_ATTRIBUTION_MACS)
     except io_quant.ModelError as error:
         raise QuantlineError(str(error)) from error
-    measured = verifier.explain(
-        measured, examination, None, expects_integers=is_quantized, may_saturate=is_quantized
-    )
+    measured = verifier.explain(measured, examination, None)
     outcome = Outcome(summary=f"{len(pair.samples.report)} samples in {request.runtime.name}")
-    if is_quantized and not examination.node_errors:
+    if pair.expects_integers and not examination.node_errors:
         outcome.warnings.append(
             "The models share no tensor names or weights, so no error was traced to a node."
         )
     return with_sample_finding(measured, data.sample_notes), outcome
 
 
-def _model_pair(context: Context, request: Request, data: Preprocessed) -> tuple[ModelPair, bool]:
-    """Also return whether the other tool's model is quantized at all."""
+def _model_pair(context: Context, request: Request, data: Preprocessed) -> ModelPair:
     path, float_path = request.files.quantized, request.config.model_parameters.onnx_model
     samples = replace(data.samples, fit=(), choose=(), report=data.samples.all(), held_out=False)
     quantized, source = load_model(path), load_source(request.config)
@@ -78,11 +75,13 @@ def _model_pair(context: Context, request: Request, data: Preprocessed) -> tuple
     fed = ports.to_inputs(workload.feed)
     same_feed = all(n in fed and fed[n].dtype == array.dtype for n, array in workload.feed.items())
     reference = Candidate(lambda: source.runnable, shown(float_path))
-    pair = ModelPair(
+    return ModelPair(
         evaluator=Evaluator(request.runtime, reference, context.progress),
         shipped=Candidate(lambda: content, shown(path), adapter=ports),
         path=path,
         float_path=float_path,
+        expects_integers=is_quantized,
+        inputs=data.inputs,
         samples=samples,
         workload=workload,
         float_model=model,
@@ -92,4 +91,3 @@ def _model_pair(context: Context, request: Request, data: Preprocessed) -> tuple
         load_quantized=(lambda: quantized) if same_feed else None,
         integer_tensors=integer_tensors,
     )
-    return pair, is_quantized
