@@ -3,6 +3,8 @@
 import subprocess
 import sys
 import tarfile
+from importlib import import_module
+from unittest import mock
 
 import numpy as np
 import onnxruntime
@@ -36,6 +38,18 @@ ON_THIS_CPU = [
 
 def int8_model(project, target, **keys):
     return project(residual_net(), target=target, **keys).convert(until="quantize").model_path
+
+
+def rms_norm():
+    return build(
+        """(float[1, 3, 16, 16] x) => (float[1, 3, 16, 16] y) {
+            square = Pow(x, two)
+            mean = ReduceMean<axes = [-1]>(square)
+            root = Sqrt(mean)
+            y = Div(x, root)
+        }""",
+        two=2.0,
+    )
 
 
 def elf_machine(content):
@@ -157,6 +171,31 @@ def test_nvcc_explains_an_architecture_that_it_lacks(tmp_path):
 
 
 @needs_tvm
+@needs_nvcc
+def test_tvm_compiles_cuda_without_fast_math(tmp_path, monkeypatch):
+    monkeypatch.setenv("TVM_CUDA_COMPILE_MODE", "nvrtc")
+    monkeypatch.setenv("TVM_CUDA_NVCC_NO_FAST_MATH", "")
+    with mock.patch("subprocess.Popen", wraps=subprocess.Popen) as started:
+        compiled(tmp_path, rms_norm(), "cuda")
+        tvm = import_module("tvm")
+        with tvm.target.Target({"kind": "cuda", "arch": "sm_80"}):  # what loading calls
+            tvm.get_global_func("tvm_callback_cuda_compile")("__global__ void empty() {}")
+    words = {word for call in started.call_args_list for word in call.args[0]}
+    assert {"--cubin", "--fatbin"} <= words
+    assert "--use_fast_math" not in words
+
+
+@needs_tvm
+@needs_nvcc
+def test_a_cuda_library_that_does_not_load_names_the_toolkit(tmp_path, monkeypatch):
+    out = compiled(tmp_path, rms_norm(), "cuda").path
+    monkeypatch.setattr("quantline.backends.tvm.require_gpu", mock.Mock())
+    monkeypatch.setattr("tvm.runtime.load_module", mock.Mock(side_effect=RuntimeError("no loader")))
+    with pytest.raises(QuantlineError, match=r"no loader\. Check that CUDA 13 .* nvcc"):
+        quantline.load(out)
+
+
+@needs_tvm
 def test_tvm_for_cuda_asks_for_nvcc(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path))
     with pytest.raises(QuantlineError, match="CUDA Toolkit"):
@@ -202,3 +241,10 @@ def test_openvino_is_imported_without_its_telemetry(tmp_path):
 def test_cuda_folders_run_on_a_gpu(project, tmp_path, backend, is_int8):
     model = int8_model(project, "cuda") if is_int8 else residual_net()
     assert agreement(compiled(tmp_path, model, "cuda", backend=backend).path, model, X) > 35
+
+
+@needs_gpu
+@needs_tvm
+@needs_nvcc
+def test_powers_of_negative_values_on_a_gpu(tmp_path):
+    assert agreement(compiled(tmp_path, rms_norm(), "cuda").path, rms_norm(), X) > 100

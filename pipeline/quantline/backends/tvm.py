@@ -7,7 +7,6 @@ import tempfile
 import warnings
 from contextlib import redirect_stdout
 from importlib import import_module
-from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -56,7 +55,7 @@ def _is_foreign(recipe: Recipe) -> bool:
 def build(model: ir.Model, recipe: Recipe, folder: Path) -> Built:
     notes, tvm = make_static(model, "TVM"), import_extra("tvm", "tvm")
     if recipe.device == "cuda":
-        _prefer_nvcc()
+        _use_exact_math()
     arch, options = _target(recipe, notes)
     # An archive of objects needs no linker for the other CPU.
     file = "model.tar" if _is_foreign(recipe) else "model.so"
@@ -140,9 +139,10 @@ class _Library:
     def __init__(self, path: Path, step: Step, misfit: str | None) -> None:
         self._tvm, self._step, self._misfit = import_extra("tvm", "tvm"), step, misfit
         self._device = self._tvm.device(step.device)
-        if step.device == "cuda":
-            _prefer_nvcc()
         remedy = "Use the TVM version that manifest.json names, or compile again here."
+        if step.device == "cuda":
+            _use_exact_math()
+            remedy = f"Check that CUDA 13 is installed, with nvcc on PATH. {remedy}"
         with (
             tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch,
             failing_as(f"TVM cannot load {path.name}", remedy, NotRunnableHere),
@@ -172,10 +172,9 @@ def _as_array(result: Any) -> Array:
     return np.asarray(result.numpy() if hasattr(result, "numpy") else list(result))
 
 
-def _prefer_nvcc() -> None:
-    """TVM's default compiler for CUDA source, NVRTC, needs a package that TVM does not install."""
-    if not (find_spec("cuda") and find_spec("cuda.bindings")):
-        os.environ.setdefault("TVM_CUDA_COMPILE_MODE", "nvcc")
+def _use_exact_math() -> None:
+    """TVM's default is fast math, where Pow of a negative base is NaN. Only nvcc can drop it."""
+    os.environ.update(TVM_CUDA_COMPILE_MODE="nvcc", TVM_CUDA_NVCC_NO_FAST_MATH="1")
 
 
 def open_step(path: Path, step: Step, library: str, arch: str | None) -> _Library:
