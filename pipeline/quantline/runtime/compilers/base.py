@@ -1,4 +1,4 @@
-"""What every back end is given, and what it gives back."""
+"""What every compiler back end is given, and what it gives back."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -44,7 +44,7 @@ class Built:
 
 
 class Backend(Protocol):
-    """A module of this package."""
+    """The functions that each back end's module has."""
 
     def require(self, recipe: Recipe) -> None:
         """Raise if something that `build` needs is missing. Imports nothing heavy."""
@@ -88,7 +88,7 @@ def _install(extra: str) -> str:
 
 
 def cause_of(error: object) -> str:
-    """On one line. Compilers put the cause last, after their own call stack."""
+    """Put the end of an error on one line: compilers give the cause after their call stack."""
     text = " ".join(str(error).split()).rstrip(".") or type(error).__name__
     return f"…{text[-_LONGEST_CAUSE:]}." if len(text) > _LONGEST_CAUSE else f"{text}."
 
@@ -97,7 +97,7 @@ def cause_of(error: object) -> str:
 def failing_as(
     what: str, remedy: str, kind: type[QuantlineError] = QuantlineError
 ) -> Iterator[None]:
-    """Around calls into a compiler, whose exceptions share no base class."""
+    """Turn any exception into a `QuantlineError`, as a compiler's share no base class."""
     try:
         yield
     except QuantlineError:

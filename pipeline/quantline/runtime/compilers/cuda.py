@@ -29,7 +29,7 @@ class Gpu:
 
     @contextmanager
     def current(self) -> Iterator[None]:
-        """The other methods work only inside this, as each thread has its own current context."""
+        """Make this GPU the calling thread's, which the other methods need."""
         if not self._context:
             self._call("cuDevicePrimaryCtxRetain", byref(self._context), self._device)
         self._call("cuCtxPushCurrent_v2", self._context)
@@ -39,7 +39,7 @@ class Gpu:
             self._call("cuCtxPopCurrent_v2", byref(c_void_p()))
 
     def allocate(self, size: int, owner: object) -> int:
-        """The memory lives as long as `owner`."""
+        """Allocate GPU memory that lives as long as `owner`."""
         address = c_uint64()
         self._call("cuMemAlloc_v2", byref(address), c_size_t(max(size, 1)))
         weakref.finalize(owner, self._release, "cuMemFree_v2", address)

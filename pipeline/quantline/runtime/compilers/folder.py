@@ -1,4 +1,4 @@
-"""Putting a compiled folder in place without harming what is there."""
+"""Puts a compiled folder in place without harming what is there."""
 
 import os
 import re
@@ -25,7 +25,7 @@ def is_vacant(folder: Path) -> bool:
 
 
 def replaceable_files(folder: Path, force: bool, source: Path | None) -> set[str]:
-    """The files of an earlier build. Raises if the folder may not be written."""
+    """Name the files of an earlier build, or raise if the folder may not be written."""
     try:
         if is_vacant(folder):
             return set()
@@ -78,7 +78,7 @@ def _is_aside(path: Path) -> bool:
 
 
 def _remove_abandoned(place: Path) -> None:
-    """What killed builds left. The system frees a build's lock when its process dies."""
+    """Delete what killed builds left. The system frees a build's lock when it dies."""
     for aside in filter(_is_aside, place.glob(".compiling.*")):
         with suppress(OSError, Timeout):
             # One that holds nothing yet may be about to take its lock.
@@ -89,7 +89,7 @@ def _remove_abandoned(place: Path) -> None:
 
 
 def _move_in(aside: Path, folder: Path, earlier: set[str]) -> None:
-    """File by file, so that the user's own files never move. The manifest goes last."""
+    """Move a build in file by file, the manifest last. The user's own files never move."""
     names = {path.name for path in aside.iterdir()}
     for name in sorted(names - earlier):
         if os.path.lexists(folder / name):

@@ -1,4 +1,4 @@
-"""Running a compiled folder."""
+"""Loads and runs a compiled folder."""
 
 import threading
 from collections.abc import Mapping
@@ -33,7 +33,7 @@ class CompiledModel:
         ]
 
     def run(self, /, *arrays: object, **named: object) -> list[Array]:
-        """The outputs, in order. Give the inputs in order, by name, or as one dict or list."""
+        """Return the outputs in order. Give inputs in order, by name, or as one dict or list."""
         tensors = self._feed(arrays, named)
         what, remedy = f"{self.manifest.backend} cannot run the model", "Check the inputs."
         with self._lock, failing_as(what, remedy):

@@ -34,7 +34,7 @@ class Step(BaseModel):
 
 
 class Comparison(BaseModel):
-    """Beside onnxruntime's result for the whole model, on one input."""
+    """How near the folder came to onnxruntime's result for the whole model, on one input."""
 
     ran: Literal["compiled", "parts"]  # parts: the ONNX graphs behind the steps, on the CPU
     input: Literal["sample", "random"]
@@ -88,7 +88,7 @@ def read_manifest(folder: Path) -> Manifest:
 
 
 def own_manifest(folder: Path) -> Manifest | None:
-    """None unless we wrote the folder."""
+    """Return the folder's manifest, or None if Quantline did not write it."""
     try:
         return read_manifest(folder)
     except QuantlineError:

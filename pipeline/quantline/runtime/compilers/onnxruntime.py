@@ -22,7 +22,7 @@ from quantline.runtime.protocol import Runner
 
 
 def require(recipe: Recipe) -> None:
-    """It is part of the core."""
+    """Do nothing: onnxruntime is always installed."""
 
 
 def build(model: ir.Model, recipe: Recipe, folder: Path) -> Built:

@@ -1,4 +1,4 @@
-"""Saving onnxruntime's optimized graphs, and running on its CUDA provider."""
+"""The compilers' calls into onnxruntime: saving graphs, inferring types, running on CUDA."""
 
 from pathlib import Path
 from types import ModuleType
@@ -21,9 +21,9 @@ def _quiet_options() -> onnxruntime.SessionOptions:
 
 
 def save_optimized(model: bytes, path: Path, level: int, for_arm: bool = False) -> None:
-    """Level 0 changes nothing, 1 is the same for every provider, and 2 fuses for the CPU.
+    """Save the optimized graph, as `.onnx` or `.ort` according to the suffix.
 
-    The suffix picks the format: `.onnx` or `.ort`.
+    Level 0 changes nothing, 1 is the same for every provider, and 2 fuses for the CPU.
     """
     options = _quiet_options()
     options.graph_optimization_level = _SAVED_LEVELS[level]
@@ -34,7 +34,7 @@ def save_optimized(model: bytes, path: Path, level: int, for_arm: bool = False) 
 
 
 def output_types(model: bytes) -> dict[str, tuple[str, list[int | str | None]]]:
-    """As onnxruntime infers them: `tensor(float)` or the like, and the shape, empty if unknown."""
+    """Infer each output's type, such as `tensor(float)`, and its shape, empty if unknown."""
     options = _quiet_options()
     options.graph_optimization_level = _LEVELS.ORT_DISABLE_ALL
     outputs = onnxruntime.InferenceSession(model, options, [_CPU]).get_outputs()
@@ -42,7 +42,7 @@ def output_types(model: bytes) -> dict[str, tuple[str, list[int | str | None]]]:
 
 
 class CudaSession:
-    """Raises RuntimeError where onnxruntime would move the whole model to the CPU."""
+    """Runs on the CUDA provider, and raises where onnxruntime would fall back to the CPU."""
 
     def __init__(self, path: Path) -> None:
         if _CUDA not in onnxruntime.get_available_providers():

@@ -32,7 +32,7 @@ _LAYERS = ("Convolution", "Deconvolution", "FullyConnected", "MatMul")
 
 
 def import_openvino() -> ModuleType:
-    """Importing it reports usage to Intel, unless its telemetry package cannot be imported."""
+    """Import OpenVINO with its telemetry package hidden, so that it reports nothing to Intel."""
     if _TELEMETRY in sys.modules:  # the caller's own code has made that choice
         return import_extra("openvino", "openvino")
     sys.modules[_TELEMETRY] = None  # type: ignore[assignment]

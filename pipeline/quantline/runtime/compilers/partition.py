@@ -13,7 +13,7 @@ Refusals = Callable[[ir.Model], set[str]]
 
 @dataclass(frozen=True)
 class Part:
-    """Parts run in order. A Q/DQ node is in every part that has a layer which reads it."""
+    """One of the pieces that run in order. A Q/DQ node is in every part that reads it."""
 
     supported: bool
     nodes: tuple[str, ...]
@@ -21,7 +21,7 @@ class Part:
 
 
 def split(model: ir.Model, refusals: Refusals) -> list[Part]:
-    """Asks about each candidate part, as a node may pass in one place and fail in another."""
+    """Split the model, asking about each part: a node may pass in one and fail in another."""
     constant = _constant_nodes(model)
     followers = {
         node
@@ -79,7 +79,7 @@ def _leaders_after(follower: ir.Node, followers: set[ir.Node]) -> Iterator[ir.No
 def _groups(
     model: ir.Model, followers: set[ir.Node], refused: set[ir.Node]
 ) -> list[tuple[bool, tuple[ir.Node, ...]]]:
-    """Supported nodes take even turns and refused ones odd turns, each as early as it can."""
+    """Group the nodes in turns: even for supported, odd for refused, each as early as can be."""
     turn: dict[ir.Node, int] = {}
     for node in model.graph:
         earliest = max((turn[source] for source in _sources(node)), default=0)

@@ -33,7 +33,7 @@ def make_recipe(
     opt_level: int | None = None,
     ort_format: bool = False,
 ) -> Recipe:
-    """Raises if the options contradict each other, or if the back end is not installed."""
+    """Resolve the options. Raise if they conflict, or if the back end is not installed."""
     name, arch = _backend(target, backend), _arch(arch)
     wants_gpu = name == "tensorrt" or bool(arch and arch.startswith("sm_"))
     is_gpu = target.name == "cuda" or target.backend == "tensorrt"

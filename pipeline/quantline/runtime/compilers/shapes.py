@@ -63,7 +63,7 @@ def set_shapes(model: ir.Model, shapes: Shapes) -> None:
 
 
 def make_static(model: ir.Model, backend: str) -> list[str]:
-    """A dynamic batch becomes 1; no other size can be guessed. Returns what to tell the user."""
+    """Fix a dynamic batch at 1, refuse other dynamic axes, and return what to tell the user."""
     how = 'input_shape in the config, or -m "INPUT:(SIZE,…)" to `quantline compile`'
     batched = {}
     for spec in input_specs(model):

@@ -35,7 +35,7 @@ def require(recipe: Recipe) -> None:
 
 
 def library_name() -> str:
-    """Classic TensorRT times its kernels as it builds, so it needs the GPU."""
+    """Choose the package. Classic TensorRT times kernels as it builds, so it needs the GPU."""
     if find_spec(CLASSIC) and find_gpu():
         return CLASSIC
     if find_spec(CLASSIC) and not find_spec(RTX):
@@ -48,7 +48,7 @@ def library_name() -> str:
 
 
 def partition(model: ir.Model) -> list[Part]:
-    """How `build` would split the model, with small sizes for its dynamic axes."""
+    """Split the model as `build` would, with small sizes for its dynamic axes."""
     library, model = TensorRT(library_name()), model.clone()
     standardize(model)
     OnnxRuntime().open(serialize(model), "the model", optimize=False)
@@ -86,7 +86,7 @@ def _split(model: ir.Model, library: TensorRT) -> list[Part]:
 
 
 def _complete_types(model: ir.Model) -> None:
-    """Any tensor may become a part's input. onnxruntime also infers past its own operators."""
+    """Have onnxruntime infer the missing types, since any tensor may become a part's input."""
     values = (value for node in model.graph for value in node.outputs if value.name)
     unknown = {name_of(value): value for value in values if not (value.type and is_static(value))}
     if not unknown:
@@ -101,7 +101,7 @@ def _complete_types(model: ir.Model) -> None:
 
 
 def _refusals(library: TensorRT, part: ir.Model) -> set[str]:
-    """An engine's inputs and outputs get fixed buffers, so they need fixed sizes."""
+    """Name the nodes that TensorRT refuses, or whose tensors cannot have a fixed buffer."""
     graph = part.graph
 
     def touching(names: set[str]) -> set[str]:

@@ -16,7 +16,7 @@ from quantline.signature import Array, Feed
 
 @cache
 def _logger(module: ModuleType) -> Any:
-    """Keeps errors for our messages. TensorRT takes one logger for the life of the process."""
+    """Make the process's one TensorRT logger, which keeps errors for our messages."""
 
     class Recorder(module.ILogger):  # type: ignore[misc, name-defined]
         def __init__(self) -> None:
@@ -41,12 +41,12 @@ class TensorRT:
         self._parser: Any = None
 
     def cause(self) -> str:
-        """Without a GPU, every failure also logs a driver error, which is not its cause."""
+        """Return the first logged error, but for the driver error that a missing GPU adds."""
         errors = [error for error in self.logger.errors if "cudaError 35" not in error]
         return cause_of((errors or self.logger.errors or ["it gave no reason"])[0])
 
     def parse(self, model: bytes) -> tuple[Any, dict[str, str]]:
-        """The network, which is valid until the next call, and the errors by node name."""
+        """Return the network, which is valid until the next call, and the errors by node name."""
         self.logger.errors.clear()
         self._builder = self._builder or self.module.Builder(self.logger)
         flag = self.module.NetworkDefinitionCreationFlag.STRONGLY_TYPED  # Q/DQ sets all precision
@@ -58,7 +58,7 @@ class TensorRT:
         return network, {error.node_name(): error.desc() for error in errors} or {"": self.cause()}
 
     def unsized_tensors(self, network: Any) -> set[str]:
-        """Inputs whose values decide a shape, and outputs whose shape is not known."""
+        """Name the inputs whose values decide a shape, and the outputs of unknown shape."""
         inputs = map(network.get_input, range(network.num_inputs))
         outputs = map(network.get_output, range(network.num_outputs))
         return {tensor.name for tensor in inputs if tensor.is_shape_tensor} | {
@@ -66,7 +66,7 @@ class TensorRT:
         }
 
     def arch_for(self, wanted: str | None) -> str | None:
-        """None is TensorRT-RTX's default: one engine for the RTX GPUs from Ampere on."""
+        """Check the architecture. None means one engine for the RTX GPUs from Ampere on."""
         if not self._picks_gpus:
             known = [require_gpu().arch]
             remedy = "It builds for the GPU that it runs on, so compile on that GPU."
@@ -98,7 +98,7 @@ class TensorRT:
 
 
 class Engine:
-    """Every input and output keeps one buffer on the GPU."""
+    """A loaded engine, with one buffer on the GPU for each input and output."""
 
     def __init__(self, path: Path, step: Step, library: str) -> None:
         self._gpu, self._step = require_gpu(), step

@@ -119,7 +119,7 @@ def _has_float_layers(tvm: ModuleType, module: Any) -> bool:
 
 
 def _write_cubin(module: Any, arch: str, folder: Path) -> None:
-    """Built without a GPU, the library holds only source, so this shows that it compiles."""
+    """Compile the kernels with nvcc as a check: built with no GPU, a library holds source."""
     pending, sources = [module], []
     while pending:
         module = pending.pop()
@@ -170,13 +170,14 @@ class _Library:
 
 
 def _as_array(result: Any) -> Array:
-    """The result of a Shape node is a tuple, not a tensor."""
+    """Convert a result to an array. That of a Shape node is a tuple, not a tensor."""
     return np.asarray(result.numpy() if hasattr(result, "numpy") else list(result))
 
 
 def _use_exact_math() -> None:
-    """TVM's default is fast math, where Pow of a negative base is NaN. Only nvcc can drop it."""
-    os.environ.update(TVM_CUDA_COMPILE_MODE="nvcc", TVM_CUDA_NVCC_NO_FAST_MATH="1")
+    """Turn off fast math, where Pow of a negative base is NaN. TVM can do so only for nvcc."""
+    if shutil.which("nvcc"):
+        os.environ.update(TVM_CUDA_COMPILE_MODE="nvcc", TVM_CUDA_NVCC_NO_FAST_MATH="1")
 
 
 def open_step(path: Path, step: Step, library: str, arch: str | None) -> _Library:
