@@ -17,6 +17,7 @@ from benchmarks.replay_differences import differences
 from benchmarks.replay_doors import FAILURE, PLAN, REPORT, Case, convert, import_from, read_json
 
 REPOSITORY_ROOT = Path(__file__).parents[1]
+_REPLAYED = "replayed"  # in a record: what its plan gives, if the search wrote other bytes
 
 
 def main() -> int:
@@ -141,6 +142,15 @@ def _record_case(folder: Path, case: Case) -> list[str]:
         if (written / FAILURE).exists():
             return (written / FAILURE).read_text("utf-8").splitlines()
         shutil.copytree(written, record)
+    if case.replays:
+        # A search can reuse ranges from its earlier trials, which may differ in their last bit.
+        with tempfile.TemporaryDirectory() as scratch:
+            written = convert(case, folder, Path(scratch).resolve(), record / PLAN, False)
+            if (written / FAILURE).exists():
+                return (written / FAILURE).read_text("utf-8").splitlines()
+            if lines := list(differences(record, written, with_json=False)):
+                print(f"{case.name}: its replay is kept too", *lines, sep="\n  ", flush=True)
+                shutil.copytree(written, record / _REPLAYED)
     case.save(record / "case.json")  # last, so that a stopped run leaves no half of a case
     return []
 
@@ -148,6 +158,8 @@ def _record_case(folder: Path, case: Case) -> list[str]:
 def _compare_case(folder: Path, search: bool, keep: Path | None, case: Case) -> list[str]:
     record = case.record(folder)
     plan = record / PLAN if case.replays and not search else None
+    if plan and (record / _REPLAYED).exists():
+        record /= _REPLAYED
     with_report = search or case.door == "verify"
     with tempfile.TemporaryDirectory() as scratch:
         written = convert(case, folder, Path(scratch).resolve(), plan, with_report)

@@ -116,9 +116,9 @@ def _part_differences(kind: str, old: Mapping[str, Any], new: Mapping[str, Any])
     for name in {**old, **new}:
         before, after = old.get(name), new.get(name)
         if before is None or after is None:
-            yield f"{kind} {name[:80]!r}: {'added' if before is None else 'removed'}"
+            yield f"{kind} {name[-80:]!r}: {'added' if before is None else 'removed'}"
         elif before != after:
-            yield f"{kind} {name[:80]!r}: {_part_change(before, after)}"
+            yield f"{kind} {name[-80:]!r}: {_part_change(before, after)}"
     if old.keys() == new.keys() and list(old) != list(new):
         yield f"{kind}: another order"
 
