@@ -1,6 +1,6 @@
 """What a model's inputs take: the facts that the graph and the samples must agree on."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -13,6 +13,7 @@ Array = NDArray[Any]
 Feed = dict[str, Array]
 Outputs = dict[str, Array]
 Shape = tuple[int | None, ...]  # None is a dynamic axis
+Shapes = Mapping[str, Sequence[int | None]]  # by input name
 TrainType = Literal["rgb", "bgr", "gray", "yuv444", "featuremap"]
 RuntimeType = Literal["rgb", "bgr", "gray", "yuv444", "nv12", "featuremap"]
 Layout = Literal["NCHW", "NHWC"]
@@ -34,6 +35,12 @@ def fits(actual: Sequence[int | None], expected: Shape) -> bool:
     return len(actual) == len(expected) and all(
         size in (None, given) for given, size in zip(actual, expected, strict=True)
     )
+
+
+def layout_of(shape: Shape | None) -> Layout:
+    """Guess the layout: NHWC if the last of four axes could be colours and the second could not."""
+    channels_last = shape and len(shape) == 4 and shape[3] in (1, 3) and shape[1] not in (1, 3)
+    return "NHWC" if channels_last else "NCHW"
 
 
 @dataclass(frozen=True)

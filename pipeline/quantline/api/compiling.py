@@ -12,8 +12,9 @@ from quantline.graph.io import load_model
 from quantline.runtime.compilers.folder import replaceable_files
 from quantline.runtime.compilers.loading import CompiledModel, load_folder
 from quantline.runtime.compilers.recipes import make_recipe, target_and_backend
-from quantline.runtime.compilers.shapes import Shapes, input_specs
+from quantline.runtime.compilers.shapes import input_specs
 from quantline.runtime.registry import get_runtime
+from quantline.signature import Shapes
 from quantline.workflow.building import build_folder, comparison_text
 
 
@@ -43,14 +44,9 @@ def compile_model(
     recipe = make_recipe(*target_and_backend(target, backend), arch, opt_level, ort_format)
     source = model if isinstance(model, Path) else source
     replaceable_files(output, force, source)  # before any slow work
+    graph = load_model(model) if isinstance(model, Path) else model
     manifest = build_folder(
-        load_model(model) if isinstance(model, Path) else model,
-        recipe,
-        output,
-        get_runtime(),
-        force=force,
-        source=source,
-        shapes=shapes,
+        graph, recipe, output, get_runtime(), force=force, source=source, shapes=shapes
     )
     ok = manifest.comparison is None or manifest.comparison.matches
     return Compiled(output, recipe.backend, tuple(manifest.notes), comparison_text(manifest), ok)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from quantline.config.consistency import item_for
 from quantline.config.schema import Config
 from quantline.errors import QuantlineError, did_you_mean
-from quantline.signature import InputSpec, Layout, Shape, fits, shape_text
+from quantline.signature import InputSpec, Shape, fits, layout_of, shape_text
 
 
 class _Mismatch(Exception):
@@ -53,19 +53,16 @@ def _check_counts(config: Config, inputs: Sequence[InputSpec]) -> None:
         "cal_data_type": calibration.cal_data_type,
     }
     names = "; ".join(spec.name for spec in inputs)
+    remedy = "Give one for each input, separated by `;`."
+    wanted = f"the model's {len(inputs)} input(s): {names}"
     problems = [
-        config.about(
-            key,
-            f"{len(values)} given for the model's {len(inputs)} input(s): {names}. "
-            "Give one for each input, separated by `;`.",
-        )
+        config.about(key, f"{len(values)} given for {wanted}. {remedy}")
         for key, values in per_input.items()
         if len(values) not in (0, 1, len(inputs))
     ]
     if config.preprocess_parameters.src_dir and len(inputs) > 1:
-        problems.append(
-            config.about("src_dir", "this feeds one input only. Fill each cal_data_dir yourself.")
-        )
+        message = "this feeds one input only. Fill each cal_data_dir yourself."
+        problems.append(config.about("src_dir", message))
     if problems:
         raise QuantlineError("\n".join(problems))
 
@@ -85,14 +82,11 @@ def _resolve(config: Config, index: int, spec: InputSpec) -> InputSpec:
     train_type = item_for(keys.input_type_train, index) or "featuremap"
     runtime_type = item_for(keys.input_type_rt, index) or train_type
     layout = item_for(keys.input_layout_train, index) or layout_of(shape)
+    runtime_layout = item_for(keys.input_layout_rt, index) or layout
     norm = item_for(keys.norm_type, index) or "data_mean_and_scale"
     if keys.has_images and train_type == "featuremap":  # a lone value is meant for the images
-        lone = {
-            key: ()
-            for key in ("mean_value", "scale_value", "std_value")
-            if len(getattr(keys, key)) == 1
-        }
-        keys = keys.model_copy(update=lone)
+        lone = [k for k in ("mean_value", "scale_value", "std_value") if len(getattr(keys, k)) == 1]
+        keys = keys.model_copy(update=dict.fromkeys(lone, ()))
     std = item_for(keys.std_value, index) or ()
     scale = item_for(keys.scale_value, index) or tuple(1 / value for value in std)
     spec = replace(
@@ -101,9 +95,7 @@ def _resolve(config: Config, index: int, spec: InputSpec) -> InputSpec:
         train_type=train_type,
         runtime_type=runtime_type,
         train_layout=layout,
-        runtime_layout=layout
-        if runtime_type == "nv12"
-        else item_for(keys.input_layout_rt, index) or layout,
+        runtime_layout=layout if runtime_type == "nv12" else runtime_layout,
         video_range=item_for(keys.input_space_and_range, index) == "bt601_video",
         mean=(item_for(keys.mean_value, index) or ()) if "mean" in norm else (),
         scale=scale if "scale" in norm else (),
@@ -136,11 +128,6 @@ def _samples_are_normalized(config: Config) -> bool:
     is_nash = config.target_name == "bpu" and "nash" in (config.model_parameters.march or "")
     stated = config.calibration_parameters.cal_data_normalized
     return is_nash and not config.reads_images if stated is None else stated
-
-
-def layout_of(shape: Shape | None) -> Layout:
-    channels_last = shape and len(shape) == 4 and shape[3] in (1, 3) and shape[1] not in (1, 3)
-    return "NHWC" if channels_last else "NCHW"
 
 
 def _check_layout(spec: InputSpec) -> None:

@@ -5,8 +5,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from quantline.config.inputs import layout_of
-from quantline.signature import InputSpec, shape_text
+from quantline.signature import InputSpec, layout_of, shape_text
 
 
 def starter_config(
@@ -71,14 +70,12 @@ def _data_lines(
     holds = "images" if has_images else "samples, one .npy, .npz or raw file each"
     lines = [f"  # 20 to 100 {holds}."]
     if len(inputs) > 1:
-        lines.append(
-            "  # Use a subfolder named after each input, or .npz files keyed by input name."
-        )
+        advice = "Use a subfolder named after each input, or .npz files keyed by input name."
+        lines.append(f"  # {advice}")
     lines.append(f"  cal_data_dir: {_path(data, folder) if data else 'calibration_data'}")
     if has_images:
-        lines.append(
-            "  preprocess_on: true  # stretches them; a `transformers` list is more faithful"
-        )
+        advice = "stretches them; a `transformers` list is more faithful"
+        lines.append(f"  preprocess_on: true  # {advice}")
     return lines
 
 

@@ -1,15 +1,14 @@
 """Random samples, for trying a model's speed and size without any data."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
 from quantline.data.samples import Sample, Sources
-from quantline.signature import Array, InputSpec
+from quantline.signature import Array, InputSpec, Shapes, layout_of
 
-Shapes = Mapping[str, Sequence[int | None]]
 COUNT, SEED = 10, 42
 _MAX_INDEX = 1000
 _TRIED_SIDES = (64, 48, 224)  # for an image's dynamic height and width
@@ -68,8 +67,6 @@ def _sized(spec: InputSpec, shapes: Shapes, side: int) -> InputSpec:
         spec = replace(spec, shape=given)
     if spec.shape is None or len(spec.shape) != 4:
         return spec
-    is_last = spec.shape[3] in (1, 3) and spec.shape[1] not in (1, 3)
-    defaults = (1, side, side, 3) if is_last else (1, 3, side, side)
-    return replace(
-        spec, shape=tuple(own or size for own, size in zip(spec.shape, defaults, strict=True))
-    )
+    defaults = (1, side, side, 3) if layout_of(spec.shape) == "NHWC" else (1, 3, side, side)
+    shape = tuple(own or size for own, size in zip(spec.shape, defaults, strict=True))
+    return replace(spec, shape=shape)

@@ -66,14 +66,11 @@ def _faults(node: ir.Node, target: Target) -> Iterator[str]:
 
 def _readers(node: ir.Node) -> list[ir.Node]:
     """Past the DequantizeLinear of a pair, and past a Transpose of a weight."""
-    readers = node.outputs[0].consumers()
-    return [
-        final
-        for reader in readers
-        for final in (
-            _readers(reader) if is_dequantizer(reader) or is_op(reader, "Transpose") else [reader]
-        )
-    ]
+    readers = []
+    for reader in node.outputs[0].consumers():
+        passes_on = is_dequantizer(reader) or is_op(reader, "Transpose")
+        readers += _readers(reader) if passes_on else [reader]
+    return readers
 
 
 def _is_bias(node: ir.Node) -> bool:
@@ -84,9 +81,8 @@ def _is_bias(node: ir.Node) -> bool:
 
 def _activation_faults(grid: Grid, target: Target) -> Iterator[str]:
     rules = target.activations
-    if grid.dtype not in rules.types and not (
-        grid.dtype in target.io_types and _is_outer(grid.node)
-    ):
+    is_io_type = grid.dtype in target.io_types and _is_outer(grid.node)
+    if grid.dtype not in rules.types and not is_io_type:
         yield f"activations must be {' or '.join(rules.types)}, not {grid.dtype}"
         return
     if grid.is_per_axis and "per_axis_activations" not in target.accepts:
@@ -131,6 +127,5 @@ def _operator_faults(node: ir.Node, rule: OperatorRule, target: Target) -> Itera
     if rule.narrow_inputs and all(is_wide):
         yield f"{node.op_type} cannot take 16 bits on every input"
     if target.shifts and (positions := positions_of(*inputs, results[0])):
-        yield from shift_faults(
-            operator_bounds(node.op_type, positions[:-1], positions[-1], target.shifts)
-        )
+        bounds = operator_bounds(node.op_type, positions[:-1], positions[-1], target.shifts)
+        yield from shift_faults(bounds)

@@ -35,19 +35,15 @@ def layer_faults(node: ir.Node, target: Target) -> Iterator[str]:
     if source.dtype.endswith("int8"):
         yield from _pair_faults(node, node.op_type, weight.values, target)
     last, bias_value = _bias_of(node)
-    bias, result = (
-        grid_before(bias_value),
-        grid_after(last.outputs[0], tuple(target.fused_activations)),
-    )
+    bias = grid_before(bias_value)
+    result = grid_after(last.outputs[0], tuple(target.fused_activations))
     if bias_value is not None and "any_bias" not in target.accepts:
         yield from _bias_faults(bias, source, weight, target)
     if target.shifts and result and (found := positions_of(source, weight, result)):
         product = found[0] + found[1]
         bounds = [layer_bound(product, found[2], target.shifts)]
-        bounds += [
-            bias_bound(product, found[2], p, target.shifts)
-            for p in (positions_of(bias) if bias else ())
-        ]
+        for bias_position in positions_of(bias) if bias else ():
+            bounds.append(bias_bound(product, found[2], bias_position, target.shifts))
         yield from shift_faults(bounds)
 
 
@@ -76,6 +72,13 @@ def shift_faults(bounds: Iterable[Bound]) -> Iterator[str]:
     return (f"the {b.label} must be from {b.low} to {b.high}" for b in bounds if not b.holds)
 
 
+def pairs_saturate(node: ir.Node, op_type: str, weight: Array) -> bool:
+    """Tell whether 255 × (w₁ + w₂) overflows 16 bits for any neighbours along the summed axis."""
+    order = weight_order(node, op_type, weight.ndim)
+    rows = weight.transpose(order).reshape(weight.shape[order[0]], -1).astype(np.int16)
+    return bool(np.abs(rows[:, :-1:2] + rows[:, 1::2]).max(initial=0) > 128)
+
+
 def _weight_faults(node: ir.Node, weight: Grid, target: Target) -> Iterator[str]:
     assert weight.values is not None
     assert weight.scale is not None
@@ -101,9 +104,7 @@ def _pair_faults(node: ir.Node, op_type: str, weight: Array, target: Target) -> 
         return
     if op_type == "Conv" and weight.shape[:2] == (attribute(node, "group", 1), 1):
         return  # depthwise kernels widen first
-    order = weight_order(node, op_type, weight.ndim)
-    rows = weight.transpose(order).reshape(weight.shape[order[0]], -1).astype(np.int16)
-    if np.abs(rows[:, :-1:2] + rows[:, 1::2]).max(initial=0) > 128:
+    if pairs_saturate(node, op_type, weight):
         yield "neighbouring weights sum to over 128, which saturates on x86 without VNNI"
 
 

@@ -38,15 +38,9 @@ def operator_bounds(
 ) -> list[Bound]:
     finest, coarsest = inputs.index(max(inputs)), inputs.index(min(inputs))
     if op_type == "Add":
+        gap = max(inputs) - min(inputs)
         return [
-            Bound(
-                "shift between its inputs",
-                max(inputs) - min(inputs),
-                0,
-                shifts.add_inputs,
-                None,
-                finest,
-            ),
+            Bound("shift between its inputs", gap, 0, shifts.add_inputs, None, finest),
             Bound("shift to its result", min(inputs) - result, *shifts.add, RESULT, coarsest),
         ]
     if op_type == "Mul":

@@ -1,6 +1,7 @@
 """The command line that the converters share. It imports nothing heavy."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from inspect import Parameter, Signature, signature
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -18,8 +19,15 @@ from quantline.report.console import (
 )
 
 if TYPE_CHECKING:
-    from quantline.tools._converter import Converted, Shapes
+    from quantline.signature import Shapes
+    from quantline.tools._converter import Converted
 
+# Options that several commands take, each under its own flags.
+axis_option = partial(typer.Option, metavar="AXIS:SIZE", help="Fix a named axis. Repeatable.")
+shape_option = partial(
+    typer.Option, metavar='"INPUT:(1,3,…)"', help="Fix an input's shape. Repeatable."
+)
+SHAPE_FLAGS = ("-m", "--set-input-shape")
 # Quark documents flags and reads positions, so both are taken.
 Files = Annotated[
     list[Path] | None, typer.Argument(metavar="[INPUT OUTPUT]", help="In place of the two options.")
@@ -36,12 +44,7 @@ Bfloat16Format = Annotated[
 ]
 InputShapes = Annotated[
     list[str] | None,
-    typer.Option(
-        "-m",
-        "--set-input-shape",
-        metavar='"INPUT:(1,3,…)"',
-        help="The shape of the random input that compares the outputs.",
-    ),
+    shape_option(*SHAPE_FLAGS, help="The shape of the random input that compares the outputs."),
 ]
 
 
@@ -76,21 +79,16 @@ def command_for(
             result = convert(*two_paths(files, input, output), **named)
         _print_result(progress.console, result)
 
-    defaults = {name: p.default for name, p in signature(convert).parameters.items()}
     options |= {"save_as_external_data": ExternalData, "shapes": InputShapes}
+    declared = signature(convert).parameters
+    defaults = {name: declared[name].default for name in options if declared[name].default != ()}
     command.__doc__ = summary
     command.__annotations__ = {"files": Files, "input": Input, "output": Output} | options
-    command.__signature__ = Signature(  # type: ignore[attr-defined]
-        [
-            Parameter(
-                name,
-                Parameter.KEYWORD_ONLY,
-                annotation=kind,
-                default=None if name not in options or defaults[name] == () else defaults[name],
-            )
-            for name, kind in command.__annotations__.items()
-        ]
-    )
+    parameters = [
+        Parameter(name, Parameter.KEYWORD_ONLY, annotation=kind, default=defaults.get(name))
+        for name, kind in command.__annotations__.items()
+    ]
+    command.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
     return command
 
 
@@ -113,15 +111,20 @@ def _print_result(console: Console, result: "Converted") -> None:
         raise typer.Exit(NOT_GOOD_ENOUGH)
 
 
-def run_command(
-    command: Callable[..., None], arguments: Sequence[str] | None = None, name: str | None = None
-) -> None:
-    tolerate_any_encoding()
-    app = typer.Typer(
+def new_app(no_args_is_help: bool = False) -> typer.Typer:
+    return typer.Typer(
+        no_args_is_help=no_args_is_help,
         add_completion=False,
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
         context_settings={"help_option_names": ["-h", "--help"]},
     )
+
+
+def run_command(
+    command: Callable[..., None], arguments: Sequence[str] | None = None, name: str | None = None
+) -> None:
+    tolerate_any_encoding()
+    app = new_app()
     app.command()(command)
     app(args=arguments, prog_name=name)

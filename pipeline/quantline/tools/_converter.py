@@ -1,7 +1,7 @@
 """What every converter does around its own change: load, check, measure and write."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -31,10 +31,10 @@ from quantline.io_quant import STAMP_KEY
 from quantline.metrics.outputs import is_numeric
 from quantline.metrics.slices import OutputError
 from quantline.runtime.registry import get_runtime
-from quantline.signature import Array, Feed
+from quantline.signature import Array, Detached, Feed, Outputs, Shapes
 
 PathLike = str | os.PathLike[str]
-Shapes = Mapping[str, Sequence[int | None]]
+_INVALID = (onnx.checker.ValidationError, onnx.shape_inference.InferenceError)
 _MAX_PROBED_BYTES = 2**30  # all tensors of a run are held at once
 
 
@@ -56,6 +56,10 @@ class Converted:
     notes: tuple[str, ...]
 
 
+def run_converted(model: Path | bytes | Detached, feed: Feed) -> Outputs:
+    return get_runtime().open(model, "the converted model").run(feed)
+
+
 @dataclass
 class Change:
     """What a converter did. `model` may be the one that it was given, changed in place."""
@@ -66,16 +70,15 @@ class Change:
     # For the comparison, where the interface changed: to the new inputs, and from the new outputs.
     to_input: Callable[[str, Array], Array] = lambda name, array: array
     from_output: Callable[[str, Array], Array] = lambda name, array: array
-    run: Callable[[Path, Feed], dict[str, Array]] | None = None  # if onnxruntime cannot
+    run: Callable[[Path, Feed], Outputs] = run_converted  # another, if onnxruntime cannot
 
 
 def convert_file(
     source: PathLike,
     output: PathLike,
     change: Callable[[ir.Model], Change],
-    *,
-    save_as_external_data: bool = False,
-    shapes: Shapes | None = None,
+    save_as_external_data: bool,
+    shapes: Shapes | None,
 ) -> Converted:
     """`change` gets the model with its functions inlined, and may raise `QuantlineError`."""
     source, output = Path(source), Path(output)
@@ -103,20 +106,17 @@ def require_apart(model: ir.Model, source: Path, output: Path) -> None:
         raise QuantlineError(f"{shown(output)} would replace the input. Choose another output.")
 
 
-def peaks_on_random_input(source: Path, shapes: Shapes) -> dict[str, float]:
+def random_peaks(source: Path, shapes: Shapes) -> dict[str, float]:
     """The largest finite size in each float32 tensor; nothing if the model cannot be run."""
-    model = open_model(source)
-    reference, _ = _reference(model, source, shapes)
+    reference, _ = _reference(open_model(source), source, shapes)
     if reference is None or model_bytes(source) > _MAX_PROBED_BYTES:
         return {}
     model = load_model(source)
     names = [name_of(value) for node in model.graph for value in node.outputs if value.name]
-    tensors = (
-        get_runtime().open(serialize(model, names), shown(source), optimize=False).run(reference[0])
-    )
+    session = get_runtime().open(serialize(model, names), shown(source), optimize=False)
     return {
         name: float(np.abs(array[np.isfinite(array)]).max(initial=0))
-        for name, array in tensors.items()
+        for name, array in session.run(reference[0]).items()
         if isinstance(array, np.ndarray) and array.dtype == np.float32
     }
 
@@ -131,13 +131,11 @@ def _inline(model: ir.Model) -> list[str]:
 
 def _reference(
     model: ir.Model, source: Path, shapes: Shapes
-) -> tuple[tuple[Feed, dict[str, Array]] | None, list[str]]:
+) -> tuple[tuple[Feed, Outputs] | None, list[str]]:
     """A random input that the model takes, with its outputs; or else why there is none."""
     try:
-        specs, session = (
-            declared_inputs(model, source),
-            get_runtime().open(source, shown(source)),
-        )
+        specs = declared_inputs(model, source)
+        session = get_runtime().open(source, shown(source))
     except QuantlineError as error:
         return None, [f"The outputs were not compared. {error}"]
     if unknown := shapes.keys() - {spec.name for spec in specs}:
@@ -157,10 +155,10 @@ def _reference(
 def _require_valid(staged: Path, source: Path) -> None:
     try:
         onnx.checker.check_model(staged, full_check=True)
-    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
+    except _INVALID as error:
         try:
             onnx.checker.check_model(source, full_check=True)
-        except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as own:
+        except _INVALID as own:
             raise QuantlineError(
                 f"{shown(source)} is not valid ONNX, so neither is the result: "
                 f"{' '.join(str(own).split())} Export it again."
@@ -168,14 +166,10 @@ def _require_valid(staged: Path, source: Path) -> None:
         raise  # the input was valid, so the fault is ours
 
 
-def _drift(staged: Path, done: Change, feed: Feed, expected: dict[str, Array]) -> list[Drift]:
+def _drift(staged: Path, done: Change, feed: Feed, expected: Outputs) -> list[Drift]:
     types = {value.name: value.dtype.numpy() for value in done.model.graph.inputs if value.dtype}
     fed = {name: done.to_input(name, array).astype(types[name]) for name, array in feed.items()}
-    actual = (
-        done.run(staged, fed)
-        if done.run
-        else get_runtime().open(staged, "the converted model").run(fed)
-    )
+    actual = done.run(staged, fed)
     drift = []
     for name, reference in expected.items():
         if is_numeric(reference):

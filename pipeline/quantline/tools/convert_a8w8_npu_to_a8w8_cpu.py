@@ -9,10 +9,11 @@ import typer
 
 from quantline.errors import QuantlineError
 from quantline.graph.editing import attribute
-from quantline.graph.layers import weight_order
 from quantline.graph.qdq import Grid
+from quantline.signature import Shapes
+from quantline.targets.layer_rules import pairs_saturate
 from quantline.tools._command import command_for, run_command
-from quantline.tools._converter import Change, Converted, PathLike, Shapes, convert_file
+from quantline.tools._converter import Change, Converted, PathLike, convert_file
 from quantline.tools._requantize import (
     biases_to_int32,
     find_biases,
@@ -37,9 +38,7 @@ def convert_a8w8_npu_to_a8w8_cpu(
     `uint8_weights` also stores the weights unsigned, so that no CPU's kernels saturate.
     """
     change = partial(_widen_biases, uint8_weights=uint8_weights)
-    return convert_file(
-        input, output, change, save_as_external_data=save_as_external_data, shapes=shapes
-    )
+    return convert_file(input, output, change, save_as_external_data, shapes)
 
 
 def _widen_biases(model: ir.Model, uint8_weights: bool) -> Change:
@@ -69,9 +68,7 @@ def _saturates(layer: ir.Node, grid: Grid) -> bool:
         return False
     if grid.node not in layer.predecessors():  # rearranged, so any two may be neighbours
         return bool(np.abs(weight).max(initial=0) > 64)
-    order = weight_order(layer, layer.op_type, weight.ndim)
-    rows = weight.transpose(order).reshape(weight.shape[order[0]], -1)
-    return bool(np.abs(rows[:, :-1:2] + rows[:, 1::2]).max(initial=0) > 128)
+    return pairs_saturate(layer, layer.op_type, weight)
 
 
 command = command_for(

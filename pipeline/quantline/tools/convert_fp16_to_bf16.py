@@ -1,10 +1,9 @@
 """Convert a float16 model to bfloat16."""
 
-import onnx_ir as ir
-
-from quantline.tools import _float_formats as formats
+from quantline.signature import Shapes
 from quantline.tools._command import Bfloat16Format, command_for, run_command
-from quantline.tools._converter import Converted, PathLike, Shapes, convert_file
+from quantline.tools._converter import Converted, PathLike
+from quantline.tools._float_formats import convert_to_bfloat16
 
 
 def convert_fp16_to_bf16(
@@ -15,15 +14,8 @@ def convert_fp16_to_bf16(
     save_as_external_data: bool = False,
     shapes: Shapes | None = None,
 ) -> Converted:
-    """`format` is with_cast, vitisqdq, customqdq, simulate_bf16 or bf16."""
-    form = formats.check_form(format)
-    return convert_file(
-        input,
-        output,
-        lambda model: formats.to_bfloat16(model, ir.DataType.FLOAT16, form),
-        save_as_external_data=save_as_external_data,
-        shapes=shapes,
-    )
+    """Write the model in the `format` with_cast, vitisqdq, customqdq, simulate_bf16 or bf16."""
+    return convert_to_bfloat16(input, output, "fp16", format, save_as_external_data, shapes)
 
 
 command = command_for(convert_fp16_to_bf16, __doc__, format=Bfloat16Format)

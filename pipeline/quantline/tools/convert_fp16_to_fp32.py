@@ -1,6 +1,7 @@
 """Convert a float16 model to float32."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Annotated
 
 import onnx_ir as ir
@@ -10,9 +11,10 @@ from quantline.errors import QuantlineError, did_you_mean
 from quantline.graph.editing import name_of
 from quantline.graph.retype import retype
 from quantline.graph.selection import nodes_between
-from quantline.tools import _float_formats as formats
+from quantline.signature import Shapes
 from quantline.tools._command import command_for, run_command
-from quantline.tools._converter import Change, Converted, PathLike, Shapes, convert_file
+from quantline.tools._converter import Change, Converted, PathLike, convert_file
+from quantline.tools._float_formats import require_format, retyped_lines
 
 
 def convert_fp16_to_fp32(
@@ -24,24 +26,19 @@ def convert_fp16_to_fp32(
     shapes: Shapes | None = None,
 ) -> Converted:
     """With `subgraphs_to_include`, each `starts:ends`, only those nodes change."""
-    return convert_file(
-        input,
-        output,
-        lambda model: _widen(model, subgraphs_to_include),
-        save_as_external_data=save_as_external_data,
-        shapes=shapes,
-    )
+    change = partial(_widen, parts=subgraphs_to_include)
+    return convert_file(input, output, change, save_as_external_data, shapes)
 
 
 def _widen(model: ir.Model, parts: Sequence[str]) -> Change:
-    formats.require_kind(model, ir.DataType.FLOAT16, "fp32")
+    require_format(model, "fp16", "fp32")
     included = {
         name for text in parts for part in text.split(";") for name in _between(model, part)
     }
     keep = {node for node in model.graph if node.name not in included} if parts else set()
     done = retype(model, ir.DataType.FLOAT16, ir.DataType.FLOAT, keep, keep_interface=bool(parts))
     reasons = dict.fromkeys(keep, "they are outside the given subgraphs")
-    return Change(model, formats.retyped_lines(done, "float32", "float16", reasons))
+    return Change(model, retyped_lines(done, "float32", "float16", reasons))
 
 
 def _between(model: ir.Model, part: str) -> list[str]:
@@ -52,11 +49,9 @@ def _between(model: ir.Model, part: str) -> list[str]:
         if {*starts, *ends} <= known and (found := nodes_between(model, starts, ends)):
             return found
     unknown = [name for side in (sides[0] if sides else ()) for name in side if name not in known]
-    cause = (
-        f"there is no node {unknown[0]!r}.{did_you_mean(unknown[0], known)}"
-        if unknown
-        else "it holds no path."
-    )
+    cause = "it holds no path."
+    if unknown:
+        cause = f"there is no node {unknown[0]!r}.{did_you_mean(unknown[0], known)}"
     raise QuantlineError(f"The subgraph {part!r}: {cause} Write it as first_node:last_node.")
 
 

@@ -1,24 +1,19 @@
 """Convert a float32 model to float16, but for what would overflow."""
 
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import onnx_ir as ir
 import typer
 
-from quantline.graph.operands import size_arithmetic
+from quantline.graph.operands import FLOAT, size_arithmetic
 from quantline.graph.retype import retype
 from quantline.quantize.fp16_overflow import at_risk
-from quantline.tools import _float_formats as formats
+from quantline.signature import Shapes
 from quantline.tools._command import command_for, run_command
-from quantline.tools._converter import (
-    Change,
-    Converted,
-    PathLike,
-    Shapes,
-    convert_file,
-    peaks_on_random_input,
-)
+from quantline.tools._converter import Change, Converted, PathLike, convert_file, random_peaks
+from quantline.tools._float_formats import FLOAT16, require_format, retyped_lines
 
 
 def convert_fp32_to_fp16(
@@ -30,27 +25,21 @@ def convert_fp32_to_fp16(
     shapes: Shapes | None = None,
 ) -> Converted:
     """The inputs and outputs stay float32, unless `convert_io` is set."""
-    return convert_file(
-        input,
-        output,
-        lambda model: _narrow(model, peaks_on_random_input(Path(input), shapes or {}), convert_io),
-        save_as_external_data=save_as_external_data,
-        shapes=shapes,
-    )
+    change = partial(_narrow, source=Path(input), shapes=shapes or {}, convert_io=convert_io)
+    return convert_file(input, output, change, save_as_external_data, shapes)
 
 
-def _narrow(model: ir.Model, peaks: dict[str, float], convert_io: bool) -> Change:
-    formats.require_kind(model, ir.DataType.FLOAT, "fp16")
+def _narrow(model: ir.Model, source: Path, shapes: Shapes, convert_io: bool) -> Change:
+    peaks = random_peaks(source, shapes)
+    require_format(model, "fp32", "fp16")
     risky = at_risk(model, peaks)
     keep = {*risky, *size_arithmetic(model)}
-    done = retype(
-        model, ir.DataType.FLOAT, ir.DataType.FLOAT16, keep, keep_interface=not convert_io
-    )
+    done = retype(model, FLOAT, FLOAT16, keep, keep_interface=not convert_io)
     note = (
         "Overflow was judged from the graph and one random input, and onnxruntime's CPU kernels "
         "compute mostly in float32. To judge it on real data, convert with `precision: fp16`."
     )
-    return Change(model, formats.retyped_lines(done, "float16", "float32", risky), [note])
+    return Change(model, retyped_lines(done, "float16", "float32", risky), [note])
 
 
 command = command_for(

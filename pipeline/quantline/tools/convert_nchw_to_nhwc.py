@@ -9,9 +9,9 @@ import onnx_ir as ir
 from quantline.errors import QuantlineError
 from quantline.graph.editing import Builder, attribute, is_op, name_of
 from quantline.graph.qdq import grid_before, grid_of, is_dequantizer, is_quantizer
-from quantline.signature import Array, Layout
+from quantline.signature import Array, Layout, Shapes
 from quantline.tools._command import command_for, run_command
-from quantline.tools._converter import Change, Converted, PathLike, Shapes, convert_file
+from quantline.tools._converter import Change, Converted, PathLike, convert_file
 
 _TO_NHWC, _TO_NCHW = (0, 2, 3, 1), (0, 3, 1, 2)
 _CHANNEL_COUNTS = (1, 3, 4)
@@ -36,9 +36,7 @@ def convert_nchw_to_nhwc(
     shapes: Shapes | None = None,
 ) -> Converted:
     """Transpose each four-axis input and output that is not NHWC yet. Names are kept."""
-    return convert_file(
-        input, output, _channels_last, save_as_external_data=save_as_external_data, shapes=shapes
-    )
+    return convert_file(input, output, _channels_last, save_as_external_data, shapes)
 
 
 def _channels_last(model: ir.Model) -> Change:
@@ -53,12 +51,8 @@ def _channels_last(model: ir.Model) -> Change:
             "Give a model that takes or returns images."
         )
     inputs = [v for v in images if (_layout(v, True) or _layout_by_shape(v)) != "NHWC"]
-    takes_nhwc = bool(images) and not inputs
-    outputs = [
-        v
-        for v in maps
-        if (_layout(v, False) or ("NHWC" if takes_nhwc else _layout_by_shape(v))) != "NHWC"
-    ]
+    usual = "NHWC" if images and not inputs else None  # NHWC inputs suggest NHWC outputs
+    outputs = [v for v in maps if (_layout(v, False) or usual or _layout_by_shape(v)) != "NHWC"]
     kept = [_described(v) for v in (*images, *maps) if v not in inputs and v not in outputs]
     if not inputs and not outputs:
         raise QuantlineError(f"The model is already NHWC: {', '.join(kept)}. Use it as it is.")

@@ -10,9 +10,9 @@ from quantline.errors import QuantlineError
 from quantline.graph.editing import Builder, is_op, name_of
 from quantline.graph.qdq import Grid, grid_of, is_dequantizer, is_quantizer, real_values, spread
 from quantline.graph.standardize import opset_of
-from quantline.signature import Array
+from quantline.signature import Array, Shapes
 from quantline.tools._command import command_for, run_command
-from quantline.tools._converter import Change, Converted, PathLike, Shapes, convert_file
+from quantline.tools._converter import Change, Converted, PathLike, convert_file
 from quantline.tools._requantize import (
     MOVES_DATA,
     biases_to_int32,
@@ -38,9 +38,7 @@ def convert_u16u8_to_u8u8(
     shapes: Shapes | None = None,
 ) -> Converted:
     """Narrow every uint16 tensor: scale × 257, zero point / 257. Biases keep their real values."""
-    return convert_file(
-        input, output, _narrow, save_as_external_data=save_as_external_data, shapes=shapes
-    )
+    return convert_file(input, output, _narrow, save_as_external_data, shapes)
 
 
 def _narrow(model: ir.Model) -> Change:

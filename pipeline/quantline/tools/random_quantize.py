@@ -14,8 +14,17 @@ from quantline.graph.io import load_model, open_model, save_model
 from quantline.progress import Progress
 from quantline.report.console import terminal
 from quantline.report.result import Result, finish
-from quantline.tools._command import ExternalData, Files, parse_shapes, run_command, two_paths
-from quantline.tools._converter import PathLike, Shapes, require_apart
+from quantline.signature import Shapes
+from quantline.tools._command import (
+    SHAPE_FLAGS,
+    ExternalData,
+    Files,
+    parse_shapes,
+    run_command,
+    shape_option,
+    two_paths,
+)
+from quantline.tools._converter import PathLike, require_apart
 
 Subgraph = tuple[Sequence[str], Sequence[str]]  # its first nodes, and its last
 
@@ -46,33 +55,26 @@ def random_quantize(
 
     The plan and the report go beside `output`. `shapes` fixes the written model's inputs.
     """
-    return _quantize(
-        Path(input),
-        Path(output),
-        config,
-        exclude_nodes,
-        exclude_subgraphs,
-        save_as_external_data,
-        shapes or {},
-        Progress(),
-    )
+    options = _options(Path(input), Path(output), config, exclude_nodes, exclude_subgraphs, shapes)
+    return _quantize(options, Path(output), save_as_external_data, Progress())
 
 
-def _quantize(
+def _options(
     source: Path,
     output: Path,
     config: str,
     exclude_nodes: Sequence[str],
     exclude_subgraphs: Sequence[Subgraph],
-    save_as_external_data: bool,
-    shapes: Shapes,
-    progress: Progress,
-) -> Result:
+    shapes: Shapes | None,
+) -> dict[str, object]:
     preset = _preset(config)
     require_apart(open_model(source), source, output)
-    options: dict[str, object] = {"onnx_model": source, "calibration_type": "skip"}
-    options |= PRESETS[preset]
-    sizes = [f"{name}:{'x'.join(map(str, shape))}" for name, shape in shapes.items()]
+    options: dict[str, object] = {
+        "onnx_model": source,
+        "calibration_type": "skip",
+        **PRESETS[preset],
+    }
+    sizes = [f"{name}:{'x'.join(map(str, shape))}" for name, shape in (shapes or {}).items()]
     options |= shape_options(source, None, (), sizes)
     if exclude_nodes:
         options["exclude"] = list(exclude_nodes)
@@ -82,9 +84,16 @@ def _quantize(
             for n, (starts, ends) in enumerate(exclude_subgraphs, 1)
         }
         options["quant_config"] = {"subgraph_config": parts}
-    notes = ["U8U8_AAWA: the uint8 weights are symmetric, around 128."] * (preset == "U8U8_AAWA")
+    return options
+
+
+def _quantize(
+    options: dict[str, object], output: Path, external: bool, progress: Progress
+) -> Result:
+    is_unsigned = options.get("weight_dtype") == "uint8"
+    notes = ["U8U8_AAWA: the uint8 weights are symmetric, around 128."] * is_unsigned
     result = convert_options(options, output, progress, notes)
-    if save_as_external_data:
+    if external:
         save_model(load_model(output), output, external=True)
     return result
 
@@ -109,9 +118,8 @@ def _split(text: str, separator: str) -> list[str]:
 
 
 def _parse_subgraph(text: str) -> Subgraph:
-    match = re.fullmatch(r"\[(.+?)\]\s*[,:]\s*\[(.+)\]", text) or re.fullmatch(
-        r"([^:]+):([^:]+)", text
-    )
+    bracketed, plain = r"\[(.+?)\]\s*[,:]\s*\[(.+)\]", r"([^:]+):([^:]+)"
+    match = re.fullmatch(bracketed, text) or re.fullmatch(plain, text)
     if not match or not (_split(match[1], ",") and _split(match[2], ",")):
         raise QuantlineError(
             f'--exclude_subgraphs {text}: write each as "[first, …], [last, …]", '
@@ -152,25 +160,15 @@ def command(
     ] = "",
     save_as_external_data: ExternalData = False,
     shapes: Annotated[
-        list[str] | None,
-        typer.Option(
-            "-m", "--set-input-shape", metavar='"INPUT:(1,3,…)"', help="Fix an input's shape."
-        ),
+        list[str] | None, shape_option(*SHAPE_FLAGS, help="Fix an input's shape.")
     ] = None,
 ) -> None:
     """Quantize on random data. The result shows speed and size, and says nothing of accuracy."""
     with terminal() as progress:
         source, written = two_paths(files, input, output)
-        result = _quantize(
-            source,
-            written,
-            config,
-            exclude_nodes=_split(nodes, ";"),
-            exclude_subgraphs=[_parse_subgraph(text) for text in _split(subgraphs, ";")],
-            save_as_external_data=save_as_external_data,
-            shapes=parse_shapes(shapes),
-            progress=progress,
-        )
+        parts = [_parse_subgraph(text) for text in _split(subgraphs, ";")]
+        options = _options(source, written, config, _split(nodes, ";"), parts, parse_shapes(shapes))
+        result = _quantize(options, written, save_as_external_data, progress)
     finish(progress.console, result)
 
 

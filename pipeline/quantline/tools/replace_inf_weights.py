@@ -11,9 +11,9 @@ import typer
 from quantline.errors import QuantlineError
 from quantline.graph.editing import name_of
 from quantline.metrics.signal import LIMIT_DB
-from quantline.signature import Array
+from quantline.signature import Array, Shapes
 from quantline.tools._command import command_for, run_command
-from quantline.tools._converter import Change, Converted, PathLike, Shapes, convert_file
+from quantline.tools._converter import Change, Converted, PathLike, convert_file
 
 DEFAULT_VALUE = 10000.0
 _LISTED = 8  # constants that are named, of those that changed
@@ -41,9 +41,7 @@ def replace_inf_weights(
     if replace_nan_value is not None and not math.isfinite(replace_nan_value):
         raise QuantlineError(f"--replace_nan_value is {replace_nan_value}. Give a finite number.")
     repair = _Repair(replace_inf_value, replace_nan_value)
-    done = convert_file(
-        input, output, repair.apply, save_as_external_data=save_as_external_data, shapes=shapes
-    )
+    done = convert_file(input, output, repair.apply, save_as_external_data, shapes)
     # The SQNR is at its floor when the input model's output is no yardstick for the repaired one.
     mended = [drift for drift in done.drift if drift.finite and drift.sqnr_db <= -LIMIT_DB]
     lines = [f"{d.output} is finite. It was infinite, NaN or zero: not compared." for d in mended]
