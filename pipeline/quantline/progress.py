@@ -15,6 +15,9 @@ class Progress:
     def stage_finished(self, name: str, seconds: float, summary: str, cached: bool) -> None:
         """A stage has ended well."""
 
+    def note(self, text: str) -> None:
+        """Tell the user something at once, before the job ends."""
+
     def track(self, items: Iterable[Item], total: int, description: str) -> Iterator[Item]:
         """Yield the items, counting them off."""
         yield from items

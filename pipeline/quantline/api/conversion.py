@@ -15,14 +15,8 @@ from quantline.report.result import Result
 from quantline.workflow.files import OutputFiles
 from quantline.workflow.runner import new_run
 
-_NEED_WORKING_DIR = (
-    "working_dir",
-    "output_model_file_prefix",
-    "debug_mode",
-    "log_level",
-    "backend",
-    "arch",
-)
+_FOLDER_KEYS = ("working_dir", "output_model_file_prefix", "debug_mode", "log_level")
+_COMPILER_KEYS = ("backend", "arch")
 
 
 def convert(
@@ -97,9 +91,8 @@ def config_without_folder(
     """For a run in a temporary folder, with a warning for each key that needs a lasting one."""
     config, warnings = config_from_options(options, overrides)
     message = "no effect, because only `quantline convert` keeps a working folder."
-    return config, warnings + [
-        config.about(key, message) for key in _NEED_WORKING_DIR if config.is_set(key)
-    ]
+    ignored = filter(config.is_set, _FOLDER_KEYS + _COMPILER_KEYS)
+    return config, warnings + [config.about(key, message) for key in ignored]
 
 
 def verify_model(
@@ -107,8 +100,7 @@ def verify_model(
 ) -> Result:
     """The report for any tool's model, as `<prefix>_report.json` and `.html`."""
     config, warnings = config_from_options(options)
-    files = replace(
-        OutputFiles.under(prefix.absolute().parent, prefix.name), quantized=quantized.absolute()
-    )
+    files = OutputFiles.under(prefix.absolute().parent, prefix.name)
+    files = replace(files, quantized=quantized.absolute())
     with new_run(config, warnings, progress, files, is_external=True) as run:
         return run.until("report")

@@ -1,7 +1,7 @@
 """Running a config's models on the user's data."""
 
 import json
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,7 +13,7 @@ from quantline.files import write_atomically
 from quantline.metrics.evaluator import Evaluator
 from quantline.metrics.figures import Evaluation
 from quantline.progress import Progress
-from quantline.report.output_dump import MODELS, Dump
+from quantline.report.output_dump import Dump
 from quantline.signature import Outputs
 from quantline.workflow.evaluate import evaluate, missed_drop
 from quantline.workflow.export import float_reference, shipped_model
@@ -21,7 +21,6 @@ from quantline.workflow.preprocess import read_options
 from quantline.workflow.runner import Run, new_run
 
 FORMAT_VERSION = 1
-Tell = Callable[[str], None]
 
 
 @dataclass(frozen=True)
@@ -33,7 +32,7 @@ class EvaluationResult:
 
 
 def evaluate_config(
-    path: Path, overrides: Iterable[str], float_only: bool, progress: Progress, tell: Tell
+    path: Path, overrides: Iterable[str], float_only: bool, progress: Progress
 ) -> EvaluationResult:
     config, warnings = load_config(path, overrides)
     if not config.evaluation_parameters.data_dir:
@@ -43,7 +42,7 @@ def evaluate_config(
         )
         raise QuantlineError(config.about("data_dir", message))
     with new_run(config, warnings, progress) as run:
-        _convert_first(run, float_only, tell)
+        _convert_first(run, float_only, progress)
         evaluation = run.stage(
             "evaluate", evaluate, run.request, run.prepared, run.warnings, float_only
         )
@@ -56,9 +55,8 @@ def evaluate_config(
         **evaluation.model_dump(mode="json"),
     }
     write_atomically(files.evaluation, json.dumps(record, indent=1))
-    return EvaluationResult(
-        evaluation, files.evaluation, missed, run.warnings + evaluation.warnings
-    )
+    warnings = run.warnings + evaluation.warnings
+    return EvaluationResult(evaluation, files.evaluation, missed, warnings)
 
 
 def infer_files(
@@ -68,7 +66,6 @@ def infer_files(
     float_only: bool,
     dump_dir: Path | None,
     progress: Progress,
-    tell: Tell,
 ) -> Iterator[tuple[Item, list[Outputs]]]:
     """Yield each item with each model's outputs. `tell` gets what the user should know."""
     config, warnings = load_config(path, overrides)
@@ -84,7 +81,7 @@ def infer_files(
         paths = list(map(archives.folder, files))
         datasets = datasets_of(request.inputs, paths, read_options(request))
         dump = Dump(dump_dir, datasets, data_folders) if dump_dir else None
-        _convert_first(run, float_only, tell)
+        _convert_first(run, float_only, progress)
         evaluator = Evaluator(request.runtime, float_reference(request), progress)
         candidate = None if float_only else shipped_model(request, run.prepared)
         for dataset in datasets:
@@ -95,20 +92,16 @@ def infer_files(
                     dump.write(item, by_model)
                 yield item, by_model
             for note in dict.fromkeys([*dataset.notes, *dataset.brightness_warnings()]):
-                tell(archives.as_named(note))
+                progress.note(archives.as_named(note))
 
 
-def dump_folders(dump_dir: Path, float_only: bool) -> list[Path]:
-    return [dump_dir / model for model in MODELS[: 1 if float_only else None]]
-
-
-def _convert_first(run: Run, float_only: bool, tell: Tell) -> None:
+def _convert_first(run: Run, float_only: bool, progress: Progress) -> None:
     was_there = run.files.quantized.is_file()
     if not (float_only or was_there):
-        tell("There is no quantized model yet, so it is converted first.")
+        progress.note("There is no quantized model yet, so it is converted first.")
     run.until("prepare" if float_only else "quantize")
     if was_there and not float_only and not run.times["quantize"].cached:
-        tell(
+        progress.note(
             "The quantized model was out of date, so it was converted first. "
             "Run `quantline convert` to renew its report."
         )

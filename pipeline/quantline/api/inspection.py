@@ -17,7 +17,7 @@ def io_quantization(model: object) -> io_quant.Interface:
         return io_quant.read(model)
 
 
-def survey(path: Path) -> io_quant.Survey:
+def inspect_model(path: Path) -> io_quant.Survey:
     with _as_bad_input():
         return io_quant.survey(path)
 

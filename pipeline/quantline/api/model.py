@@ -162,13 +162,12 @@ class Model:
             raise QuantlineError("Static quantization needs ranges. Call calibrate(dataset) first.")
         if bias_dtype not in (None, table.weights.bias):
             _warn([f"bias_dtype: no effect, as {table.name} takes a bias in {table.weights.bias}."])
+        granularity = "channel" if per_channel else "tensor"
         options = {
             "target": name,
             "activation_dtype": activation_dtype,
             "weight_dtype": kernel_dtype,
-            "weight_granularity": None
-            if per_channel is None
-            else ("tensor", "channel")[bool(per_channel)],
+            "weight_granularity": None if per_channel is None else granularity,
             "calibration_type": calib_method if state.samples else "skip",
             "quant_type": "dynamic" if state.samples is None else None if kind == "any" else kind,
         }
@@ -182,12 +181,8 @@ class Model:
 
     def partition_for_tensorrt(self) -> None:
         """Make TensorRT the back end for `cuda`. What it cannot run stays in onnxruntime."""
-        left = [
-            name
-            for part in partition(self._graph()[0])
-            if not part.supported
-            for name in part.nodes
-        ]
+        parts = partition(self._graph()[0])
+        left = [name for part in parts if not part.supported for name in part.nodes]
         if left:
             _warn([f"TensorRT cannot run {len(left)} node(s), first {left[0]}; onnxruntime will."])
         self._state = replace(self._state, for_tensorrt=True)

@@ -8,6 +8,7 @@ import typer
 from quantline.cli.shell import app
 from quantline.files import shown
 from quantline.report.console import NOT_GOOD_ENOUGH, print_labelled, terminal
+from quantline.tools._command import axis_option, shape_option
 
 
 @app.command("compile")
@@ -31,14 +32,8 @@ def compile_command(
     ort_format: Annotated[
         bool, typer.Option("--ort", help="Write onnxruntime's .ort format, in place of .onnx.")
     ] = False,
-    dimensions: Annotated[
-        list[str] | None,
-        typer.Option("-s", metavar="AXIS:SIZE", help="Fix a named axis. Repeatable."),
-    ] = None,
-    shapes: Annotated[
-        list[str] | None,
-        typer.Option("-m", metavar='"INPUT:(1,3,…)"', help="Fix an input's shape. Repeatable."),
-    ] = None,
+    dimensions: Annotated[list[str] | None, axis_option("-s")] = None,
+    shapes: Annotated[list[str] | None, shape_option("-m")] = None,
 ) -> None:
     """Compile MODEL into a folder that quantline.load runs."""
     with terminal() as progress:

@@ -60,10 +60,8 @@ def check(
         _check_model(config, target or "cpu", has_config_options=bool(overrides or config_only))
         return
     if target:
-        overrides = [
-            *(overrides or ()),
-            f"target={Path(target).absolute() if '.' in target else target}",
-        ]
+        name_or_path = Path(target).absolute() if "." in target else target
+        overrides = [*(overrides or ()), f"target={name_or_path}"]
     with terminal() as progress:
         if config_only:
             from quantline.config.load import load_config
@@ -91,12 +89,8 @@ def _check_model(model: Path, target: str, has_config_options: bool) -> None:
         if broken is None:
             print_placement(progress.console, preview_placement(model, target))
         else:
-            print_labelled(
-                progress.console,
-                "Valid",
-                "green",
-                [f"{shown(model)} follows the rules of {target}"],
-            )
+            message = f"{shown(model)} follows the rules of {target}"
+            print_labelled(progress.console, "Valid", "green", [message])
 
 
 @app.command()

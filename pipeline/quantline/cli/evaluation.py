@@ -33,29 +33,22 @@ def infer(
 ) -> None:
     """Run samples through the float and the quantized model of CONFIG."""
     with terminal() as progress:
-        from quantline.api.evaluation import dump_folders, infer_files
+        from quantline.api.evaluation import infer_files
         from quantline.report.evaluation import print_table
         from quantline.report.inference import views
+        from quantline.report.output_dump import MODELS
 
         console, count = progress.console, 0
-        for item, by_model in infer_files(
-            config,
-            overrides or (),
-            files,
-            float_only,
-            dump,
-            progress,
-            lambda note: print_labelled(console, "Note", "cyan", [note]),
-        ):
-            count += 1
+        models = MODELS[:1] if float_only else MODELS
+        results = infer_files(config, overrides or (), files, float_only, dump, progress)
+        for count, (item, by_model) in enumerate(results, 1):
             if dump and count > _SHOWN_WITH_DUMP:
                 continue
             console.print(literal(f"\n{item.name}", "bold"), end="", soft_wrap=True)
-            models = ("Float", "Quantized")[: len(by_model)]
             for view in views(by_model):
-                print_table(console, (view.title, *models), view.rows, align=False)
+                print_table(console, (view.title, *map(str.title, models)), view.rows, align=False)
     if dump:
-        folders = " and ".join(map(shown, dump_folders(dump, float_only)))
+        folders = " and ".join(shown(dump / model) for model in models)
         console.print()
         print_labelled(console, "Outputs", "default", [f"{count} sample(s) in {folders}"])
 
@@ -69,14 +62,8 @@ def evaluate(
         from quantline.api.evaluation import evaluate_config
         from quantline.report.evaluation import print_evaluation
 
-        console = progress.console
-        result = evaluate_config(
-            config,
-            overrides or (),
-            float_only,
-            progress,
-            lambda note: print_labelled(console, "Note", "cyan", [note]),
-        )
+        result = evaluate_config(config, overrides or (), float_only, progress)
+    console = progress.console
     print_evaluation(console, result.evaluation, float_only)
     console.print()
     print_labelled(console, "Warning", "yellow", result.warnings)

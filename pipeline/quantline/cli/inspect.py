@@ -31,12 +31,12 @@ def inspect(
 ) -> None:
     """Show the operators of MODEL, and the scale and zero point of each input and output."""
     with terminal() as progress:
-        from quantline.api.inspection import survey
+        from quantline.api.inspection import inspect_model
         from quantline.io_quant import stamp_text
 
         if output and not stamp:
             raise QuantlineError("-o names the stamped copy. Add --stamp, or remove -o.")
-        found = survey(model)
+        found = inspect_model(model)
         if stamp:
             from quantline.export.stamp import write_stamped
 

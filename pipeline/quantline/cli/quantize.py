@@ -8,6 +8,7 @@ import typer
 
 from quantline.cli.shell import app
 from quantline.report.console import terminal
+from quantline.tools._command import SHAPE_FLAGS, axis_option, shape_option
 
 _NO_EFFECT = {
     "--allow-opset-10-and-lower": "old opsets are always raised",
@@ -18,12 +19,8 @@ _NO_EFFECT = {
 
 
 def _accepted(flag: str, *short: str) -> typer.models.OptionInfo:
-    option: typer.models.OptionInfo = typer.Option(
-        f"{flag}/--no-{flag[2:]}",
-        *short,
-        help=f"No effect: {_NO_EFFECT[flag]}.",
-        show_default=False,
-    )
+    names, text = f"{flag}/--no-{flag[2:]}", f"No effect: {_NO_EFFECT[flag]}."
+    option: typer.models.OptionInfo = typer.Option(names, *short, help=text, show_default=False)
     return option
 
 
@@ -84,23 +81,9 @@ def quantize(
         ),
     ] = None,
     dimensions: Annotated[
-        list[str] | None,
-        typer.Option(
-            "-s",
-            "--symbolic-dimension-into-static",
-            metavar="AXIS:SIZE",
-            help="Fix a named axis. Repeatable.",
-        ),
+        list[str] | None, axis_option("-s", "--symbolic-dimension-into-static")
     ] = None,
-    shapes: Annotated[
-        list[str] | None,
-        typer.Option(
-            "-m",
-            "--set-input-shape",
-            metavar='"INPUT:(1,3,…)"',
-            help="Fix an input's shape. Repeatable.",
-        ),
-    ] = None,
+    shapes: Annotated[list[str] | None, shape_option(*SHAPE_FLAGS)] = None,
     keys: Annotated[
         list[str] | None,
         typer.Option("--set", metavar="KEY=VALUE", help="Any key of the config. Repeatable."),

@@ -5,14 +5,9 @@ from typing import Annotated
 import typer
 
 import quantline
+from quantline.tools._command import new_app
 
-app = typer.Typer(
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
+app = new_app(no_args_is_help=True)
 
 
 def _print_version(wanted: bool) -> None:

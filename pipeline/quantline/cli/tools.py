@@ -9,9 +9,11 @@ from quantline.cli.shell import app
 from quantline.errors import QuantlineError, did_you_mean
 from quantline.report.console import terminal
 from quantline.tools import NAMES
+from quantline.tools._command import run_command
 
 
 @app.command(
+    # All that follows the name is the converter's to parse.
     context_settings={
         "allow_extra_args": True,
         "ignore_unknown_options": True,
@@ -32,7 +34,5 @@ def tools(
         if name not in NAMES:
             hint = did_you_mean(name, NAMES)
             raise QuantlineError(f"There is no tool {name!r}.{hint} `quantline tools` lists them.")
-    from quantline.tools._command import run_command
-
     command = import_module(f"quantline.tools.{name}").command
     run_command(command, context.args, f"quantline tools {name}")

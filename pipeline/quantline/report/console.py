@@ -24,9 +24,8 @@ def literal(text: str, style: str = "") -> Text:
 
 def print_labelled(console: Console, label: str, colour: str, lines: Iterable[str]) -> None:
     for line in lines:
-        console.print(
-            Text.assemble((f"{label}: ", f"bold {colour}"), literal(line)), soft_wrap=True
-        )
+        text = Text.assemble((f"{label}: ", f"bold {colour}"), literal(line))
+        console.print(text, soft_wrap=True)
 
 
 class ConsoleProgress(Progress):
@@ -57,10 +56,11 @@ class ConsoleProgress(Progress):
     def stage_finished(self, name: str, seconds: float, summary: str, cached: bool) -> None:
         self.close()
         duration = "cached" if cached else f"{seconds:.1f} s"
-        line = Text.assemble(
-            (f"  {name:<11}", "bold"), (f"{duration:>8}  ", "dim"), literal(summary)
-        )
-        self.console.print(line, soft_wrap=True)
+        columns = (f"  {name:<11}", "bold"), (f"{duration:>8}  ", "dim")
+        self.console.print(Text.assemble(*columns, literal(summary)), soft_wrap=True)
+
+    def note(self, text: str) -> None:
+        print_labelled(self.console, "Note", "cyan", [text])
 
     def track(self, items: Iterable[Item], total: int, description: str) -> Iterator[Item]:
         task = self._show(f"{self._stage}: {description}", total)
