@@ -1,5 +1,6 @@
 """Atomic writes and content hashes."""
 
+import codecs
 import hashlib
 import json
 import os
@@ -7,7 +8,7 @@ import re
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import lru_cache
 from pathlib import Path
 
@@ -37,9 +38,8 @@ def staging(path: Path) -> Iterator[Path]:
     """Yield a temporary folder beside `path`, from which finished files can be renamed."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(
-            f".{os.getpid()}.partial", f".{path.name}.", path.parent
-        ) as name:
+        prefix, suffix = f".{path.name}.", f".{os.getpid()}.partial"
+        with tempfile.TemporaryDirectory(suffix, prefix, path.parent) as name:
             yield Path(name)
     except OSError as error:
         raise unwritable(path, error) from error
@@ -58,6 +58,10 @@ def lock_for(path: Path) -> Path:
     return Path(tempfile.gettempdir(), f"quantline-{digest(path.resolve())[:16]}.lock")
 
 
+def unreadable(path: Path, error: OSError, remedy: str) -> QuantlineError:
+    return QuantlineError(f"Cannot read {shown(path)}: {error.strerror}. {remedy}")
+
+
 def unwritable(path: Path, error: OSError) -> QuantlineError:
     return QuantlineError(
         f"Cannot write {path}: {error.strerror}. "
@@ -68,6 +72,15 @@ def unwritable(path: Path, error: OSError) -> QuantlineError:
 def write_atomically(path: Path, content: bytes | str) -> None:
     with replacing(path) as temporary:
         temporary.write_bytes(content.encode() if isinstance(content, str) else content)
+
+
+def decode_text(content: bytes, *fallbacks: str) -> str | None:
+    """Decode UTF-16 with its mark, UTF-8, GBK or one of `fallbacks`. Return None if none fits."""
+    is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    for encoding in ("utf-16",) if is_utf16 else ("utf-8-sig", "gb18030", *fallbacks):
+        with suppress(UnicodeError):
+            return content.decode(encoding)
+    return None
 
 
 def file_digest(path: Path) -> str:

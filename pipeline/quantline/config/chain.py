@@ -74,12 +74,10 @@ def _own_step(name: str, given: object) -> TransformerCall:
         raise ValueError(
             f"{name!r}: write your own class as `- module:Class: {{parameter: value}}`."
         )
-    return TransformerCall(
-        name=name, parameters={key: _guessed(value) for key, value in given.items()}
-    )
+    return TransformerCall(name=name, parameters=_guessed(given))
 
 
-def _guessed(value: object) -> object:
+def _guessed(value: object) -> Any:
     """Without the class's annotations, text that reads as a number or a boolean is one."""
     if isinstance(value, list):
         return [_guessed(item) for item in value]

@@ -6,13 +6,8 @@ from typing import NamedTuple, TypeVar
 from quantline.config.schema import Config, InputParameters
 
 _Item = TypeVar("_Item")
-_NEED_INTEGERS = (
-    "input_dtype",
-    "output_dtype",
-    "remove_node_type",
-    "remove_node_name",
-    "layer_out_dump",
-)
+_BOUNDARY_KEYS = ("input_dtype", "output_dtype", "remove_node_type", "remove_node_name")
+_NEED_INTEGERS = (*_BOUNDARY_KEYS, "layer_out_dump")
 _COLOUR = ("rgb", "bgr", "yuv444", "nv12")
 _RUNS_AS = {"rgb": _COLOUR, "bgr": _COLOUR, "yuv444": ("yuv444", "nv12")}
 
@@ -39,11 +34,8 @@ def find_conflicts(config: Config) -> Iterator[Conflict]:
     images, calibration = config.preprocess_parameters, config.calibration_parameters
     needs_data = calibration.calibration_type not in ("skip", "load") or config.reads_images
     if needs_data and not calibration.cal_data_dir:
-        yield Conflict(
-            "cal_data_dir",
-            "missing. Add the folder of calibration samples, as in `cal_data_dir: samples`.",
-            ("calibration_type",),
-        )
+        message = "missing. Add the folder of calibration samples, as in `cal_data_dir: samples`."
+        yield Conflict("cal_data_dir", message, ("calibration_type",))
     if images.src_dir and calibration.preprocess_on:
         yield Conflict(
             "preprocess_on",
@@ -55,31 +47,22 @@ def find_conflicts(config: Config) -> Iterator[Conflict]:
     for key in () if config.is_integer else _NEED_INTEGERS:
         if config.is_set(key) and str(config.value(key)) not in ("float32", "False", "()"):
             precision = config.quantization_parameters.precision
-            yield Conflict(
-                key, f"this needs precision int8, not {precision}. Remove one of the two."
-            )
+            message = f"this needs precision int8, not {precision}. Remove one of the two."
+            yield Conflict(key, message)
     if not config.is_integer and calibration.calibration_type == "load":
         yield Conflict("calibration_type", "load needs precision int8. Remove one of the two.")
     yield from _type_conflicts(config)
     if both := [name for name in calibration.run_on_bpu if name in calibration.run_on_cpu]:
         yield Conflict("run_on_bpu", f"{both[0]} is in run_on_cpu too. Keep it in one of the two.")
-    if (
-        config.reads_images
-        and not images.transformers
-        and set(inputs.input_type_train) <= {"featuremap"}
-    ):
-        yield Conflict(
-            "src_dir" if images.src_dir else "preprocess_on",
-            "images need either transformers or input_type_train (such as rgb). Add one.",
-            ("transformers", "input_type_train"),
-        )
+    has_pixel_input = not set(inputs.input_type_train) <= {"featuremap"}
+    if config.reads_images and not (images.transformers or has_pixel_input):
+        key = "src_dir" if images.src_dir else "preprocess_on"
+        message = "images need either transformers or input_type_train (such as rgb). Add one."
+        yield Conflict(key, message, ("transformers", "input_type_train"))
     has_limit = config.quantization_parameters.max_accuracy_drop is not None
     if has_limit and not config.evaluation_parameters.data_dir:
-        yield Conflict(
-            "max_accuracy_drop",
-            "there is nothing to measure it on. Add data_dir under evaluation_parameters.",
-            ("data_dir",),
-        )
+        message = "there is nothing to measure it on. Add data_dir under evaluation_parameters."
+        yield Conflict("max_accuracy_drop", message, ("data_dir",))
     if len(set(inputs.input_name)) < len(inputs.input_name):
         yield Conflict("input_name", "an input is named twice. Name each once.")
     for index in input_indices(inputs):
@@ -114,6 +97,5 @@ def _input_conflicts(inputs: InputParameters, index: int) -> Iterator[Conflict]:
     if "mean" in norm and not item_for(inputs.mean_value, index):
         yield Conflict("norm_type", f"{norm} needs mean_value. Add it.", ("mean_value",))
     if "scale" in norm and not (scale or std):
-        yield Conflict(
-            "norm_type", f"{norm} needs scale_value. Add it.", ("scale_value", "std_value")
-        )
+        message = f"{norm} needs scale_value. Add it."
+        yield Conflict("norm_type", message, ("scale_value", "std_value"))

@@ -1,25 +1,16 @@
 """Keys that are set and change nothing, or that seem to contradict each other."""
 
+import re
 from collections.abc import Iterator
 
 from quantline.config.consistency import input_indices, item_for
 from quantline.config.schema import Config
 
 _DECIDED_BY_A_PLAN = (
-    "effort",
-    "quant_type",
-    "weight_granularity",
-    "exclude",
-    "calibration_type",
-    "max_percentile",
-    "per_channel",
-    "run_on_cpu",
-    "run_on_bpu",
-    "node_info",
-    "optimization",
-    "quant_config",
-    "activation_dtype",
-    "weight_dtype",
+    *("effort", "quant_type", "weight_granularity", "exclude"),
+    *("calibration_type", "max_percentile", "per_channel"),
+    *("run_on_cpu", "run_on_bpu", "node_info", "optimization", "quant_config"),
+    *("activation_dtype", "weight_dtype"),
 )
 
 
@@ -29,9 +20,8 @@ def find_ignored_keys(config: Config) -> Iterator[str]:
     for key, reason in ignored.items():
         if config.is_set(key):
             yield config.about(key, f"no effect, because {reason}.")
-    if (made := _colours_made(config)) and config.input_parameters.input_type_train == (
-        {"rgb": "bgr", "bgr": "rgb"}[made],
-    ):
+    made = _colours_made(config)
+    if made and config.input_parameters.input_type_train == ("bgr" if made == "rgb" else "rgb",):
         message = f"these make {made} samples, unlike input_type_train. Correct one of the two."
         yield config.about("transformers", message)
     if "lstm_batch_last" in config.calibration_parameters.optimization:
@@ -43,9 +33,7 @@ def _colours_made(config: Config) -> str | None:
     settings = config.preprocess_parameters
     names = [step.name for step in settings.transformers]
     swaps = sum(name in ("RGB2BGR", "BGR2RGB") for name in names)
-    converts = any(
-        word in name for name in names for word in (":", "YUV", "NV12", "GRAY", "Channel")
-    )
+    converts = any(re.search(":|YUV|NV12|GRAY|Channel", name) for name in names)
     if not (config.reads_images and names) or converts:
         return None
     return ("rgb", "bgr")[(swaps + (settings.read_mode == "opencv")) % 2]
@@ -53,18 +41,15 @@ def _colours_made(config: Config) -> str | None:
 
 def _inputs(config: Config) -> dict[str, str]:
     inputs, ignored = config.input_parameters, {}
+    indices = input_indices(inputs)
     for key, word in (("mean_value", "mean"), ("scale_value", "scale"), ("std_value", "scale")):
         values = getattr(inputs, key)
-        norms = [
-            item_for(inputs.norm_type, index)
-            for index in input_indices(inputs)
-            if item_for(values, index)
-        ]
+        norms = [item_for(inputs.norm_type, index) for index in indices if item_for(values, index)]
         if norms and all(norm and word not in norm for norm in norms):
             ignored[key] = f"norm_type is {norms[0]}"
     runtime_types = {
         item_for(inputs.input_type_rt, index) or item_for(inputs.input_type_train, index)
-        for index in input_indices(inputs)
+        for index in indices
     }
     if runtime_types == {"nv12"}:
         ignored["input_layout_rt"] = "nv12 has one layout, [N, H·3/2, W]"
@@ -127,7 +112,6 @@ def _quantization(config: Config) -> dict[str, str]:
     if not config.is_integer:
         still_work = {"exclude", "run_on_cpu", *["calibration_type"] * (method == "skip")}
         keys = (key for key in (*_DECIDED_BY_A_PLAN, "plan") if key not in still_work)
-        ignored = {k: v for k, v in ignored.items() if k == "march"} | dict.fromkeys(
-            keys, f"precision is {settings.precision}"
-        )
+        ignored = {key: why for key, why in ignored.items() if key == "march"}
+        ignored |= dict.fromkeys(keys, f"precision is {settings.precision}")
     return ignored

@@ -20,25 +20,23 @@ _FLAGS = {"input_name": "-c", "input_shape": "-m or -s"}
 
 def load_config(path: Path, overrides: Iterable[str] = ()) -> tuple[Config, list[str]]:
     """The config and its warnings. Opens no file but `path`."""
-    keys = Keys()
-    keys.add_document(read_file(path))
-    keys.add_overrides(overrides)
-    return _validate(keys, shown(path), path.absolute().parent)
+    return _validate(read_file(path), overrides, shown(path), path.absolute().parent)
 
 
 def config_from_options(
     options: Mapping[str, object], overrides: Iterable[str] = ()
 ) -> tuple[Config, list[str]]:
     """As `load_config`, for flat keys given as flags or arguments."""
+    entries = (Entry(key, value, _FLAGS.get(key, "options")) for key, value in options.items())
+    return _validate(Entries(entries), overrides, "options", Path.cwd())
+
+
+def _validate(
+    document: Entries, overrides: Iterable[str], name: str, folder: Path
+) -> tuple[Config, list[str]]:
     keys = Keys()
-    keys.add_document(
-        Entries(Entry(key, value, _FLAGS.get(key, "options")) for key, value in options.items())
-    )
+    keys.add_document(document)
     keys.add_overrides(overrides)
-    return _validate(keys, "options", Path.cwd())
-
-
-def _validate(keys: Keys, name: str, folder: Path) -> tuple[Config, list[str]]:
     problems, values = list(keys.problems), dict(keys.values)
     rejected: set[str] = set()
     try:

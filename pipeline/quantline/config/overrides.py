@@ -31,15 +31,11 @@ def resolve_overrides(config: Config) -> tuple[Config, Overrides, list[str]]:
     This opens `quant_config` if it is a file.
     """
     if not config.is_integer:
-        unset: dict[str, object] = {
-            "plan": None,
-            "quant_config": None,
-            "optimization": (),
-            "node_info": {},
-            "run_on_bpu": (),
-        }
-        config = config.but(**unset, quant_type=None, weight_dtype="int8", activation_dtype=None)
-    calibration = config.calibration_parameters
+        config = config.but(plan=None, quant_config=None, optimization=(), node_info={})
+        config = config.but(
+            run_on_bpu=(), quant_type=None, weight_dtype="int8", activation_dtype=None
+        )
+    calibration, ours = config.calibration_parameters, config.quantization_parameters
     words = calibration.optimization
     given = _quant_config(config)
     settings = given.settings
@@ -54,10 +50,7 @@ def resolve_overrides(config: Config) -> tuple[Config, Overrides, list[str]]:
         *given.by_node,
         *(Rule("run_on_bpu", (name,)) for name in calibration.run_on_bpu),
         *(Rule("run_on_cpu", (name,), computes_in="float32") for name in calibration.run_on_cpu),
-        *(
-            Rule("exclude", (n,), computes_in="float32")
-            for n in config.quantization_parameters.exclude
-        ),
+        *(Rule("exclude", (name,), computes_in="float32") for name in ours.exclude),
     ]
     corrects = settings.get("bias_correction", "bias_correction" in words or None)
     overrides = Overrides(
@@ -71,12 +64,8 @@ def resolve_overrides(config: Config) -> tuple[Config, Overrides, list[str]]:
     if output == "float16":
         given.notes.append("no effect for model_output_type float16: the outputs stay float32.")
     warnings = [config.about("quant_config", note) for note in given.notes]
-    ours = config.quantization_parameters
-    if (
-        overrides.all_bits
-        and ours.activation_dtype
-        and bits_of(ours.activation_dtype) != overrides.all_bits
-    ):
+    dtype = ours.activation_dtype
+    if dtype and overrides.all_bits not in (None, bits_of(dtype)):
         warnings.append(config.about("activation_dtype", f"this wins over {every} for all nodes."))
     if overrides.output_bits == 16 and ours.output_dtype != "float32":
         warnings.append(config.about("output_dtype", "this wins over int16 for the outputs."))
@@ -96,9 +85,8 @@ def _quant_config(config: Config) -> QuantConfig:
 
 
 def _with_implied_keys(config: Config, given: QuantConfig, warnings: list[str]) -> Config:
-    ranges = {
-        k: v for k, v in given.settings.items() if k in ("calibration_type", "max_percentile")
-    }
+    keys = ("calibration_type", "max_percentile")
+    ranges = {key: value for key, value in given.settings.items() if key in keys}
     try:
         parsed = CalibrationParameters.model_validate(ranges)
     except ValidationError as error:
@@ -107,17 +95,14 @@ def _with_implied_keys(config: Config, given: QuantConfig, warnings: list[str]) 
         raise QuantlineError(config.about("quant_config", message)) from error
     implied = {key: getattr(parsed, key) for key in ranges}
     for key, value in implied.items():
-        if config.is_set(key) and getattr(config.calibration_parameters, key) != value:
+        if config.is_set(key) and config.value(key) != value:
             warnings.append(config.about(key, "no effect, because quant_config sets it too."))
     config = config.but(**implied)
     if config.model_parameters.target == "llvm":
         config = config.but(target="cpu", backend=config.compiler_parameters.backend or "tvm")
     calibration = config.calibration_parameters
-    if (
-        calibration.quant_config
-        and calibration.max_percentile
-        and calibration.calibration_type not in ("max", "percentile")
-    ):
+    takes_percentile = calibration.calibration_type in ("max", "percentile")
+    if calibration.quant_config and calibration.max_percentile and not takes_percentile:
         message = "no effect, because calibration_type is neither max nor percentile."
         warnings.append(config.about("max_percentile", message))
     if "run_fast" in calibration.optimization or calibration.calibration_type in ("skip", "load"):

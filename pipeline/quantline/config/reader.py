@@ -3,14 +3,13 @@
 Scalars stay text, so that the schema decides what `ON`, `1e-3` or `007` means.
 """
 
-import codecs
 from dataclasses import dataclass
 from pathlib import Path
 
 import yaml
 
 from quantline.errors import QuantlineError
-from quantline.files import shown
+from quantline.files import decode_text, shown, unreadable
 
 MAX_BYTES = 1 << 20
 MAX_VALUES = 100_000  # after aliases are expanded
@@ -47,12 +46,11 @@ def read_file(path: Path) -> Entries:
         with path.open("rb") as stream:
             content = stream.read(MAX_BYTES + 1)
     except OSError as error:
-        raise QuantlineError(
-            f"Cannot read {name}: {error.strerror}. Give the path of a YAML file."
-        ) from error
+        raise unreadable(path, error, "Give the path of a YAML file.") from error
     if len(content) > MAX_BYTES:
         raise QuantlineError(f"{name} is over 1 MB, so it is no config. Give a YAML file.")
-    text = _decode(content, name)
+    if (text := decode_text(content)) is None:
+        raise QuantlineError(f"{name} is not text in UTF-8 or GBK. Save the YAML file as UTF-8.")
     if path.suffix.lower() == ".json":  # JSON may be indented with tabs, and YAML may not
         text = text.replace("\t", " ")
     document = read_text(text, name)
@@ -80,16 +78,6 @@ def read_text(text: str, name: str) -> object:
             f"{name} is not valid YAML: it holds control characters, or is nested without end. "
             "Save it as plain UTF-8 text."
         ) from error
-
-
-def _decode(content: bytes, name: str) -> str:
-    utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    for encoding in ("utf-16",) if utf16 else ("utf-8-sig", "gb18030"):
-        try:
-            return content.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-    raise QuantlineError(f"{name} is not text in UTF-8 or GBK. Save the YAML file as UTF-8.")
 
 
 class _Expander:

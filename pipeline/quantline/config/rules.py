@@ -123,7 +123,6 @@ def optimization_rules(words: tuple[str, ...]) -> list[Rule]:
     rules = []
     for match in filter(None, (_BY_OPERATOR.fullmatch(w) for w in words if w not in SWITCHES)):
         rule = Rule("optimization", (match[1],), is_operator=True)
-        rules.append(
-            rule.with_input(match[3]) if match[2] == "input" else rule.with_output(match[3])
-        )
+        typed = rule.with_input if match[2] == "input" else rule.with_output
+        rules.append(typed(match[3]))
     return rules

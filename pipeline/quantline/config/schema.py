@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import (
     BaseModel,
@@ -23,7 +23,7 @@ from quantline.config.values import (
     PATH,
     PER_INPUT,
     SHAPES,
-    choice,
+    Choice,
     resolve_path,
     split_names,
     split_words,
@@ -52,12 +52,8 @@ DebugMode = Literal["dump_calibration_data"]
 LogLevel = Literal["debug", "info", "warning", "error"]
 
 ConfigPath = Annotated[Path, PATH]
-TrainTypes = Annotated[tuple[Annotated[TrainType, choice(TrainType)] | None, ...], PER_INPUT]
-RuntimeTypes = Annotated[tuple[Annotated[RuntimeType, choice(RuntimeType)] | None, ...], PER_INPUT]
-Ranges = Annotated[tuple[Annotated[ColourRange, choice(ColourRange)] | None, ...], PER_INPUT]
-Layouts = Annotated[tuple[Annotated[Layout, choice(Layout)] | None, ...], PER_INPUT]
-NormTypes = Annotated[tuple[Annotated[NormType, choice(NormType)] | None, ...], PER_INPUT]
-RawTypes = Annotated[tuple[Annotated[RawType, choice(RawType)] | None, ...], PER_INPUT]
+_Members = TypeVar("_Members")
+ChoicePerInput = Annotated[tuple[Choice[_Members] | None, ...], PER_INPUT]
 ChannelValues = Annotated[tuple[tuple[float, ...] | None, ...], CHANNEL_VALUES]
 Names = Annotated[tuple[str, ...], BeforeValidator(split_names)]
 _WORDS = BeforeValidator(split_words)
@@ -88,15 +84,15 @@ class ModelParameters(Section):
     """Cut the model at these nodes."""
     layer_out_dump: bool = False
     """Add each layer's result to the quantized model's outputs."""
-    remove_node_type: Annotated[tuple[Annotated[Removable, choice(Removable)], ...], _WORDS] = ()
+    remove_node_type: Annotated[tuple[Choice[Removable], ...], _WORDS] = ()
     """Remove nodes of these types where they touch an input or an output."""
     remove_node_name: Names = ()
     """Remove these nodes where they touch an input or an output."""
     node_info: Annotated[dict[str, dict[str, str]], BeforeValidator(parse_node_info)] = {}
     """For each node: ON (BPU, CPU), InputType, InputType0 …, OutputType; or name:int16;…"""
-    debug_mode: Annotated[tuple[Annotated[DebugMode, choice(DebugMode)], ...], _WORDS] = ()
+    debug_mode: Annotated[tuple[Choice[DebugMode], ...], _WORDS] = ()
     """dump_calibration_data saves what the model is fed as .npy files."""
-    log_level: Annotated[LogLevel, choice(LogLevel)] = "info"
+    log_level: Choice[LogLevel] = "info"
     """How much the log file holds."""
 
     @field_validator("target")
@@ -133,17 +129,17 @@ class InputParameters(Section):
     """The inputs, in the order that the other keys' values follow."""
     input_shape: Annotated[tuple[tuple[int | None, ...] | None, ...], SHAPES] = ()
     """Fixes dynamic axes, as in 1x3x224x224. Each sample holds this whole shape."""
-    input_type_train: TrainTypes = ()
+    input_type_train: ChoicePerInput[TrainType] = ()
     """What the model was trained on. A featuremap is fed as it is."""
-    input_type_rt: RuntimeTypes = ()
+    input_type_rt: ChoicePerInput[RuntimeType] = ()
     """What the written model takes."""
-    input_layout_train: Layouts = ()
+    input_layout_train: ChoicePerInput[Layout] = ()
     """The layout of the model's input and of the samples."""
-    input_layout_rt: Layouts = ()
+    input_layout_rt: ChoicePerInput[Layout] = ()
     """The layout that the written model takes."""
-    input_space_and_range: Ranges = ()
+    input_space_and_range: ChoicePerInput[ColourRange] = ()
     """The range of yuv444 and nv12 at run time: 0-255, or 16-235."""
-    norm_type: NormTypes = ()
+    norm_type: ChoicePerInput[NormType] = ()
     """Which of mean_value and scale_value apply."""
     mean_value: ChannelValues = ()
     """Subtracted inside the model: one number for each channel, or one for all."""
@@ -181,7 +177,7 @@ class InputParameters(Section):
 class PreprocessParameters(Section):
     src_dir: ConfigPath | None = None
     """A folder of images, from which samples are written to cal_data_dir."""
-    read_mode: Annotated[ReadMode, choice(ReadMode)] = "skimage"
+    read_mode: Choice[ReadMode] = "skimage"
     """skimage: RGB floats in 0-1. opencv: BGR uint8."""
     transformers: Annotated[tuple[TransformerCall, ...], BeforeValidator(parse_chain)] = ()
     """The steps from an image to a sample."""
@@ -194,15 +190,15 @@ class CalibrationParameters(Section):
     """A folder or zip of samples for each input, or one that holds all inputs."""
     preprocess_on: bool = False
     """true: cal_data_dir holds images, not tensors."""
-    cal_data_type: RawTypes = ()
+    cal_data_type: ChoicePerInput[RawType] = ()
     """The element type of raw files."""
     cal_data_normalized: bool | None = None
     """Whether the samples already have mean and scale applied."""
-    calibration_type: Annotated[CalibrationType, choice(CalibrationType)] = "default"
+    calibration_type: Choice[CalibrationType] = "default"
     """How ranges are found. skip uses random data; load keeps a trained model's scales."""
     max_percentile: float | None = Field(default=None, ge=0.5, le=1)
     """The share of values that a range holds, with max or percentile."""
-    calibration_device: Annotated[Device, choice(Device)] = "cpu"
+    calibration_device: Choice[Device] = "cpu"
     """cuda collects the ranges with onnxruntime's CUDA provider."""
     per_channel: bool = False
     """Equalize the channels of activations, whatever the search would choose."""
@@ -226,23 +222,23 @@ class CalibrationParameters(Section):
 
 
 class QuantizationParameters(Section):
-    effort: Annotated[EffortName, choice(EffortName)] = "default"
+    effort: Choice[EffortName] = "default"
     """How much the search tries."""
-    quant_type: Annotated[QuantType, choice(QuantType)] | None = None
+    quant_type: Choice[QuantType] | None = None
     """Whether MatMul and Gemm find their ranges at run time. Unset: the search decides."""
     plan: ConfigPath | None = None
     """A saved _plan.json to replay in place of a search."""
-    precision: Annotated[NumberFormat, choice(NumberFormat)] = "int8"
+    precision: Choice[NumberFormat] = "int8"
     """A float format in place of int8."""
-    activation_dtype: Annotated[ActivationType, choice(ActivationType)] | None = None
+    activation_dtype: Choice[ActivationType] | None = None
     """The type of activations, among those that the target accepts."""
-    weight_dtype: Annotated[WeightType, choice(WeightType)] = "int8"
+    weight_dtype: Choice[WeightType] = "int8"
     """The type of weights. int4 concerns MatMul and Gemm."""
-    weight_granularity: Annotated[Granularity, choice(Granularity)] | None = None
+    weight_granularity: Choice[Granularity] | None = None
     """One weight scale for each channel, or for each tensor."""
-    input_dtype: Annotated[BoundaryType, choice(BoundaryType)] = "float32"
+    input_dtype: Choice[BoundaryType] = "float32"
     """The type in which the written model takes its float inputs."""
-    output_dtype: Annotated[BoundaryType, choice(BoundaryType)] = "float32"
+    output_dtype: Choice[BoundaryType] = "float32"
     """The type in which the written model gives its float outputs."""
     exclude: Names = ()
     """Node names, globs or operator types to leave in float."""
@@ -276,7 +272,7 @@ class EvaluationParameters(Section):
 
 
 class CompilerParameters(Section):
-    backend: Annotated[BackendName, choice(BackendName)] | None = None
+    backend: Choice[BackendName] | None = None
     """What compiles the quantized model. Unset: the target's."""
     arch: str | None = None
     """The architecture to compile for, such as sm_86 or aarch64."""
@@ -310,12 +306,10 @@ class Config(Section):
 
     def but(self, **keys: object) -> "Config":
         """A copy with other values, already parsed, for these keys."""
-        sections = {
-            name: section.model_copy(
-                update={k: v for k, v in keys.items() if SECTION_OF[k] == name}
-            )
-            for name, section in self
-        }
+        sections = {}
+        for name, section in self:
+            own = {key: value for key, value in keys.items() if SECTION_OF[key] == name}
+            sections[name] = section.model_copy(update=own)
         return self.model_copy(update=sections)
 
     def reading_images_directly(self) -> "Config":

@@ -5,9 +5,9 @@ import os
 import re
 from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import Any, get_args
+from typing import Annotated, Any, TypeVar, get_args
 
-from pydantic import BeforeValidator, ValidationInfo
+from pydantic import BeforeValidator, GetCoreSchemaHandler, GetPydanticSchema, ValidationInfo
 
 from quantline.errors import did_you_mean
 
@@ -35,13 +35,9 @@ def _is_number(value: object) -> bool:
 
 def _split_groups(value: object) -> list[Any]:
     """As `split_items`, but a flat list of numbers belongs to one input."""
-    if (
-        isinstance(value, list | tuple)
-        and all(v in (None, "?") or _is_number(v) for v in value)
-        and any(value)
-    ):
-        return [value]
-    return split_items(value)
+    items = value if isinstance(value, list | tuple) else ()
+    is_flat = all(item in (None, "?") or _is_number(item) for item in items) and any(items)
+    return [value] if is_flat else split_items(value)
 
 
 def _tokens(value: object, separators: str) -> list[str]:
@@ -99,8 +95,9 @@ def member_of(value: object, allowed: Collection[str]) -> str:
     )
 
 
-def choice(literal: object) -> BeforeValidator:
-    return BeforeValidator(lambda value: member_of(value, get_args(literal)))
+def _in_any_case(literal: Any, handler: GetCoreSchemaHandler) -> Any:
+    spelling = BeforeValidator(lambda value: member_of(value, get_args(literal)))
+    return handler(Annotated[literal, spelling])
 
 
 def resolve_path(value: object, info: ValidationInfo) -> Path:
@@ -112,6 +109,8 @@ def resolve_path(value: object, info: ValidationInfo) -> Path:
     return (folder / os.path.expanduser(text)).resolve()  # noqa: PTH111 (never raises)
 
 
+_Members = TypeVar("_Members")
+Choice = Annotated[_Members, GetPydanticSchema(_in_any_case)]  # a Literal, in any letter case
 PER_INPUT = BeforeValidator(split_items)
 SHAPES = _for_each_input(parse_shape)
 CHANNEL_VALUES = _for_each_input(parse_numbers)

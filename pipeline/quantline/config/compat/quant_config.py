@@ -53,20 +53,17 @@ def read_quant_config(source: Path | dict[str, object]) -> QuantConfig:
     weight = _keys(model.get("weight", {}), "weight", ("bias_correction",), found)
     if "bias_correction" in weight:
         value = weight["bias_correction"]
-        found.settings["bias_correction"] = isinstance(value, dict) or _switch(
-            value, "bias_correction"
-        )
+        corrects = isinstance(value, dict) or _switch(value, "bias_correction")
+        found.settings["bias_correction"] = corrects
         if isinstance(value, dict) and value:
-            found.notes.append(
-                f"no effect for {', '.join(value)}: all fit samples correct the bias."
-            )
+            listed = ", ".join(value)
+            found.notes.append(f"no effect for {listed}: all fit samples correct the bias.")
 
     for name, settings in _entries(parts, "op_config"):
         found.by_group.append(_typed(Rule(KEY, (name,), is_operator=True), settings, name))
     for name, settings in _entries(parts, "subgraph_config"):
-        starts, ends = (
-            tuple(map(str, split_names(settings.pop(k, "")))) for k in ("inputs", "outputs")
-        )
+        starts = tuple(map(str, split_names(settings.pop("inputs", ""))))
+        ends = tuple(map(str, split_names(settings.pop("outputs", ""))))
         if not (starts and ends):
             raise ValueError(f"{name}: a subgraph needs inputs and outputs, as lists of nodes.")
         found.by_group.append(_typed(Rule(KEY, ends, starts), settings, name))
