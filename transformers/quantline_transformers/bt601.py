@@ -16,13 +16,17 @@ def rgb_to_yuv(video_range: bool) -> tuple[Array, Array]:
     return matrix, np.array([0.0, 128, 128])
 
 
-def pack_nv12(yuv: Array) -> Array:
-    """[…, H, W, 3] to […, H·3/2, W]: luma, then the mean U and V of each 2×2 block in turn."""
-    *batch, height, width, _ = yuv.shape
+def check_even(height: int, width: int) -> None:
     if height % 2 or width % 2:
         raise ValueError(
             f"NV12 needs an even height and width, not {height}x{width}; resize first."
         )
+
+
+def pack_nv12(yuv: Array) -> Array:
+    """[…, H, W, 3] to […, H·3/2, W]: luma, then the mean U and V of each 2×2 block in turn."""
+    *batch, height, width, _ = yuv.shape
+    check_even(height, width)
     blocks = yuv[..., 1:].reshape(*batch, height // 2, 2, width // 2, 2, 2)
     chroma = blocks.mean(axis=(-4, -2)).reshape(*batch, height // 2, width)
     return np.concatenate([yuv[..., 0], chroma], axis=-2)

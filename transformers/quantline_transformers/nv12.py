@@ -38,11 +38,7 @@ class RGB2NV12Transformer(ColourTransformer):
 
     def run_transform(self, data: Array) -> Array:
         rgb = self.rgb_pixels(data)
-        height, width, _ = rgb.shape
-        if height % 2 or width % 2:
-            raise ValueError(
-                f"NV12 needs an even height and width, not {height}x{width}; resize first."
-            )
+        bt601.check_even(*rgb.shape[:2])
         check_byte_scale(data)
         return self.in_source_layout(self.convert(rgb)[:, :, None], np.uint8)
 

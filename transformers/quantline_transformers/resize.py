@@ -78,9 +78,6 @@ class ResizeTransformer(Transformer):
         from skimage.transform import resize
 
         # At order 0, scikit-image smooths floats only, so integers must reach it as they are.
-        source = (
-            data
-            if self.method == 0 and data.dtype.kind in "iu"
-            else data.astype(np.float32, copy=False)
-        )
+        keeps_integers = self.method == 0 and data.dtype.kind in "iu"
+        source = data if keeps_integers else data.astype(np.float32, copy=False)
         return cast(resize(source, self.size, order=self.method, preserve_range=True), self.dtype)

@@ -8,6 +8,7 @@ import numpy as np
 
 from quantline.data.samples import Sample
 from quantline.files import replacing
+from quantline.signature import Array
 
 
 def dump_samples(samples: Iterable[Sample], folder: Path) -> None:
@@ -15,8 +16,12 @@ def dump_samples(samples: Iterable[Sample], folder: Path) -> None:
     for sample in samples:
         for name, array in sample.feed().items():
             path = folder / file_name(name) / f"{sample.path.stem[:60]}_{sample.digest[:8]}.npy"
-            with replacing(path) as temporary, temporary.open("wb") as stream:
-                np.save(stream, array)
+            save_array(path, array)
+
+
+def save_array(path: Path, array: Array) -> None:
+    with replacing(path) as temporary, temporary.open("wb") as stream:
+        np.save(stream, array)
 
 
 def file_name(tensor: str) -> str:

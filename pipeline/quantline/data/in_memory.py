@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from quantline.data.dump import save_array
 from quantline.errors import QuantlineError
-from quantline.files import replacing
 from quantline.signature import Array, Feed, InputSpec, fits, shape_text
 
 
@@ -20,9 +20,7 @@ def save_dataset(
     for index, item in _items(dataset, limit):
         for row, feed in enumerate(_unbatched(_as_feed(item, inputs, index), inputs, index)):
             for position, array in enumerate(feed.values()):
-                path = folder / str(position) / f"{label}_{index}_{row}.npy"
-                with replacing(path) as temporary, temporary.open("wb") as stream:
-                    np.save(stream, array)
+                save_array(folder / str(position) / f"{label}_{index}_{row}.npy", array)
             count += 1
             if count == limit:
                 return

@@ -1,6 +1,5 @@
 """Labels from a file, or from the names of class folders."""
 
-import codecs
 import csv
 import re
 import unicodedata
@@ -12,7 +11,7 @@ from pathlib import Path
 
 from quantline.data.samples import Item
 from quantline.errors import QuantlineError
-from quantline.files import shown
+from quantline.files import decode_text, shown, unreadable
 
 # Spreadsheets write 3,0 and numpy.savetxt writes 3.000e+00.
 _NUMBER = re.compile(r"[-+]?\d+(\.\d*|,0{1,2})?(e[-+]?\d+)?", re.IGNORECASE)
@@ -85,14 +84,10 @@ def _text(path: Path) -> str:
     try:
         content = path.read_bytes()
     except OSError as error:
-        raise QuantlineError(
-            f"Cannot read {shown(path)}: {error.strerror}. Give a text file of `file label` lines."
-        ) from error
-    is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    for encoding in ("utf-16",) if is_utf16 else ("utf-8-sig", "gb18030", "cp1252"):
-        with suppress(UnicodeError):
-            return content.decode(encoding).replace("\0", "").rstrip("\x1a")
-    raise QuantlineError(f"{shown(path)} is not text. Save it as UTF-8.")
+        raise unreadable(path, error, "Give a text file of `file label` lines.") from error
+    if (text := decode_text(content, "cp1252")) is None:
+        raise QuantlineError(f"{shown(path)} is not text. Save it as UTF-8.")
+    return text.replace("\0", "").rstrip("\x1a")
 
 
 def _parts(name: str) -> list[str]:
@@ -104,8 +99,7 @@ def _parts(name: str) -> list[str]:
 @dataclass(frozen=True)
 class _Match:
     items: list[Item]  # more than one is ambiguous
-    shared_folders: int
-    is_exact: bool  # in suffix and letter case
+    rank: tuple[int, bool]  # the folders shared; whether suffix and letter case are exact
     names_other_folder: bool
 
 
@@ -130,8 +124,8 @@ class _Finder:
             ranked[[*agree, False].index(False), own[0] == parts[0]].append(item)
         if not ranked:
             return None
-        shared, is_exact = best = max(ranked)
-        return _Match(ranked[best], shared, is_exact, len(parts) > 1 and not shared)
+        best = max(ranked)
+        return _Match(ranked[best], best, len(parts) > 1 and not best[0])
 
 
 def _tables(line: str) -> Iterator[list[str]]:
@@ -187,13 +181,11 @@ def _matches(path: Path, lines: Sequence[str], finder: _Finder) -> Iterator[tupl
 
 def _assign(matches: Sequence[tuple[_Match, Label]]) -> dict[str, Label]:
     """Each item takes the line that names it most closely."""
-    if any(match.shared_folders for match, _ in matches):  # then train/1.jpg is not val/1.jpg
+    if any(match.rank[0] for match, _ in matches):  # then train/1.jpg is not val/1.jpg
         matches = [pair for pair in matches if not pair[0].names_other_folder]
     best: dict[str, tuple[tuple[int, bool], Label]] = {}
-    for match, label in sorted(
-        matches, key=lambda pair: (pair[0].shared_folders, pair[0].is_exact), reverse=True
-    ):
-        item, rank = match.items[0], (match.shared_folders, match.is_exact)
+    for match, label in sorted(matches, key=lambda pair: pair[0].rank, reverse=True):
+        item, rank = match.items[0], match.rank
         if len(match.items) > 1:
             raise QuantlineError(
                 f"{label.origin} could mean {item.name} or {match.items[1].name}. "

@@ -7,28 +7,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from quantline.errors import QuantlineError
-from quantline.files import STAGES_FOLDER, shown
+from quantline.files import STAGES_FOLDER, shown, unreadable
 from quantline.signature import InputSpec
 
 IMAGE_SUFFIXES = frozenset({".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp"})
-_STRAY_SUFFIXES = frozenset(
-    {
-        ".txt",
-        ".md",
-        ".json",
-        ".csv",
-        ".xml",
-        ".yaml",
-        ".yml",
-        ".html",
-        ".ini",
-        ".list",
-        ".lst",
-        ".log",
-        ".onnx",
-        ".py",
-        ".sh",
-    }
+_STRAY_SUFFIXES = (
+    *(".txt", ".md", ".html", ".log"),  # documents
+    *(".json", ".csv", ".xml", ".yaml", ".yml", ".ini", ".list", ".lst"),  # labels and settings
+    *(".onnx", ".py", ".sh"),  # models and scripts
 )
 _STRAY_NAMES = frozenset({"thumbs.db", "__macosx", "readme", "license", "labels"})
 
@@ -127,7 +113,7 @@ def _scan(folder: Path) -> tuple[list[Path], list[Path], int]:
         if is_stray or _STRAY_NAMES.intersection(parts):
             strays += 1
         else:
-            (images if path.suffix.lower() in IMAGE_SUFFIXES else others).append(path)
+            (images if is_image(path) else others).append(path)
     return images, others, strays
 
 
@@ -137,9 +123,7 @@ def _files_under(folder: Path, visited: set[Path]) -> Iterator[Path]:
     try:
         paths = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
     except OSError as error:
-        raise QuantlineError(
-            f"Cannot read {shown(folder)}: {error.strerror}. Check its permissions."
-        ) from error
+        raise unreadable(folder, error, "Check its permissions.") from error
     for path in paths:
         if not path.is_dir():
             yield path

@@ -1,6 +1,6 @@
 """Samples that are read on demand, and their split into roles."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol, TypeVar
@@ -74,15 +74,14 @@ class Sample:
 
     def feed(self) -> Feed:
         """The inputs of the written models."""
-        return joined(
-            [{r.spec.name: r.spec.for_runtime(r.read(p)) for r, p in part} for part in self.parts]
-        )
+        return joined(self._read(InputSpec.for_runtime))
 
     def original_feeds(self) -> list[Feed]:
         """The inputs of the user's own model, for each part."""
-        return [
-            {r.spec.name: r.spec.for_original(r.read(p)) for r, p in part} for part in self.parts
-        ]
+        return self._read(InputSpec.for_original)
+
+    def _read(self, convert: Callable[[InputSpec, Array], Array]) -> list[Feed]:
+        return [{r.spec.name: convert(r.spec, r.read(p)) for r, p in part} for part in self.parts]
 
 
 def joined(parts: Sequence[Feed]) -> Feed:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from quantline.errors import QuantlineError
-from quantline.files import shown
+from quantline.files import shown, unreadable
 from quantline.signature import Array, InputSpec, fits, shape_text
 
 _NPY_MAGIC, _NPZ_MAGIC = b"\x93NUMPY", b"PK\x03\x04"
@@ -135,9 +135,7 @@ def _form(path: Path) -> str:
         with path.open("rb") as stream:
             start = stream.read(len(_NPY_MAGIC))
     except OSError as error:
-        raise QuantlineError(
-            f"Cannot read {shown(path)}: {error.strerror}. Repair the file or remove it."
-        ) from error
+        raise unreadable(path, error, "Repair the file or remove it.") from error
     if start.startswith(_NPZ_MAGIC) and (path.suffix.lower() == ".npz" or zipfile.is_zipfile(path)):
         return "npz"
     return "npy" if start == _NPY_MAGIC or path.suffix.lower() in (".npy", ".npz") else "raw"

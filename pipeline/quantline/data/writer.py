@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -36,11 +37,9 @@ class SampleFolder:
     def _read_manifest(self) -> None:
         self._recipe: str | None = None
         self._written: dict[str, list[str]] = {}
-        try:
+        with suppress(OSError, ValueError, KeyError, TypeError):
             manifest = json.loads((self.folder / MANIFEST).read_text("utf-8"))
             self._recipe, self._written = manifest["recipe"], dict(manifest["files"])
-        except (OSError, ValueError, KeyError, TypeError):
-            pass
 
     @property
     def files(self) -> list[Path]:

@@ -17,18 +17,23 @@ def print_evaluation(console: Console, evaluation: Evaluation, float_only: bool 
         rows = [(f.name, _number(f, f.value), _span(f, f.interval)) for f in evaluation.figures]
         print_table(console, (title, "Float", "95% interval"), rows)
     else:
-        headers = (title, "Float", "Quantized", "95% interval", "Drop", "95% interval")
+        headers: tuple[str, ...] = (
+            title,
+            "Float",
+            "Quantized",
+            "95% interval",
+            "Drop",
+            "95% interval",
+        )
         print_table(console, headers, map(_figure_row, evaluation.figures))
     changed = evaluation.changed_most[:_CHANGED_SAMPLES]
     labelled = any(sample.label is not None for sample in changed)
-    print_table(
-        console,
-        ("Changed most", *["Label"] * labelled, "Float", "Quantized", "SQNR"),
-        [
-            (s.sample, *[s.label or ""] * labelled, s.float_answer, s.answer, f"{s.sqnr_db:.1f} dB")
-            for s in changed
-        ],
-    )
+    changes = [
+        (s.sample, *[s.label or ""] * labelled, s.float_answer, s.answer, f"{s.sqnr_db:.1f} dB")
+        for s in changed
+    ]
+    headers = ("Changed most", *["Label"] * labelled, "Float", "Quantized", "SQNR")
+    print_table(console, headers, changes)
 
 
 def print_table(

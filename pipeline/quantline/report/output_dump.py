@@ -3,13 +3,11 @@
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
-import numpy as np
-
 from quantline.data.dataset import Dataset
-from quantline.data.dump import file_name
+from quantline.data.dump import file_name, save_array
 from quantline.data.samples import Item
 from quantline.errors import QuantlineError
-from quantline.files import replacing, shown
+from quantline.files import shown
 from quantline.metrics.outputs import is_numeric
 from quantline.signature import Outputs
 
@@ -40,9 +38,7 @@ class Dump:
             names = [name for name, output in outputs.items() if is_numeric(output)]
             for name, ending in zip(names, _distinct(names, file_name), strict=True):
                 stem = self._stems[item] + f".{ending}" * (len(names) > 1)
-                path = self._folder / model / f"{stem}.npy"
-                with replacing(path) as temporary, temporary.open("wb") as stream:
-                    np.save(stream, outputs[name])
+                save_array(self._folder / model / f"{stem}.npy", outputs[name])
 
 
 def _stem(name: str) -> str:

@@ -11,8 +11,7 @@ from markupsafe import Markup
 from quantline.metrics.signal import DEGRADED_DB, GOOD_DB, verdict_for
 from quantline.report import page_plots, page_text
 from quantline.report.page_code import python_snippet
-from quantline.report.schema import Report
-from quantline.verify.results import NodeReport
+from quantline.report.schema import Report, most_sensitive
 
 _RANKED_NODES = 10
 _ADVICE = {
@@ -42,18 +41,13 @@ def render_page(report: Report) -> str:
             key=lambda output: output.worst_slice.sqnr_db,
             default=None,
         ),
-        ranking=_ranking(report.nodes),
+        ranking=most_sensitive(report, _RANKED_NODES),
         code=python_snippet(report),
         plots=page_plots,
         verdict_for=verdict_for,
         good_db=GOOD_DB,
         degraded_db=DEGRADED_DB,
     )
-
-
-def _ranking(nodes: list[NodeReport]) -> list[NodeReport]:
-    noisy = [node for node in nodes if node.own_share]
-    return sorted(noisy, key=lambda node: -(node.own_share or 0))[:_RANKED_NODES]
 
 
 def _asset(name: str) -> str:

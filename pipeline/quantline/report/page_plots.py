@@ -42,9 +42,8 @@ class Axis:
         """With round ticks, but no empty stretch before the first value or after the last."""
         finite = [value for value in values if math.isfinite(value)] or [0.0]
         wide, margin = cls.over(finite, upward=upward, steps=6), (max(finite) - min(finite)) / 25
-        return (
-            cls(min(finite) - margin, max(finite) + margin, wide.step, upward) if margin else wide
-        )
+        close = cls(min(finite) - margin, max(finite) + margin, wide.step, upward)
+        return close if margin else wide
 
     def at(self, value: float) -> float:
         share = min(1.0, max(0.0, (value - self.low) / (self.high - self.low)))
@@ -156,9 +155,8 @@ def channel_ranges(tensor: TensorReport) -> Plot | None:
         return None
     channels = max(tensor.channels, len(ranges))
     x = Axis(-0.5, channels - 0.5, Axis.over([0, channels], least_step=1).step)
-    y = Axis.close_around(
-        [*tensor.chosen_range, *(end for ends in ranges for end in ends)], upward=True
-    )
+    ends = [end for pair in (tensor.chosen_range, *ranges) for end in pair]
+    y = Axis.close_around(ends, upward=True)
     width = channels / len(ranges)
     bars = (
         f"M{x.at(x.low + (place + 0.1) * width)} {y.at(low)}V{y.at(high)}"

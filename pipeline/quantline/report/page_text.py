@@ -2,7 +2,7 @@
 
 import math
 import unicodedata
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import yaml
 from markupsafe import Markup
@@ -87,18 +87,5 @@ def as_yaml(config: object) -> str:
     return text if visible(text) == text else yaml.safe_dump(config, sort_keys=False)
 
 
-FILTERS: dict[str, Callable[..., str]] = {
-    write.__name__: write
-    for write in (
-        as_yaml,
-        counted,
-        decibels,
-        milliseconds,
-        number,
-        percent,
-        shape,
-        size,
-        span,
-        values,
-    )
-}
+_WRITERS = (as_yaml, counted, decibels, milliseconds, number, percent, shape, size, span, values)
+FILTERS = {write.__name__: write for write in _WRITERS}

@@ -43,9 +43,8 @@ def finish(console: Console, result: Result) -> None:
     if result.model_path:
         print_labelled(console, "Model", "default", [shown(result.model_path)])
     if result.report_path:
-        print_labelled(
-            console, "Report", "default", [shown(result.report_path.with_suffix(".html"))]
-        )
+        page = result.report_path.with_suffix(".html")
+        print_labelled(console, "Report", "default", [shown(page)])
     if result.report:
         print_verdict(console, result.report)
     if not result.ok:

@@ -11,8 +11,8 @@ from rich.text import Text
 from quantline.quantize.plan import NodePlan
 from quantline.report.console import literal, print_labelled
 from quantline.report.page_text import size
-from quantline.report.schema import Report
-from quantline.targets.schema import Activations, Target
+from quantline.report.schema import Report, most_sensitive
+from quantline.targets.schema import Target
 
 _WORST_LAYERS = 5
 _FINDINGS = 3
@@ -56,11 +56,10 @@ def print_placement(console: Console, nodes: Mapping[str, NodePlan]) -> None:
     for name, node in nodes.items():
         reason = "fused into the node before it" if node.fused_into else node.reason
         groups.setdefault((node.precision, node.op_type, reason), []).append(name)
+    ordered = sorted(groups.items(), key=lambda item: (item[0][0] == "float32", -len(item[1])))
     rows = [
         (op_type, precision, reason, _tail(names[0]), str(len(names)))
-        for (precision, op_type, reason), names in sorted(
-            groups.items(), key=lambda item: (item[0][0] == "float32", -len(item[1]))
-        )
+        for (precision, op_type, reason), names in ordered
     ]
     console.print(make_table(("Type", "Precision", "Why", "First node", "Nodes"), rows, 4))
     count = sum(node.precision != "float32" for node in nodes.values())
@@ -71,19 +70,11 @@ def print_placement(console: Console, nodes: Mapping[str, NodePlan]) -> None:
 
 
 def print_targets(console: Console, targets: Sequence[Target]) -> None:
-    def activations(rules: Activations) -> str:
-        return rules.dtype + " symmetric" * rules.symmetric + " 2ⁿ" * rules.power_of_two
-
-    rows = [
-        (
-            t.name,
-            t.description,
-            activations(t.activations),
-            t.weights.granularity,
-            t.backend or "none",
-        )
-        for t in sorted(targets, key=lambda target: (target.backend is None, target.name))
-    ]
+    rows = []
+    for target in sorted(targets, key=lambda target: (target.backend is None, target.name)):
+        rules, backend = target.activations, target.backend or "none"
+        form = rules.dtype + " symmetric" * rules.symmetric + " 2ⁿ" * rules.power_of_two
+        rows.append((target.name, target.description, form, target.weights.granularity, backend))
     console.print(make_table(("Target", "For", "Activations", "Weights by", "Back end"), rows, 5))
     console.print(
         "\nA target can also be the path of your own table. See docs/reference/targets.md."
@@ -116,19 +107,10 @@ def _tail(name: str) -> str:
 def _totals(report: Report) -> Table:
     sizes, latency = report.sizes, report.latency
     digits = 1 if latency.quantized_ms >= 1 else 3
+    times = (f"{ms:.{digits}f} ms" for ms in (latency.float_ms, latency.quantized_ms))
     rows = [
-        (
-            "Size",
-            size(sizes.float_bytes),
-            size(sizes.quantized_bytes),
-            " ".join(sizes.change),
-        ),
-        (
-            "Latency",
-            f"{latency.float_ms:.{digits}f} ms",
-            f"{latency.quantized_ms:.{digits}f} ms",
-            f"{latency.speedup:.2f}× as fast",
-        ),
+        ("Size", size(sizes.float_bytes), size(sizes.quantized_bytes), " ".join(sizes.change)),
+        ("Latency", *times, f"{latency.speedup:.2f}× as fast"),
         ("Work in integers", "", f"{report.integer_mac_share:.1%}", "of the MACs"),
     ]
     return make_table(("", "Float", "Quantized", ""), rows, text_columns=1)
@@ -138,14 +120,11 @@ def _outputs(report: Report) -> Table:
     rows = []
     for output in report.outputs:
         label = output.name if output.judged else f"{output.name} (labels; not in the verdict)"
-        interval = (
-            "{:.1f} to {:.1f}".format(*output.sqnr_interval_db) if output.sqnr_interval_db else ""
-        )
-        rows.append((label, f"{output.cosine:.5f}", f"{output.sqnr_db:.1f} dB", interval))
+        ends = " to ".join(f"{end:.1f}" for end in output.sqnr_interval_db or ())
+        rows.append((label, f"{output.cosine:.5f}", f"{output.sqnr_db:.1f} dB", ends))
         if (part := output.worst_slice).name != output.name:
-            rows.append(
-                (f"  worst: {part.name}", f"{part.cosine:.5f}", f"{part.sqnr_db:.1f} dB", "")
-            )
+            label = f"  worst: {part.name}"
+            rows.append((label, f"{part.cosine:.5f}", f"{part.sqnr_db:.1f} dB", ""))
     return make_table(("Output", "Cosine", "SQNR", "95% interval"), rows, text_columns=1)
 
 
@@ -155,17 +134,8 @@ def _search(report: Report) -> Table:
 
 
 def _worst_layers(report: Report) -> Table:
-    blamed = sorted(
-        (n for n in report.nodes if n.own_share), key=lambda node: -(node.own_share or 0)
-    )
     rows = [
-        (
-            _tail(node.name),
-            node.op_type,
-            node.precision,
-            f"{node.own_share:.0%}",
-            f"{node.own_sqnr_db:.1f} dB",
-        )
-        for node in blamed[:_WORST_LAYERS]
+        (_tail(n.name), n.op_type, n.precision, f"{n.own_share:.0%}", f"{n.own_sqnr_db:.1f} dB")
+        for n in most_sensitive(report, _WORST_LAYERS)
     ]
     return make_table(("Causes of the error", "Type", "Precision", "Share", "On its own"), rows, 3)
