@@ -9,7 +9,7 @@ class QuantlineError(Exception):
 
 
 def did_you_mean(name: str, known: Iterable[str], count: int = 1) -> str:
-    """A sentence naming the nearest known names, with a leading space; empty if none is near."""
+    """Suggest the nearest known names, after a space. Return nothing if none is near."""
     by_lower = {candidate.lower(): candidate for candidate in known}
     near = difflib.get_close_matches(name.lower(), by_lower, n=count)
     return f" Did you mean {' or '.join(by_lower[match] for match in near)}?" if near else ""

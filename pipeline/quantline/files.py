@@ -1,4 +1,4 @@
-"""Atomic writes and content hashes."""
+"""Atomic writes, content hashes, text decoding, and paths in messages."""
 
 import codecs
 import hashlib
@@ -46,7 +46,7 @@ def staging(path: Path) -> Iterator[Path]:
 
 
 def remove_leftovers(path: Path) -> None:
-    """What a killed run left on its way to `path`. Only the holder of its lock may call this."""
+    """Delete a killed run's partial copies of `path`. Only its lock's holder may call this."""
     pattern = re.compile(rf"\.{re.escape(path.name)}\.(\w+\.)?\d+\.partial")
     for item in path.parent.glob(".*.partial"):
         if pattern.fullmatch(item.name):
@@ -54,7 +54,7 @@ def remove_leftovers(path: Path) -> None:
 
 
 def lock_for(path: Path) -> Path:
-    """For an output whose folder is the user's, and should hold no file of ours."""
+    """Return a lock file in the temporary folder, as the user's should hold no file of ours."""
     return Path(tempfile.gettempdir(), f"quantline-{digest(path.resolve())[:16]}.lock")
 
 
@@ -106,10 +106,10 @@ def _remembered(path: Path, *state: int) -> str:
 
 
 def digest(*parts: object) -> str:
-    """A hash of JSON-like values; anything else counts by its `str`."""
+    """Hash JSON-like values; anything else counts by its `str`."""
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()
 
 
 def shown(path: Path) -> str:
-    """The path as a user would type it: relative, if it lies under the current folder."""
+    """Format a path as a user would type it: relative, if it lies under the current folder."""
     return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)

@@ -43,12 +43,12 @@ _WIDE = ("int32", "uint32", "int64", "uint64", "bool")
 
 
 class ModelError(ValueError):
-    """The message gives the cause and the remedy."""
+    """A model or values that cannot be used. The message gives the cause and the remedy."""
 
 
 @dataclass(frozen=True)
 class Grid:
-    """real = (q − zero_point) × scale. Both are numbers, or lists along `axis`."""
+    """A quantization: real = (q − zero_point) × scale, with numbers, or lists along `axis`."""
 
     dtype: str  # of q
     scale: Any  # None at ConvInteger and MatMulInteger, which have none
@@ -79,7 +79,7 @@ class Tensor:
         return self.grids[0].axis if len(self.grids) == 1 else None
 
     def quantize(self, real: ArrayLike) -> NDArray[Any]:
-        """What to feed this input. A float input takes the real values themselves."""
+        """Convert real values to what this input takes. A float input takes them as they are."""
         values = np.asarray(real)
         is_plain = not self.grids and (self.dtype in _WIDE or values.dtype.name == self.dtype)
         if self.dtype in _FLOATS or is_plain:
@@ -93,7 +93,7 @@ class Tensor:
         return np.asarray(np.clip(steps + zero_point, limits.min, limits.max), self.dtype)
 
     def dequantize(self, result: ArrayLike) -> NDArray[Any]:
-        """The real values of this output. Floats, and plain integers such as classes, stay."""
+        """Convert this output to real values. Floats, and plain integers like classes, stay."""
         values = np.asarray(result)
         if self.dtype in _FLOATS or (not self.grids and self.dtype in _WIDE):
             return values
@@ -138,14 +138,14 @@ class Tensor:
 
 @dataclass(frozen=True)
 class Interface:
-    """In the model's order."""
+    """A model's inputs and outputs, in its own order."""
 
     inputs: list[Tensor]
     outputs: list[Tensor]
 
 
 def read(source: Any) -> Interface:
-    """From the path or bytes of an .onnx file, a ModelProto, or an onnxruntime session."""
+    """Read the scales from an .onnx file's path or bytes, a ModelProto, or an ORT session."""
     return _from_session(source) if hasattr(source, "get_modelmeta") else survey(source).interface
 
 
@@ -157,6 +157,7 @@ class Survey:
 
 
 def survey(source: Any) -> Survey:
+    """Read a model's inputs and outputs, its operator counts and its stamp."""
     if hasattr(source, "SerializeToString"):
         source = source.SerializeToString()
     if isinstance(source, bytes):
@@ -180,7 +181,7 @@ def survey(source: Any) -> Survey:
 
 
 def stamp_text(interface: Interface) -> str:
-    """The metadata's value under STAMP_KEY."""
+    """Return the stamp: the interface as JSON, for the model's metadata under STAMP_KEY."""
     return json.dumps({"format_version": _STAMP_VERSION, **asdict(interface)})
 
 
@@ -213,7 +214,7 @@ def _from_session(session: Any) -> Interface:
 
 
 def _fitted(interface: Interface, session: Any) -> Interface | None:
-    """With the session's order and shapes. None if names or types differ."""
+    """Give the interface the session's order and shapes. Return None if names or types differ."""
     spelling = {"float32": "float", "float64": "double"}
     sides = []
     for tensors, actual in (
@@ -282,7 +283,7 @@ _RESULT = -1
 
 
 def _operands(node: Node) -> dict[int, tuple[int, int]]:
-    """For each quantized operand, and the result: where its scale and zero point are."""
+    """Map each quantized operand, and the result, to the positions of its scale and zero point."""
     if node.op in ("QuantizeLinear", "DequantizeLinear"):
         return {0: (1, 2), _RESULT: (1, 2)}
     if node.op in _BINARY:
@@ -329,7 +330,7 @@ def _distinct(grids: list[Grid]) -> list[Grid]:
 
 
 class _Tracer:
-    """`after` and `before` give the grids nearest to a tensor, in that tensor's own axes."""
+    """A search for the grids nearest `after` or `before` a tensor, in that tensor's own axes."""
 
     def __init__(self, graph: Graph) -> None:
         self._flat = Graph()
@@ -398,7 +399,7 @@ class _Tracer:
         return node.op in _MOVES
 
     def _grid(self, node: Node, position: int) -> list[Grid]:
-        """Empty if the parameters are computed at run time."""
+        """Return an operand's grid, or nothing if its parameters are computed at run time."""
         scale_name, zero_name = map(node.operand, _operands(node)[position])
         scale, zero_point = self._constant(scale_name), self._constant(zero_name)
         if (scale is None and node.op not in _INTEGER) or (zero_name and zero_point is None):
@@ -417,7 +418,7 @@ class _Tracer:
         return [_made_grid(dtype, scale, zero_point, _scale_axis(node, position), block_size)]
 
     def _arithmetic(self, cast: Node) -> Iterator[tuple[str, Grid]]:
-        """Cast, Sub(zero point), Mul(scale), with the Mul's result. A Sub of 0 may be left out."""
+        """Yield the result and grid of each Cast, optional Sub(zero point), Mul(scale) chain."""
         dtype, start = self._dtype(cast.operand(0)), cast.outputs[0]
         shifted: list[tuple[str, NDArray[Any]]] = [(start, np.zeros(()))]
         for node, position in self._readers[start]:
@@ -469,7 +470,7 @@ class _Tracer:
         return grids[0].dtype if grids else "undefined"
 
     def _moved(self, grid: Grid, node: Node, start: str, end: str) -> Grid:
-        """The grid of `start`, in the axes of `end` at the node's other side."""
+        """Express the grid of `start` in the axes of `end`, at the node's other side."""
         if grid.axis is None or node.op in ("Identity", "Cast"):
             return grid
         if node.op != "Transpose":
@@ -517,7 +518,7 @@ class _Tracer:
 
 
 def _reshaped_axis(axis: int, old: list[Any], new: list[Any]) -> int | None:
-    """An axis survives if its size stays, and so does the number of elements on one side of it."""
+    """Find an axis after a reshape: one of its size, with as many elements on one side of it."""
 
     def counts(shape: list[Any], a: int) -> list[int | None]:
         sides = shape[:a], shape[a + 1 :]
@@ -585,7 +586,7 @@ class _Message:
         return _Message(self._data, *(self._fields[number] or [(0, 0)])[-1])
 
     def content(self, number: int) -> bytes:
-        """The values of a repeated number follow one another here, whether packed or not."""
+        """Join a field's bytes, so that a repeated number reads the same, packed or not."""
         return b"".join(self._data[start:end] for start, end in self._fields[number])
 
     def texts(self, number: int) -> list[str]:

@@ -15,7 +15,7 @@ WORKERS = min(CORES, 4)
 
 
 def ordered_map(function: Callable[[_Item], _Result], items: Iterable[_Item]) -> Iterator[_Result]:
-    """Like `map`, on several threads, with a bounded number of results waiting."""
+    """Map in order on several threads, with a bounded number of results waiting."""
     pending: deque[Future[_Result]] = deque()
     pool = ThreadPoolExecutor(WORKERS)
     try:

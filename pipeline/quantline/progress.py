@@ -7,13 +7,13 @@ Item = TypeVar("Item")
 
 
 class Progress:
-    """Shows nothing. The command line passes a subclass that draws."""
+    """A listener that shows nothing. The command line passes a subclass that draws."""
 
     def stage_started(self, name: str) -> None:
-        """A stage begins."""
+        """Announce that a stage begins."""
 
     def stage_finished(self, name: str, seconds: float, summary: str, cached: bool) -> None:
-        """A stage has ended well."""
+        """Announce that a stage has ended well."""
 
     def note(self, text: str) -> None:
         """Tell the user something at once, before the job ends."""

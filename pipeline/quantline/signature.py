@@ -99,7 +99,7 @@ class InputSpec:
         return matrix[:, ::-1] if self.train_type == "bgr" else matrix, offset
 
     def per_channel(self, values: Sequence[float]) -> Array:
-        """The values, shaped to broadcast over a sample's channels."""
+        """Shape the values to broadcast over a sample's channels."""
         array = np.asarray(values, self.dtype)
         if array.size == 1 or self.shape is None:
             return array.reshape(())
@@ -112,12 +112,12 @@ class InputSpec:
         return np.asarray(sample / scale + mean)
 
     def stored(self, sample: Array) -> Array:
-        """The sample, not normalized, in the element type that the written model takes."""
+        """Return the sample, not normalized, in the element type that the written model takes."""
         sample = self.unnormalized(sample)
         return _as_bytes(sample) if self.is_image else np.asarray(sample, self.dtype)
 
     def for_runtime(self, sample: Array) -> Array:
-        """What the written model is fed."""
+        """Convert a sample to the colours and layout that the written model takes."""
         sample = self.stored(sample)
         if self.swaps_colours:
             sample = np.flip(sample, self.channel_axis)
@@ -130,7 +130,7 @@ class InputSpec:
         return np.asarray(sample.transpose(self.runtime_order or range(sample.ndim)), order="C")
 
     def decoded(self, fed: Array) -> Array:
-        """From what the written model is fed back to the training form, not normalized."""
+        """Convert what the written model is fed back to the training form, not normalized."""
         if self.runtime_type == "nv12":
             fed = np.moveaxis(bt601.unpack_nv12(fed), -1, self.channel_axis)
         elif self.runtime_order:
@@ -142,7 +142,7 @@ class InputSpec:
         return np.flip(fed, self.channel_axis) if self.swaps_colours else fed
 
     def for_original(self, sample: Array) -> Array:
-        """What the user's own model is fed: (x − mean) · scale, of what the runtime form kept."""
+        """Return the original model's input: (x − mean) · scale, of what the runtime form kept."""
         sample = self.decoded(self.for_runtime(sample)).astype(self.dtype)
         if self.mean:
             sample = sample - self.per_channel(self.mean)

@@ -15,7 +15,7 @@ else:  # configs are validated against this, and hold no arrays
 
 @register
 class AddTransformer(Transformer):
-    """x + value"""
+    """Adds `value`."""
 
     def __init__(self, value: float) -> None:
         self.value = value
@@ -26,7 +26,7 @@ class AddTransformer(Transformer):
 
 @register
 class ScaleTransformer(Transformer):
-    """x · scale_value"""
+    """Multiplies by `scale_value`."""
 
     def __init__(self, scale_value: float) -> None:
         self.scale_value = scale_value
@@ -37,7 +37,7 @@ class ScaleTransformer(Transformer):
 
 @register
 class NormalizeTransformer(Transformer):
-    """x / std"""
+    """Divides by `std`."""
 
     def __init__(self, std: float) -> None:
         if std == 0:
@@ -50,7 +50,7 @@ class NormalizeTransformer(Transformer):
 
 @register
 class MeanTransformer(Transformer):
-    """x − means, with one mean for each channel or one for all."""
+    """Subtracts `means`: one for each channel, or one for all."""
 
     def __init__(self, means: Means, data_format: DataFormat = "CHW") -> None:
         self.axis = channel_axis(data_format)

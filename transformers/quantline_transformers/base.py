@@ -36,7 +36,7 @@ def register(transformer: _Class) -> _Class:
 
 
 def one_of(parameter: str, value: str, *allowed: str) -> str:
-    """The member of `allowed` that `value` spells, in any letter case."""
+    """Return the member of `allowed` that `value` spells, in any letter case."""
     for choice in allowed:
         if str(value).lower() == choice.lower():
             return choice

@@ -8,7 +8,7 @@ LUMA = np.array([0.299, 0.587, 0.114])
 
 
 def rgb_to_yuv(video_range: bool) -> tuple[Array, Array]:
-    """The matrix and the offset of yuv = matrix · rgb + offset, all on a scale of 0–255."""
+    """Return the matrix and offset of yuv = matrix · rgb + offset, all on a scale of 0–255."""
     red, _, blue = np.eye(3)
     matrix = np.stack([LUMA, (blue - LUMA) / 1.772, (red - LUMA) / 1.402])
     if video_range:  # luma in 16–235, chroma in 16–240
@@ -24,7 +24,7 @@ def check_even(height: int, width: int) -> None:
 
 
 def pack_nv12(yuv: Array) -> Array:
-    """[…, H, W, 3] to […, H·3/2, W]: luma, then the mean U and V of each 2×2 block in turn."""
+    """Pack […, H, W, 3] as […, H·3/2, W]: luma, then each 2×2 block's mean U and V in turn."""
     *batch, height, width, _ = yuv.shape
     check_even(height, width)
     blocks = yuv[..., 1:].reshape(*batch, height // 2, 2, width // 2, 2, 2)
@@ -33,7 +33,7 @@ def pack_nv12(yuv: Array) -> Array:
 
 
 def unpack_nv12(nv12: Array) -> Array:
-    """[…, H·3/2, W] to […, H, W, 3], repeating chroma 2×2."""
+    """Unpack […, H·3/2, W] to […, H, W, 3], repeating chroma 2×2."""
     *batch, rows, width = nv12.shape
     height = rows * 2 // 3
     chroma = nv12[..., height:, :].reshape(*batch, height // 2, width // 2, 2)

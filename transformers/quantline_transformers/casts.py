@@ -22,7 +22,7 @@ def _checked_cast(data: Array, dtype: type[np.uint8 | np.int8], remedy: str) -> 
 
 @register
 class F32ToU8Transformer(Transformer):
-    """To uint8."""
+    """Rounds to uint8."""
 
     def run_transform(self, data: Array) -> Array:
         return _checked_cast(data, np.uint8, "bring them to 0–255 first, or use F32ToS8")
@@ -30,7 +30,7 @@ class F32ToU8Transformer(Transformer):
 
 @register
 class F32ToS8Transformer(Transformer):
-    """To int8."""
+    """Rounds to int8."""
 
     def run_transform(self, data: Array) -> Array:
         return _checked_cast(data, np.int8, "put Add with value -128 first, or use F32ToU8")

@@ -26,7 +26,7 @@ class ColourTransformer(Transformer):
         self.axis = channel_axis(data_format)
 
     def rgb_pixels(self, data: Array) -> Array:
-        """A view of `data` as RGB in HWC."""
+        """Return a view of `data` as RGB in HWC."""
         check_three_channels(data, self.axis)
         pixels = np.moveaxis(data, self.axis, 2)
         return pixels if self.source == "RGB" else pixels[:, :, ::-1]
@@ -37,7 +37,7 @@ class ColourTransformer(Transformer):
 
 @register
 class RGB2GRAYTransformer(ColourTransformer):
-    """Luma as one channel, on the input's own scale."""
+    """Converts RGB to one channel of luma, on the input's own scale."""
 
     def run_transform(self, data: Array) -> Array:
         return self.in_source_layout(self.rgb_pixels(data) @ bt601.LUMA[:, None])
@@ -45,14 +45,14 @@ class RGB2GRAYTransformer(ColourTransformer):
 
 @register
 class BGR2GRAYTransformer(RGB2GRAYTransformer):
-    """Luma as one channel, on the input's own scale."""
+    """Converts BGR to one channel of luma, on the input's own scale."""
 
     source = "BGR"
 
 
 @register
 class RGB2YUV444Transformer(ColourTransformer):
-    """Full range, from 0–255."""
+    """Converts 0–255 RGB to full-range YUV."""
 
     video_range: ClassVar[bool] = False
     shift: ClassVar[int] = 0
@@ -66,42 +66,42 @@ class RGB2YUV444Transformer(ColourTransformer):
 
 @register
 class BGR2YUV444Transformer(RGB2YUV444Transformer):
-    """Full range, from 0–255."""
+    """Converts 0–255 BGR to full-range YUV."""
 
     source = "BGR"
 
 
 @register
 class RGB2YUV444_128Transformer(RGB2YUV444Transformer):
-    """Full range less 128, from 0–255."""
+    """Converts 0–255 RGB to full-range YUV, less 128."""
 
     shift = -128
 
 
 @register
 class BGR2YUV444_128Transformer(RGB2YUV444_128Transformer):
-    """Full range less 128, from 0–255."""
+    """Converts 0–255 BGR to full-range YUV, less 128."""
 
     source = "BGR"
 
 
 @register
 class RGB2YUVBT601VIDEOTransformer(RGB2YUV444Transformer):
-    """Video range, from 0–255."""
+    """Converts 0–255 RGB to video-range YUV."""
 
     video_range = True
 
 
 @register
 class BGR2YUVBT601VIDEOTransformer(RGB2YUVBT601VIDEOTransformer):
-    """Video range, from 0–255."""
+    """Converts 0–255 BGR to video-range YUV."""
 
     source = "BGR"
 
 
 @register
 class YUVTransformer(Transformer):
-    """Full range, from 0–255. The channels are the last axis if it has three, else the first."""
+    """Converts 0–255 colour to full-range YUV: on the last axis if it has 3, else the first."""
 
     def __init__(self, color_sequence: Literal["RGB", "BGR"]) -> None:
         is_rgb = one_of("color_sequence", color_sequence, "RGB", "BGR") == "RGB"

@@ -49,7 +49,7 @@ class PaddedCenterCropTransformer(Transformer):
 
 @register
 class LongSideCropTransformer(Transformer):
-    """Landscape: keeps the centred square. Portrait: keeps W + (H − W) / 2 centred rows."""
+    """Keeps a landscape's centred square, or a portrait's W + (H − W) / 2 centred rows."""
 
     def run_transform(self, data: Array) -> Array:
         height, width = sizes.image_size(data)

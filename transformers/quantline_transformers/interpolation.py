@@ -32,7 +32,7 @@ _SYNONYMS = {"": "linear", "bilinear": "linear", "bicubic": "cubic", "lanczos4":
 
 
 def constant_for(interpolation: Interpolation, library: dict[str, int]) -> int:
-    """From `cubic`, `cv2.INTER_CUBIC`, `Image.BICUBIC` and the like, or the library's number."""
+    """Return the library's constant for `cubic`, `cv2.INTER_CUBIC`, `Image.BICUBIC`, 2, etc."""
     given = interpolation.name if isinstance(interpolation, Enum) else interpolation
     text = "" if given is None else str(given).strip().lower()
     if text.isdecimal() and int(text) in library.values():
@@ -46,7 +46,7 @@ def constant_for(interpolation: Interpolation, library: dict[str, int]) -> int:
 
 
 def opencv_source(data: Array) -> Array:
-    """uint8 stays so, to give the very values of a script that calls OpenCV itself."""
+    """Convert to float32, but keep uint8, to match a script that calls OpenCV itself."""
     return np.ascontiguousarray(data, np.uint8 if data.dtype == np.uint8 else np.float32)
 
 

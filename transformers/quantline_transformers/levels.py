@@ -12,7 +12,7 @@ _SCALE_FIRST = (
 
 
 def is_unit_scale(data: Array) -> bool:
-    """Whether these are floats in about 0–1, as scikit-image gives them."""
+    """Tell whether these are floats in about 0–1, as scikit-image gives them."""
     return bool(data.dtype.kind == "f" and data.max() < _UNIT_LIMIT and data.min() > -_UNIT_LIMIT)
 
 

@@ -27,7 +27,7 @@ def _by_opencv(rgb: Array) -> Array:
 
 @register
 class RGB2NV12Transformer(ColourTransformer):
-    """uint8 NV12 as one channel, from 0–255: full range, or OpenCV's video range."""
+    """Converts 0–255 RGB to one channel of uint8 NV12: full range, or OpenCV's video range."""
 
     def __init__(
         self, data_format: DataFormat = "CHW", cvt_mode: Literal["rgb_calc", "opencv"] = "rgb_calc"
@@ -45,7 +45,7 @@ class RGB2NV12Transformer(ColourTransformer):
 
 @register
 class BGR2NV12Transformer(RGB2NV12Transformer):
-    """uint8 NV12 as one channel, from 0–255: full range, or OpenCV's video range."""
+    """Converts 0–255 BGR to one channel of uint8 NV12: full range, or OpenCV's video range."""
 
     source = "BGR"
 

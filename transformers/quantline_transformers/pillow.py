@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 def _by_channel(data: Array, operation: Callable[["Image"], "Image"]) -> Array:
-    """Pillow holds floats only in one-channel images, and takes a fourth channel for alpha."""
+    """Apply to each channel: Pillow has only one-channel floats, and takes a fourth for alpha."""
     from PIL.Image import fromarray
 
     source = data if data.dtype == np.uint8 else data.astype(np.float32, copy=False)

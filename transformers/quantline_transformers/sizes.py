@@ -31,13 +31,13 @@ def image_size(data: Array) -> tuple[int, int]:
 
 
 def scaled(size: tuple[int, int], new_side: int, old_side: int) -> tuple[int, int]:
-    """size · new_side / old_side, rounded down. In integers, so that one side is exact."""
+    """Return size · new_side / old_side, rounded down in integers, so that one side is exact."""
     height, width = (max(side * new_side // old_side, 1) for side in size)
     return height, width
 
 
 def fitted(size: tuple[int, int], frame: tuple[int, int]) -> tuple[int, int]:
-    """The largest size of the same aspect ratio inside `frame`, to the nearest pixel."""
+    """Return the largest size of the same aspect ratio inside `frame`, to the nearest pixel."""
     factor = min(frame[0] / size[0], frame[1] / size[1])
     height, width = (max(round(side * factor), 1) for side in size)
     return height, width

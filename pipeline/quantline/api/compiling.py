@@ -20,6 +20,8 @@ from quantline.workflow.building import build_folder, comparison_text
 
 @dataclass(frozen=True)
 class Compiled:
+    """A deployable folder, and how its check went."""
+
     path: Path
     backend: str
     notes: tuple[str, ...]  # what the user should know before deploying
@@ -40,7 +42,10 @@ def compile_model(
     shapes: Shapes | None = None,
     ort_format: bool = False,
 ) -> Compiled:
-    """`shapes` fixes inputs' dynamic axes. `source`, a loaded model's file, is never replaced."""
+    """Compile a model into the folder `output`.
+
+    `shapes` fixes inputs' dynamic axes. `source`, a loaded model's file, is never replaced.
+    """
     recipe = make_recipe(*target_and_backend(target, backend), arch, opt_level, ort_format)
     source = model if isinstance(model, Path) else source
     replaceable_files(output, force, source)  # before any slow work
@@ -58,7 +63,7 @@ def load(folder: str | os.PathLike[str]) -> CompiledModel:
 
 
 def shapes_from_flags(model: Path, dimensions: list[str], shapes: list[str]) -> Shapes:
-    """From `-s batch:1` and `-m name:(1,3,224,224)`."""
+    """Return the input shapes that `-s batch:1` and `-m name:(1,3,224,224)` ask for."""
     texts = shape_options(model, None, dimensions, shapes).get("input_shape")
     if not isinstance(texts, list):
         return {}

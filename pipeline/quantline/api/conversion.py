@@ -42,7 +42,7 @@ def convert_config(
 
 
 def check_config(path: Path, overrides: Iterable[str], progress: Progress) -> list[str]:
-    """Validate the config, the model and the samples, writing nothing. Returns the warnings."""
+    """Validate the config, the model and the samples without writing; return the warnings."""
     config, warnings = load_config(path, overrides)
     if config.preprocess_parameters.src_dir:
         config = config.reading_images_directly()
@@ -88,7 +88,7 @@ def convert_options(
 def config_without_folder(
     options: Mapping[str, object], overrides: Iterable[str] = ()
 ) -> tuple[Config, list[str]]:
-    """For a run in a temporary folder, with a warning for each key that needs a lasting one."""
+    """Build a config for a temporary folder, and warn of each key that needs a lasting one."""
     config, warnings = config_from_options(options, overrides)
     message = "no effect, because only `quantline convert` keeps a working folder."
     ignored = filter(config.is_set, _FOLDER_KEYS + _COMPILER_KEYS)
@@ -98,7 +98,7 @@ def config_without_folder(
 def verify_model(
     options: Mapping[str, object], quantized: Path, prefix: Path, progress: Progress
 ) -> Result:
-    """The report for any tool's model, as `<prefix>_report.json` and `.html`."""
+    """Write the report for any tool's model, as `<prefix>_report.json` and `.html`."""
     config, warnings = config_from_options(options)
     files = OutputFiles.under(prefix.absolute().parent, prefix.name)
     files = replace(files, quantized=quantized.absolute())

@@ -67,7 +67,7 @@ def infer_files(
     dump_dir: Path | None,
     progress: Progress,
 ) -> Iterator[tuple[Item, list[Outputs]]]:
-    """Yield each item with each model's outputs. `tell` gets what the user should know."""
+    """Yield each item with the outputs of the float model and of the quantized one."""
     config, warnings = load_config(path, overrides)
     data_folders = [
         *filter(Path.is_dir, files),

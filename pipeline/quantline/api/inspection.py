@@ -9,7 +9,7 @@ from quantline.errors import QuantlineError
 
 
 def io_quantization(model: object) -> io_quant.Interface:
-    """The scale and zero point of each input and output of anyone's model.
+    """Return the scale and zero point of each input and output of any ONNX model.
 
     `model` is the path of an .onnx file, a ModelProto or an onnxruntime session.
     """

@@ -88,7 +88,7 @@ def from_onnx(model: onnx.ModelProto | _Path) -> "Model":
 
 
 class Model:
-    """Made by `from_onnx`. Methods change it in place; `copy` keeps a state."""
+    """An ONNX model, made by `from_onnx`. Methods change it in place; `copy` keeps a state."""
 
     def __init__(self, state: _State) -> None:
         self._state = state

@@ -1,4 +1,4 @@
-"""Questions about a model that need no samples."""
+"""What `init` and `check MODEL` do: the jobs that need no calibration."""
 
 from pathlib import Path
 
@@ -22,7 +22,7 @@ from quantline.targets.schema import load_target
 
 
 def write_starter_config(model_path: Path, data: Path | None, output: Path) -> list[str]:
-    """Returns what the user has to do next."""
+    """Write a first config for a model, and return what the user has to do next."""
     if output.exists():
         raise QuantlineError(f"{shown(output)} exists, and is kept. Choose another name with -o.")
     model = _float_model(model_path)
@@ -43,13 +43,13 @@ def write_starter_config(model_path: Path, data: Path | None, output: Path) -> l
 
 
 def broken_rules(model_path: Path, target_name: str) -> list[str] | None:
-    """None for a float model."""
+    """List the target's rules that a quantized model breaks. Return None for a float model."""
     target, model = load_target(target_name), load_model(model_path)
     return violations(model, target) if quantized_node(model) else None
 
 
 def preview_placement(model_path: Path, target_name: str) -> dict[str, NodePlan]:
-    """What the target would quantize, before any search."""
+    """Return the precision that the target would give each node, before any search."""
     target, model = load_target(target_name), _float_model(model_path)
     get_runtime().open(model, shown(model_path), optimize=False)
     fix_shapes(model, declared_inputs(model, model_path))

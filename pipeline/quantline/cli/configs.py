@@ -1,4 +1,4 @@
-"""The commands that take or write a config."""
+"""The commands that take or write a config, and `schema` and `targets`."""
 
 import json
 from pathlib import Path

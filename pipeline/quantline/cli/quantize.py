@@ -19,13 +19,14 @@ _NO_EFFECT = {
 
 
 def _accepted(flag: str, *short: str) -> typer.models.OptionInfo:
+    """Declare a flag of onnx2quant that is accepted and has no effect."""
     names, text = f"{flag}/--no-{flag[2:]}", f"No effect: {_NO_EFFECT[flag]}."
     option: typer.models.OptionInfo = typer.Option(names, *short, help=text, show_default=False)
     return option
 
 
 def _output_path(given: str | None, default: Path) -> Path:
-    """A folder gets the default's name. `given` is text, as a Path drops the final slash."""
+    """Add the default's name if `given` is a folder. It is text: a Path drops the final slash."""
     if not given:
         return default
     is_folder = given.endswith(("/", os.sep)) or os.path.isdir(given)  # noqa: PTH112 (never raises)

@@ -19,7 +19,7 @@ class TransformerCall(BaseModel):
     parameters: dict[str, Any] = {}
 
     def build(self, folder: Path) -> Transformer:
-        """A user's `module:Class` is imported here and no sooner, first from `folder`."""
+        """Make the transformer. Only here is a user's `module:Class` imported, `folder` first."""
         if ":" not in self.name:
             return REGISTRY[self.name](**self.parameters)
         own = load_object(self.name, folder)
@@ -78,7 +78,7 @@ def _own_step(name: str, given: object) -> TransformerCall:
 
 
 def _guessed(value: object) -> Any:
-    """Without the class's annotations, text that reads as a number or a boolean is one."""
+    """Turn text that reads as a number or a boolean into one, where no annotation tells."""
     if isinstance(value, list):
         return [_guessed(item) for item in value]
     if isinstance(value, dict):

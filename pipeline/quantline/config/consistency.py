@@ -19,7 +19,7 @@ class Conflict(NamedTuple):
 
 
 def item_for(values: Sequence[_Item | None], index: int) -> _Item | None:
-    """An input's item of a per-input key. A lone item serves all inputs."""
+    """Return one input's item of a per-input key. A lone item serves all inputs."""
     if len(values) == 1:
         return values[0]
     return values[index] if index < len(values) else None

@@ -15,7 +15,7 @@ _DECIDED_BY_A_PLAN = (
 
 
 def find_ignored_keys(config: Config) -> Iterator[str]:
-    """A warning for each."""
+    """Yield a warning for each key that is ignored or contradicted."""
     ignored = _inputs(config) | _samples(config) | _quantization(config) | _evaluation(config)
     for key, reason in ignored.items():
         if config.is_set(key):
@@ -29,7 +29,7 @@ def find_ignored_keys(config: Config) -> Iterator[str]:
 
 
 def _colours_made(config: Config) -> str | None:
-    """The order in which the chain leaves the colours, if it only ever swaps them."""
+    """Return rgb or bgr, as the transformers leave the colours, if they only ever swap them."""
     settings = config.preprocess_parameters
     names = [step.name for step in settings.transformers]
     swaps = sum(name in ("RGB2BGR", "BGR2RGB") for name in names)

@@ -10,11 +10,11 @@ from quantline.signature import InputSpec, Shape, fits, layout_of, shape_text
 
 
 class _Mismatch(Exception):
-    """Raised with a key and a message."""
+    """A key that does not fit the model. Its arguments are the key and a message."""
 
 
 def resolve_inputs(config: Config, declared: Sequence[InputSpec]) -> list[InputSpec]:
-    """The model's inputs as configured, in the order of `input_name`."""
+    """Return the model's inputs as configured, in the order of `input_name`."""
     ordered = _in_config_order(config, declared)
     _check_counts(config, ordered)
     resolved, problems = [], []
@@ -122,7 +122,7 @@ def _one_of_a_batch(shape: Shape | None, name: str, batch: int) -> Shape | None:
 
 
 def _samples_are_normalized(config: Config) -> bool:
-    """The newer vendor toolchain, for the nash chips, takes normalized samples."""
+    """Follow cal_data_normalized; unset, it holds for nash chips, whose toolchain expects it."""
     if config.reads_images and not config.preprocess_parameters.transformers:
         return False
     is_nash = config.target_name == "bpu" and "nash" in (config.model_parameters.march or "")

@@ -1,4 +1,4 @@
-"""From a YAML file or from options to a `Config`, with every problem reported at once."""
+"""Loading a `Config` from a YAML file or from options, with every problem reported at once."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -19,14 +19,14 @@ _FLAGS = {"input_name": "-c", "input_shape": "-m or -s"}
 
 
 def load_config(path: Path, overrides: Iterable[str] = ()) -> tuple[Config, list[str]]:
-    """The config and its warnings. Opens no file but `path`."""
+    """Return the config in a YAML file, and its warnings. Open no file but `path`."""
     return _validate(read_file(path), overrides, shown(path), path.absolute().parent)
 
 
 def config_from_options(
     options: Mapping[str, object], overrides: Iterable[str] = ()
 ) -> tuple[Config, list[str]]:
-    """As `load_config`, for flat keys given as flags or arguments."""
+    """Return the config that flat keys make, from flags or arguments, and its warnings."""
     entries = (Entry(key, value, _FLAGS.get(key, "options")) for key, value in options.items())
     return _validate(Entries(entries), overrides, "options", Path.cwd())
 

@@ -1,4 +1,4 @@
-"""All that a config asks of the quantization, whichever of its overlapping keys says it."""
+"""A config's overrides of the quantization, gathered from its overlapping keys."""
 
 from dataclasses import dataclass
 
@@ -26,7 +26,7 @@ class Overrides:
 
 
 def resolve_overrides(config: Config) -> tuple[Config, Overrides, list[str]]:
-    """The config with the keys that others imply, the overrides, and warnings.
+    """Return the config with the keys that others imply, the overrides, and warnings.
 
     This opens `quant_config` if it is a file.
     """

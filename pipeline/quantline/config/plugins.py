@@ -15,7 +15,7 @@ def is_reference(text: str) -> bool:
 
 
 def load_object(reference: str, folder: Path) -> object:
-    """From a file beside the config if there is one; else from the Python path."""
+    """Import `module:name` from `folder` if it is there, and else from the Python path."""
     module_name, _, name = reference.partition(":")
     sys.path.insert(0, str(folder))  # for what the module itself imports
     try:
@@ -30,7 +30,7 @@ def load_object(reference: str, folder: Path) -> object:
 
 
 def source_digest(reference: str, folder: Path) -> str:
-    """Changes when the user edits the module."""
+    """Hash the source file of `module:name`, so that an edit renews cached results."""
     loaded = load_object(reference, folder)
     source = getattr(sys.modules.get(getattr(loaded, "__module__", "")), "__file__", None)
     return file_digest(Path(source)) if source else ""

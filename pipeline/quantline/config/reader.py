@@ -29,7 +29,7 @@ class Entries(list[Entry]):
 
 
 def plain(value: object) -> object:
-    """The value as dicts, lists and text."""
+    """Convert a parsed value to dicts, lists and text."""
     if isinstance(value, Entries):
         mapping: dict[str, object] = {}
         for entry in value:

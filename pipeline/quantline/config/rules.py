@@ -24,7 +24,10 @@ _BY_OPERATOR = re.compile(r"set_(\w+?)_(input|output)_(int8|int16|float16|float3
 
 @dataclass(frozen=True)
 class Rule:
-    """`names` selects nodes; with `starts`, all from those to these. No names is every node."""
+    """An override of the precision of some nodes, and the config key that gave it.
+
+    `names` selects nodes; with `starts`, all from those to these. No names is every node.
+    """
 
     key: str
     names: tuple[str, ...] = ()
@@ -49,7 +52,7 @@ class Rule:
 
 
 def as_mapping(value: object, example: str) -> dict[str, object]:
-    """A map, also if it was written inside quotes."""
+    """Return the value as a map, even if it was written inside quotes."""
     if isinstance(value, str) and value.lstrip().startswith("{"):
         try:
             value = plain(read_text(value, "the value"))
@@ -61,7 +64,7 @@ def as_mapping(value: object, example: str) -> dict[str, object]:
 
 
 def parse_node_info(value: object) -> dict[str, dict[str, str]]:
-    """The map form, with every key and value in its usual spelling."""
+    """Return `node_info` as a map, with every key and value in its usual spelling."""
     example = "{Conv_3: {ON: BPU, OutputType: int16}}, or as Conv_3:int16;Conv_5:int16"
     if isinstance(value, list | tuple) or (isinstance(value, str) and "{" not in value):
         pairs = [str(item).rpartition(":") for item in split_names(value)]

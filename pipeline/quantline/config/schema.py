@@ -60,7 +60,7 @@ _WORDS = BeforeValidator(split_words)
 
 
 class Section(BaseModel):
-    """The docstring under a key is its description in editors."""
+    """A group of keys. The docstring under a key is its description in editors."""
 
     model_config = ConfigDict(
         extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
@@ -305,7 +305,7 @@ class Config(Section):
         return getattr(getattr(self, SECTION_OF[key]), key)
 
     def but(self, **keys: object) -> "Config":
-        """A copy with other values, already parsed, for these keys."""
+        """Return a copy with other values, already parsed, for these keys."""
         sections = {}
         for name, section in self:
             own = {key: value for key, value in keys.items() if SECTION_OF[key] == name}
@@ -313,7 +313,7 @@ class Config(Section):
         return self.model_copy(update=sections)
 
     def reading_images_directly(self) -> "Config":
-        """A copy that takes the same samples from src_dir without writing them."""
+        """Return a copy that takes the same samples from src_dir without writing them."""
         folders = (self.preprocess_parameters.src_dir,)
         return self.but(src_dir=None, cal_data_dir=folders, preprocess_on=True)
 
@@ -347,7 +347,7 @@ class Config(Section):
         return "bpu" if settings.march and not self.is_set("target") else settings.target
 
     def about(self, key: str, message: str) -> str:
-        """The message, behind the file and line where `key` was set."""
+        """Prefix a message with `key`, and with the file and line where it was set."""
         return f"{self._origins.get(key, self._name)}: {key}: {message}"
 
 

@@ -11,7 +11,7 @@ from quantline.signature import InputSpec, layout_of, shape_text
 def starter_config(
     model: Path, inputs: Sequence[InputSpec], data: Path | None, has_images: bool, folder: Path
 ) -> str:
-    """Paths are written from `folder`, where the config will be."""
+    """Return a commented config. Its paths start at `folder`, where it will be saved."""
     is_picture = len(inputs) == 1 and _channels(inputs[0]) in (1, 3)
     lines = [
         "# Convert with: quantline convert <this file>. Relative paths start at its folder.",
@@ -97,5 +97,5 @@ def _path(path: Path, folder: Path) -> str:
 
 
 def _quoted(text: str) -> str:
-    """JSON strings are YAML strings."""
+    """Quote text for YAML, which reads JSON strings."""
     return json.dumps(text, ensure_ascii=not text.isprintable())

@@ -17,7 +17,7 @@ def is_unset(value: object) -> bool:
 
 
 def split_items(value: object) -> list[Any]:
-    """A YAML list, or text split on `;`. An empty item leaves its input unset."""
+    """Split a YAML list, or text at each `;`. An empty item leaves its input unset."""
     if isinstance(value, list | tuple):
         return [None if is_unset(item) else item for item in value]
     if not isinstance(value, str):
@@ -34,7 +34,7 @@ def _is_number(value: object) -> bool:
 
 
 def _split_groups(value: object) -> list[Any]:
-    """As `split_items`, but a flat list of numbers belongs to one input."""
+    """Split into one item for each input. A flat list of numbers belongs to one input."""
     items = value if isinstance(value, list | tuple) else ()
     is_flat = all(item in (None, "?") or _is_number(item) for item in items) and any(items)
     return [value] if is_flat else split_items(value)
@@ -47,7 +47,7 @@ def _tokens(value: object, separators: str) -> list[str]:
 
 
 def parse_shape(value: object) -> tuple[int | None, ...]:
-    """`?` leaves an axis as the model has it."""
+    """Parse a shape such as 1x3x224x224. `?` leaves an axis as the model has it."""
     sizes = [None if size in ("?", "None") else size for size in _tokens(value, "xX×*,")]
     if not all(size is None or (size.isdecimal() and int(size) > 0) for size in sizes):
         raise ValueError(
@@ -58,12 +58,12 @@ def parse_shape(value: object) -> tuple[int | None, ...]:
 
 
 def split_names(value: object) -> list[Any]:
-    """As `split_items`, for a key that is not one item for each input."""
+    """Split a YAML list, or text at each `;`, and drop the empty items."""
     return [item for item in split_items(value) if item is not None]
 
 
 def split_words(value: object) -> list[str]:
-    """As `split_names`, where commas separate too."""
+    """Split as `split_names` does, and at commas too."""
     words = (word.strip() for item in split_names(value) for word in str(item).split(","))
     return list(filter(None, words))
 
@@ -85,7 +85,7 @@ def _for_each_input(parse: Callable[[object], object]) -> BeforeValidator:
 
 
 def member_of(value: object, allowed: Collection[str]) -> str:
-    """The member that the value spells, in any letter case."""
+    """Return the member of `allowed` that the value spells, in any letter case."""
     for member in allowed:
         if str(value).strip().lower() == member.lower():
             return member
@@ -101,7 +101,7 @@ def _in_any_case(literal: Any, handler: GetCoreSchemaHandler) -> Any:
 
 
 def resolve_path(value: object, info: ValidationInfo) -> Path:
-    """Relative paths start at the config's folder; backslashes separate on any system."""
+    """Make a path absolute from the config's folder. Backslashes separate on any system."""
     if not isinstance(value, str | Path) or "\0" in str(value):
         raise ValueError(f"{value!r} is not a path. Give one file or folder.")
     text = value.strip().replace("\\", "/") if isinstance(value, str) else value

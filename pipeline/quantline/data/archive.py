@@ -11,13 +11,13 @@ from quantline.files import shown
 
 
 class Archives:
-    """Unpacks each zip once, into a temporary folder that lasts until the `with` block ends."""
+    """Zip files, each unpacked once into a folder that lasts until the `with` block ends."""
 
     def __init__(self) -> None:
         self._unpacked: dict[Path, tempfile.TemporaryDirectory[str]] = {}
 
     def folder(self, path: Path) -> Path:
-        """The path itself, unless it is a zip file or leads into one, as in `data.zip/input`."""
+        """Return where a zip, or a path such as `data.zip/input`, is unpacked; else `path`."""
         for archive in (path, *path.parents):
             if archive.suffix.lower() == ".zip" and archive.is_file():
                 if archive not in self._unpacked:
@@ -31,7 +31,7 @@ class Archives:
         return path
 
     def as_named(self, text: str) -> str:
-        """The message, with each zip's own path in place of its temporary folder."""
+        """Put each zip's own path in place of its temporary folder in a message."""
         for archive, folder in self._unpacked.items():
             for spelling in (folder.name, shown(Path(folder.name))):
                 text = text.replace(spelling, shown(archive))

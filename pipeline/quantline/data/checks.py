@@ -122,7 +122,7 @@ def _sides(spec: InputSpec, array: Array) -> tuple[int, ...]:
 
 
 def check_brightness(spec: InputSpec, peak: float, folder: Path) -> None:
-    """`peak` is the largest value in any sample, as it was read."""
+    """Refuse samples on the wrong scale, judging by `peak`, their largest value as read."""
     finding = f"The samples from {shown(folder)} reach {peak:.4g}"
     expects_pixels = spec.is_image or max(spec.mean, default=0) >= _PIXEL_MEAN
     if spec.samples_are_normalized:

@@ -111,7 +111,7 @@ class Dataset:
 
 
 class _CheckedReader:
-    """Refuses bad values as they are read, and notes each file's hash and largest value."""
+    """A reader that refuses bad values, and notes each file's hash and largest value."""
 
     def __init__(self, reader: Reader) -> None:
         self.spec, self._reader = reader.spec, reader
@@ -128,7 +128,7 @@ class _CheckedReader:
 
 
 def _files_in_a_sample(reader: Reader) -> int:
-    """A tensor file holds the whole batch of input_shape, and images are gathered into one."""
+    """Count a sample's files: images are gathered into a batch, and a tensor file holds one."""
     return reader.batch_size if isinstance(reader, ImageReader) else 1
 
 

@@ -47,7 +47,7 @@ _PILLOW_SETTINGS = _PillowSettings()
 
 
 def read_rgb(path: Path) -> Array:
-    """The image as upright 8-bit RGB in HWC, whatever its mode."""
+    """Read an image of any mode as upright 8-bit RGB in HWC."""
     from PIL import Image, UnidentifiedImageError
 
     try:
@@ -92,7 +92,7 @@ def _has_deep_planes(tags: Mapping[int, Any]) -> bool:
 
 
 def _deep_tiff(path: Path) -> Array:
-    """The TIFF forms that Pillow refuses or misreads: float colour, float64, 16-bit planes."""
+    """Read the TIFFs that Pillow refuses or misreads: float colour, float64, 16-bit planes."""
     import tifffile
     from PIL import ExifTags, Image, ImageOps
 
@@ -113,7 +113,7 @@ def _deep_tiff(path: Path) -> Array:
 
 
 def _eight_bit(values: Array) -> Array:
-    """Integers are taken as 16-bit. Floats are 0–1 or 0–255, give or take some ringing."""
+    """Scale to uint8 from 16-bit integers, or floats in 0–1 or 0–255 give or take ringing."""
     low, high = float(values.min()), float(values.max())
     white = 65535 if values.dtype.kind != "f" else 1 if high < 8 else 255
     slack = 0.25 * white if values.dtype.kind == "f" else 0
@@ -126,7 +126,7 @@ def _eight_bit(values: Array) -> Array:
 
 
 def read_image(path: Path, read_mode: str) -> Array:
-    """`skimage`: RGB float32 in 0–1. `opencv`: BGR uint8."""
+    """Read an image as `skimage` does (RGB float32 in 0–1), or as `opencv` (BGR uint8)."""
     pixels = read_rgb(path)
     if read_mode == "opencv":
         return pixels[:, :, ::-1].copy()

@@ -1,4 +1,4 @@
-"""Saves what a model is fed, for looking at it or replaying it elsewhere."""
+"""Saving what a model is fed as .npy files, to look at it or replay it elsewhere."""
 
 import re
 from collections.abc import Iterable
@@ -12,7 +12,7 @@ from quantline.signature import Array
 
 
 def dump_samples(samples: Iterable[Sample], folder: Path) -> None:
-    """A subfolder for each input. A file's name has the sample's hash, so reruns add no copies."""
+    """Write a subfolder for each input. Names hold the sample's hash, so reruns add no copies."""
     for sample in samples:
         for name, array in sample.feed().items():
             path = folder / file_name(name) / f"{sample.path.stem[:60]}_{sample.digest[:8]}.npy"
@@ -25,5 +25,5 @@ def save_array(path: Path, array: Array) -> None:
 
 
 def file_name(tensor: str) -> str:
-    """A tensor's name may hold slashes, colons and dots."""
+    """Make a file's name of a tensor's, which may hold slashes, colons and dots."""
     return re.sub(r"[^\w-]", "_", tensor)[:100]

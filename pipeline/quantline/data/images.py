@@ -15,7 +15,7 @@ from quantline_transformers import ResizeTransformer, Transformer, bt601
 
 @dataclass(frozen=True)
 class ImageReader:
-    """Makes one input's samples from images."""
+    """A reader that makes one input's samples from images."""
 
     spec: InputSpec
     read_mode: str

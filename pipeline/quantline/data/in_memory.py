@@ -15,7 +15,7 @@ from quantline.signature import Array, Feed, InputSpec, fits, shape_text
 def save_dataset(
     dataset: object, inputs: Sequence[InputSpec], folder: Path, limit: int, label: str
 ) -> None:
-    """A subfolder for each input, by position, with files named `<label>_<item>_<row>.npy`."""
+    """Save a data set as `<input position>/<label>_<item>_<row>.npy` under `folder`."""
     count = 0
     for index, item in _items(dataset, limit):
         for row, feed in enumerate(_unbatched(_as_feed(item, inputs, index), inputs, index)):
@@ -29,7 +29,7 @@ def save_dataset(
 
 
 def _items(dataset: Any, limit: int) -> Iterator[tuple[int, object]]:
-    """Spread over an indexable data set, which is often sorted by class; else the first ones."""
+    """Pick items evenly if indexable, as data is often sorted by class; else the first ones."""
     if isinstance(dataset, str | bytes | Path | Mapping):
         raise QuantlineError(
             f"A {type(dataset).__name__} is no data set. Give an iterable or indexable one, whose "
@@ -50,7 +50,7 @@ def _items(dataset: Any, limit: int) -> Iterator[tuple[int, object]]:
 
 
 def _as_feed(item: Any, inputs: Sequence[InputSpec], index: int) -> Feed:
-    """What an item holds beyond the inputs, such as a label, is left out."""
+    """Match an item's arrays to the model's inputs, and leave out the rest, such as a label."""
     names = [spec.name for spec in inputs]
     if isinstance(item, Mapping):
         if missing := [name for name in names if name not in item]:
@@ -72,7 +72,7 @@ def _as_feed(item: Any, inputs: Sequence[InputSpec], index: int) -> Feed:
 
 
 def _holds_array(item: object) -> bool:
-    """Tells a list of inputs, as a loader makes of a tuple, from a list of numbers."""
+    """Tell a list of inputs, as a loader makes of a tuple, from a list of numbers."""
     if not (isinstance(item, list) and item):
         return False
     is_array = hasattr(item[0], "__array__") and not isinstance(item[0], np.generic)
@@ -92,7 +92,7 @@ def _as_array(value: Any, index: int) -> Array:
 
 
 def _unbatched(feed: Feed, inputs: Sequence[InputSpec], index: int) -> list[Feed]:
-    """A loader's batch is cut into single samples, wherever the model takes those."""
+    """Cut a loader's batch into single samples, wherever the model takes those."""
     pairs = list(zip(feed.values(), inputs, strict=True))
     sizes = {len(array) if array.ndim else 0 for array, _ in pairs}
     takes_one = all(s.shape and fits((1, *array.shape[1:]), s.shape) for array, s in pairs)

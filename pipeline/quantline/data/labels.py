@@ -31,7 +31,7 @@ class Label:
 
     @property
     def indices(self) -> list[int] | None:
-        """None unless it is made of whole numbers."""
+        """The class indices, or None unless the label is made of whole numbers."""
         words = self.text.split()
         if not words or not all(map(_NUMBER.fullmatch, words)):
             return None
@@ -47,7 +47,7 @@ class Labels:
 
 
 def folder_labels(items: Sequence[Item]) -> Labels:
-    """Each item's first subfolder, if all lie in one."""
+    """Label each item by its first subfolder, if all lie in one."""
     if not all("/" in item.name for item in items):
         return Labels()
     folder_of = {item.name: item.name.partition("/")[0] for item in items}
@@ -56,7 +56,7 @@ def folder_labels(items: Sequence[Item]) -> Labels:
 
 
 def loose_files(items: Sequence[Item]) -> list[str]:
-    """A note, if files that lie beside the subfolders keep those from giving labels."""
+    """Return a note if files that lie beside the subfolders keep those from giving labels."""
     loose = [item for item in items if "/" not in item.name]
     if len(loose) in (0, len(items)):
         return []
@@ -91,7 +91,7 @@ def _text(path: Path) -> str:
 
 
 def _parts(name: str) -> list[str]:
-    """From the file's name outwards."""
+    """Split a path into its parts, from the file's name outwards."""
     parts = re.split(r"[/\\]", unicodedata.normalize("NFKC", name.strip(" \xa0\"'")))
     return [part for part in reversed(parts) if part not in ("", ".", "..")]
 
@@ -104,7 +104,7 @@ class _Match:
 
 
 class _Finder:
-    """The items that a name means. `cat.jpg` and `cat` also mean `cat.bin` and `cat.jpg.npy`."""
+    """An index of items by name. `cat.jpg` and `cat` also mean `cat.bin` and `cat.jpg.npy`."""
 
     def __init__(self, items: Sequence[Item]) -> None:
         self._by_name: dict[str, list[tuple[Item, list[str]]]] = defaultdict(list)
@@ -129,7 +129,7 @@ class _Finder:
 
 
 def _tables(line: str) -> Iterator[list[str]]:
-    """The line's cells, under each delimiter that it might use."""
+    """Yield the line's cells under each delimiter that it might use."""
     for delimiter in _DELIMITERS:
         if delimiter in line:
             with suppress(csv.Error):
@@ -138,7 +138,7 @@ def _tables(line: str) -> Iterator[list[str]]:
 
 
 def _header(line: str) -> tuple[int, int] | None:
-    """The columns of the file and of the label, if the line names them."""
+    """Return the columns of the file and of the label, if the line names them."""
     for cells in _tables(line.lower()):
         files = [n for n, cell in enumerate(cells) if cell and _FILE_HEADERS.fullmatch(cell)]
         labels = [n for n, cell in enumerate(cells) if _LABEL_HEADERS.fullmatch(cell)]
@@ -148,7 +148,7 @@ def _header(line: str) -> tuple[int, int] | None:
 
 
 def _readings(line: str, header: tuple[int, int] | None) -> Iterator[tuple[str, list[str]]]:
-    """The ways to cut a line into a file's name and its label, the likeliest first."""
+    """Yield the ways to cut a line into a file's name and its label, the likeliest first."""
     for cells in _tables(line):
         if header and max(header) < len(cells):
             yield cells[header[0]], [cells[header[1]]]
@@ -180,7 +180,7 @@ def _matches(path: Path, lines: Sequence[str], finder: _Finder) -> Iterator[tupl
 
 
 def _assign(matches: Sequence[tuple[_Match, Label]]) -> dict[str, Label]:
-    """Each item takes the line that names it most closely."""
+    """Give each item the label of the line that names it most closely."""
     if any(match.rank[0] for match, _ in matches):  # then train/1.jpg is not val/1.jpg
         matches = [pair for pair in matches if not pair[0].names_other_folder]
     best: dict[str, tuple[tuple[int, bool], Label]] = {}
@@ -201,7 +201,7 @@ def _assign(matches: Sequence[tuple[_Match, Label]]) -> dict[str, Label]:
 
 
 def _listed_classes(path: Path, lines: Sequence[str], folders: Labels) -> Labels | None:
-    """A file may instead list the model's classes in order, by the names of their folders."""
+    """Label items from a file that lists the model's classes in order, by folder name."""
     index_of: dict[str, int] = {}
     for index, line in enumerate(filter(None, lines)):
         index_of.setdefault(re.split(r"[\s,]", line)[0], index)

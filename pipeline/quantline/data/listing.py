@@ -26,13 +26,13 @@ class Listing:
 
 
 def natural_key(path: Path) -> list[int | str]:
-    """Sorts 2.bin before 10.bin."""
+    """Return a key that sorts 2.bin before 10.bin."""
     parts = re.split(r"(\d+)", path.as_posix())
     return [int(part) if position % 2 else part for position, part in enumerate(parts)]
 
 
 def list_images(folder: Path, limit: int) -> Listing:
-    """At most `limit` images, spread evenly over the folder and its subfolders."""
+    """List at most `limit` images, spread evenly over the folder and its subfolders."""
     images, others, strays = _scan(folder)
     if not images:
         remedy = "If it holds tensors, use it as cal_data_dir with preprocess_on: false."
@@ -67,7 +67,7 @@ def holds_images(folder: Path) -> bool:
 
 
 def input_folders(folder: Path, names: Sequence[str]) -> list[Path]:
-    """Where one folder keeps each input: in subfolders named after them, or else in itself."""
+    """Return each input's folder: the subfolder named after it, or else `folder` itself."""
     inner = [path for path in folder.glob("*") if not path.name.startswith((".", "__"))]
     for parent in (folder, *(inner if len(inner) == 1 else ())):  # a zip often has one top folder
         found = [parent / name.strip("/") for name in names]
@@ -83,7 +83,7 @@ def input_folders(folder: Path, names: Sequence[str]) -> list[Path]:
 
 
 def pair_up(listings: Sequence[Sequence[Path]]) -> list[tuple[Path, ...]]:
-    """One file of each input for each sample: by file stem, else by natural order."""
+    """Match the inputs' files into samples: by file stem, else by natural order."""
     if len({len(files) for files in listings}) > 1:
         counts = ", ".join(f"{len(files)} in {shown(files[0].parent)}" for files in listings)
         raise QuantlineError(
@@ -97,7 +97,7 @@ def pair_up(listings: Sequence[Sequence[Path]]) -> list[tuple[Path, ...]]:
 
 
 def _scan(folder: Path) -> tuple[list[Path], list[Path], int]:
-    """The images, the other candidate files, and the number of strays."""
+    """Return the images, the possible tensor files, and the count of files that are neither."""
     if not folder.is_dir():
         cause = "is not a folder" if folder.exists() else "does not exist"
         raise QuantlineError(
@@ -118,7 +118,7 @@ def _scan(folder: Path) -> tuple[list[Path], list[Path], int]:
 
 
 def _files_under(folder: Path, visited: set[Path]) -> Iterator[Path]:
-    """Follows links, to each folder once. Hidden names and our working folders are left out."""
+    """Yield all files but hidden ones and our working folders'. Follow links to a folder once."""
     visited.add(folder.resolve())
     try:
         paths = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
@@ -144,7 +144,7 @@ def list_all(folder: Path) -> Listing:
 
 
 def list_inputs(folders: Sequence[Path], inputs: Sequence[InputSpec]) -> list[Listing]:
-    """From a folder for each input, or from one that holds them all."""
+    """List each input's files, from a folder for each or from one that holds them all."""
     names = [spec.name for spec in inputs]
     if len(folders) == 1:
         folders = input_folders(folders[0], names)

@@ -18,7 +18,7 @@ _Item = TypeVar("_Item")
 
 
 class Reader(Protocol):
-    """Makes one input's array, in the training form, from the files of one sample."""
+    """A source of one input's array, in the training form, from the files of one sample."""
 
     @property
     def spec(self) -> InputSpec: ...
@@ -73,11 +73,11 @@ class Sample:
         return self.parts[0][0][1][0]
 
     def feed(self) -> Feed:
-        """The inputs of the written models."""
+        """Read the sample as the written models take it."""
         return joined(self._read(InputSpec.for_runtime))
 
     def original_feeds(self) -> list[Feed]:
-        """The inputs of the user's own model, for each part."""
+        """Read each part of the sample as the user's own model takes it."""
         return self._read(InputSpec.for_original)
 
     def _read(self, convert: Callable[[InputSpec, Array], Array]) -> list[Feed]:
@@ -98,9 +98,9 @@ def joined(parts: Sequence[Feed]) -> Feed:
 
 @dataclass(frozen=True)
 class Split:
-    """`fit` sets ranges and weights, `choose` picks among plans, and `report` does neither.
+    """The samples by role: `fit` sets ranges and weights, `choose` picks among plans.
 
-    With too few samples for that, all of them serve every role.
+    `report` does neither. With too few samples for that, all of them serve every role.
     """
 
     fit: Sequence[Sample]
@@ -110,7 +110,7 @@ class Split:
     total: int
 
     def all(self) -> list[Sample]:
-        """Each once, the report's first."""
+        """Return each sample once, the report's first."""
         return list({s.digest: s for s in (*self.report, *self.choose, *self.fit)}.values())
 
 
@@ -125,7 +125,7 @@ def split_samples(by_digest: Mapping[str, Sample]) -> Split:
 
 
 def in_batches(split: Split, size: int) -> Split:
-    """Each role's samples in groups of `size`."""
+    """Join each role's samples in groups of `size`."""
 
     def grouped(samples: Sequence[Sample]) -> list[Sample]:
         return [
@@ -138,7 +138,7 @@ def in_batches(split: Split, size: int) -> Split:
 
 
 def batches(items: Sequence[_Item], size: int) -> list[tuple[_Item, ...]]:
-    """The last batch is filled up from the first items."""
+    """Group the items by `size`, filling the last batch up from the first items."""
     return [
         tuple(items[(start + offset) % len(items)] for offset in range(size))
         for start in range(0, len(items), size)

@@ -24,7 +24,7 @@ _INTEGER_INPUT_TYPES = ("int32", "uint8", "int16", "int64")
 
 
 class TensorReader:
-    """All raw files of a folder share one element type: the given one, or the one that fits."""
+    """A reader of tensor files. Raw ones share one type: the given one, or the one that fits."""
 
     def __init__(
         self,
@@ -130,7 +130,7 @@ class TensorReader:
 
 
 def _form(path: Path) -> str:
-    """By content first: `numpy.save` into an open `.bin` file is common."""
+    """Tell npy, npz or raw, by content first: `numpy.save` into an open `.bin` is common."""
     try:
         with path.open("rb") as stream:
             start = stream.read(len(_NPY_MAGIC))

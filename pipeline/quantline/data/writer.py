@@ -28,7 +28,7 @@ FORMAT_VERSION = 1
 
 
 class SampleFolder:
-    """A manifest records the hash of each file that we wrote; no other file is ever touched."""
+    """A folder whose manifest has the hash of each file we wrote. No other file is touched."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -56,7 +56,7 @@ class SampleFolder:
         recipe: str,
         progress: Progress,
     ) -> None:
-        """Make every sample aside first, so that a bad image leaves the folder as it was."""
+        """Write the samples, aside first, so that a bad image leaves the folder as it was."""
         with FileLock(lock_for(self.folder)):
             self._read_manifest()  # another run may have written since
             remove_leftovers(self.folder / "samples")

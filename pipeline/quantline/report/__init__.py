@@ -1,1 +1,1 @@
-"""The report: its data, and how the terminal shows it."""
+"""The report: its data, and how the terminal and the HTML page show it."""

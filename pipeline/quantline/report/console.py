@@ -18,7 +18,7 @@ _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def literal(text: str, style: str = "") -> Text:
-    """Text that neither rich nor the terminal can take for markup or a command."""
+    """Escape text, so that neither rich nor the terminal takes it for markup or a command."""
     return Text(_CONTROL.sub(lambda match: ascii(match[0])[1:-1], text), style)
 
 
@@ -80,7 +80,7 @@ class ConsoleProgress(Progress):
 
 @contextmanager
 def terminal() -> Iterator[ConsoleProgress]:
-    """For a command's work: shows progress, and turns bad input into a message and exit 2."""
+    """Show a command's progress, and turn bad input into a message and exit status 2."""
     progress = ConsoleProgress(Console(highlight=False))
     try:
         yield progress
@@ -93,7 +93,7 @@ def terminal() -> Iterator[ConsoleProgress]:
 
 
 def tolerate_any_encoding() -> None:
-    """A terminal that lacks × must not end the run."""
+    """Replace characters that the terminal lacks, such as ×, so that they do not end the run."""
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="replace")

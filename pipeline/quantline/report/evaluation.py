@@ -11,7 +11,7 @@ _CHANGED_SAMPLES = 5
 
 
 def print_evaluation(console: Console, evaluation: Evaluation, float_only: bool = False) -> None:
-    """The figures and the samples that changed most. The caller prints the warnings."""
+    """Print the figures and the samples that changed most. The caller prints the warnings."""
     title = f"On {evaluation.samples} samples"
     if float_only:
         rows = [(f.name, _number(f, f.value), _span(f, f.interval)) for f in evaluation.figures]
@@ -39,7 +39,7 @@ def print_evaluation(console: Console, evaluation: Evaluation, float_only: bool 
 def print_table(
     console: Console, headers: Sequence[str], rows: Iterable[Sequence[str]], align: bool = True
 ) -> None:
-    """Nothing if it has no rows. With `align`, columns after the first are set to the right."""
+    """Print a table, if it has rows. `align` sets the columns after the first to the right."""
     print_indented(console, make_table(headers, rows, 1 if align else len(headers)))
 
 

@@ -1,4 +1,4 @@
-"""Saves the outputs of `infer --dump` as .npy files."""
+"""Saving the outputs of `infer --dump` as .npy files."""
 
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -15,7 +15,7 @@ MODELS = ("float", "quantized")
 
 
 class Dump:
-    """Writes `float/` and `quantized/` under one folder, with the same names in both."""
+    """A folder of outputs, with the same file names under `float/` and `quantized/`."""
 
     def __init__(
         self, folder: Path, datasets: Sequence[Dataset], data_folders: Iterable[Path]
@@ -46,7 +46,7 @@ def _stem(name: str) -> str:
 
 
 def _distinct(names: Sequence[str], shorten: Callable[[str], str]) -> list[str]:
-    """Short names, numbered where they would collide, also where letter case is ignored."""
+    """Shorten the names, and number those that would collide in any letter case."""
     taken: set[str] = set()
     found = []
     for short in map(shorten, names):

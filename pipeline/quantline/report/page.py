@@ -55,7 +55,7 @@ def _asset(name: str) -> str:
 
 
 def _digest(source: str) -> str:
-    """The policy admits our own style and script by their hashes, and nothing else."""
+    """Hash our style or script for the content security policy, which admits nothing else."""
     return f"'sha256-{base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()}'"
 
 

@@ -42,7 +42,7 @@ def _variables(letter: str, count: int) -> list[str]:
 
 
 def _is_quantized(port: Port) -> bool:
-    """A float port may have a scale too, but the model applies that one itself."""
+    """Tell whether the caller must apply a scale. The model applies a float port's itself."""
     return port.dtype in _QUANTIZED_TYPES and bool(port.scale)
 
 

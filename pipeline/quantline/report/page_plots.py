@@ -28,7 +28,7 @@ class Axis:
     def over(
         cls, values: Iterable[float], *, upward: bool = False, least_step: float = 0, steps: int = 5
     ) -> "Axis":
-        """From one round number to another, around the finite values."""
+        """Make an axis from one round number to another, around the finite values."""
         finite = [value for value in values if math.isfinite(value)] or [0.0]
         low, high = min(finite), max(finite)
         rough = max((high - low or abs(high) or 1) / steps, least_step)
@@ -39,7 +39,7 @@ class Axis:
 
     @classmethod
     def close_around(cls, values: Iterable[float], *, upward: bool = False) -> "Axis":
-        """With round ticks, but no empty stretch before the first value or after the last."""
+        """Make an axis with round ticks, and no empty stretch before or after the values."""
         finite = [value for value in values if math.isfinite(value)] or [0.0]
         wide, margin = cls.over(finite, upward=upward, steps=6), (max(finite) - min(finite)) / 25
         close = cls(min(finite) - margin, max(finite) + margin, wide.step, upward)
@@ -59,7 +59,7 @@ class Axis:
 
 @dataclass(frozen=True)
 class DecadeAxis(Axis):
-    """Its values are logarithms of counts."""
+    """An axis whose values are logarithms of counts."""
 
     def ticks(self) -> list[tuple[float, str]]:
         def label(exponent: int) -> str:
@@ -90,6 +90,8 @@ class Plot:
 
 
 def error_along(nodes: Sequence[NodeReport]) -> Plot | None:
+    """Plot each node's SQNR in graph order: accumulated as a line, and its own as dots."""
+
     def series(values: Iterable[float | None]) -> list[tuple[int, float]]:
         return [(place, db) for place, db in enumerate(values, 1) if db is not None]
 
@@ -111,7 +113,7 @@ def error_along(nodes: Sequence[NodeReport]) -> Plot | None:
 
 
 def search(steps: Sequence[Step]) -> Plot | None:
-    """Only the steps whose accuracy and time were both measured."""
+    """Plot SQNR against time, for the search's steps that have both measured."""
     measured = [
         (place, step, step.relative_time, step.sqnr_db)
         for place, step in enumerate(steps, 1)
@@ -134,7 +136,7 @@ def search(steps: Sequence[Step]) -> Plot | None:
 
 
 def histogram(tensor: TensorReport) -> Plot | None:
-    """On a log scale, because the rare values in the tails are what a range cuts off."""
+    """Plot a tensor's histogram on a log scale, which shows the rare values that are clipped."""
     low, high = tensor.seen_range
     if not any(tensor.counts) or not math.isfinite(high - low):
         return None
@@ -167,6 +169,6 @@ def channel_ranges(tensor: TensorReport) -> Plot | None:
 
 
 def _decibel_axis(measured: Sequence[float]) -> Axis:
-    """It always holds the verdict's thresholds."""
+    """Make an axis for SQNR that always holds the verdict's thresholds."""
     shown = [min(db, CEILING_DB) for db in measured]
     return Axis.over([DEGRADED_DB - 1, GOOD_DB + 1, *shown], upward=True, steps=8)

@@ -13,7 +13,7 @@ _LISTED_VALUES = 4
 
 
 def visible(value: object) -> object:
-    """Spells out the characters that would hide in, or reorder, the text around them."""
+    """Spell out the characters that would hide in, or reorder, the text around them."""
     if not isinstance(value, str) or isinstance(value, Markup) or value.isprintable():
         return value
     return "".join(
@@ -35,7 +35,7 @@ def decibels(value: float | None) -> str:
 
 
 def percent(share: float | None) -> str:
-    """A share that is neither none nor all never reads as 0% or 100%."""
+    """Format a share. One that is neither none nor all never reads as 0% or 100%."""
     if share is None:
         return MISSING
     if share in (0, 1):
@@ -63,7 +63,7 @@ def span(ends: tuple[float, float] | None, form: str = ".4g") -> str:
 
 
 def values(given: float | Sequence[float] | None) -> str:
-    """A scale or a zero point, of which there may be one for each channel."""
+    """Format a scale or a zero point, of which there may be one for each channel."""
     if not isinstance(given, Sequence):
         return number(given, ".7g")
     if len(given) <= _LISTED_VALUES:
@@ -82,7 +82,7 @@ def counted(count: int, noun: str) -> str:
 
 
 def as_yaml(config: object) -> str:
-    """Falls back on YAML's own escapes, so that what is copied still reads as the same config."""
+    """Format a config, with YAML's escapes where needed for a copy to read the same."""
     text = yaml.safe_dump(config, sort_keys=False, allow_unicode=True)
     return text if visible(text) == text else yaml.safe_dump(config, sort_keys=False)
 

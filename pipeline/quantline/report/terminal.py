@@ -1,4 +1,4 @@
-"""The summary that a conversion prints."""
+"""The tables that `convert`, `check` and `targets` print."""
 
 import textwrap
 from collections.abc import Iterable, Mapping, Sequence
@@ -34,7 +34,7 @@ def print_summary(console: Console, report: Report) -> None:
 
 
 def print_findings(console: Console, report: Report) -> str:
-    """Returns their details, so that no warning among them is told twice."""
+    """Print the first findings. Return their details, so that no warning is told twice."""
     for finding in report.findings[:_FINDINGS]:
         print_labelled(console, "Finding", "magenta", [f"{finding.title}. {finding.detail}"])
         if finding.snippet:
@@ -51,7 +51,7 @@ def print_verdict(console: Console, report: Report) -> None:
 
 
 def print_placement(console: Console, nodes: Mapping[str, NodePlan]) -> None:
-    """One row for each operator type, precision and reason."""
+    """Print one row for each operator type, precision and reason."""
     groups: dict[tuple[str, str, str], list[str]] = {}
     for name, node in nodes.items():
         reason = "fused into the node before it" if node.fused_into else node.reason
@@ -82,7 +82,7 @@ def print_targets(console: Console, targets: Sequence[Target]) -> None:
 
 
 def make_table(headers: Sequence[str], rows: Iterable[Sequence[str]], text_columns: int) -> Table:
-    """The columns after the first `text_columns` are set to the right."""
+    """Make a table whose columns after the first `text_columns` are set to the right."""
     table = Table(box=None, pad_edge=False, padding=(0, 1))
     for position, header in enumerate(headers):
         is_text = position < text_columns
@@ -93,14 +93,14 @@ def make_table(headers: Sequence[str], rows: Iterable[Sequence[str]], text_colum
 
 
 def print_indented(console: Console, table: Table) -> None:
-    """Nothing if it has no rows."""
+    """Print a table after a blank line, if it has rows."""
     if table.row_count:
         console.print()
         console.print(Padding(table, (0, 0, 0, 2), expand=False))
 
 
 def _tail(name: str) -> str:
-    """Exporters put the telling part of a long name last. The report has it whole."""
+    """Keep the end of a long name, where exporters put the telling part. The report has all."""
     return name if len(name) <= _NAME_WIDTH else "…" + name[1 - _NAME_WIDTH :]
 
 

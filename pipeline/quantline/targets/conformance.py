@@ -21,7 +21,7 @@ from quantline.targets.shifts import operator_bounds
 
 
 def violations(model: ir.Model, target: Target) -> list[str]:
-    """One line for each kind of fault, with the first node that has it. None for a float model."""
+    """List each kind of fault, with the first node that has it. A float model has none."""
     if not quantized_node(model):
         return []
     found: dict[str, list[str]] = {}
@@ -65,7 +65,7 @@ def _faults(node: ir.Node, target: Target) -> Iterator[str]:
 
 
 def _readers(node: ir.Node) -> list[ir.Node]:
-    """Past the DequantizeLinear of a pair, and past a Transpose of a weight."""
+    """Return a node's consumers, past a pair's DequantizeLinear and a weight's Transpose."""
     readers = []
     for reader in node.outputs[0].consumers():
         passes_on = is_dequantizer(reader) or is_op(reader, "Transpose")
@@ -74,7 +74,7 @@ def _readers(node: ir.Node) -> list[ir.Node]:
 
 
 def _is_bias(node: ir.Node) -> bool:
-    """Of a MatMul, whose bias is the constant of the Add behind it."""
+    """Tell whether the node gives a MatMul's bias, which is the constant of the Add behind it."""
     adds = [reader for reader in _readers(node) if is_op(reader, "Add")]
     return any(value and is_op(value.producer(), "MatMul") for add in adds for value in add.inputs)
 

@@ -62,7 +62,7 @@ def scale_faults(scale: Array, power_of_two: bool, kind: str) -> Iterator[str]:
 
 
 def positions_of(*grids: Grid) -> list[int]:
-    """None unless each has one usable scale."""
+    """Return p for each grid's scale 2⁻ᵖ, or nothing unless each has one usable scale."""
     scales = [g.scale.item() for g in grids if g.scale is not None and g.scale.size == 1]
     usable = len(scales) == len(grids) and all(0 < scale < np.inf for scale in scales)
     return list(map(position, scales)) if usable else []
@@ -109,7 +109,7 @@ def _pair_faults(node: ir.Node, op_type: str, weight: Array, target: Target) -> 
 
 
 def _bias_of(node: ir.Node) -> tuple[ir.Node, ir.Value | None]:
-    """The node that adds the bias, and the bias."""
+    """Return the node that adds a layer's bias, and the bias."""
     add = sole_consumer(node.outputs[0])
     if node.op_type != "MatMul":
         return node, operand(node, 2)

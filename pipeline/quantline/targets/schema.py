@@ -40,7 +40,7 @@ class Activations(_Table):
         return self.dtype, *self.others
 
     def with_bits(self, bits: int) -> "Activations | None":
-        """The same rules for the first accepted type of that width."""
+        """Return the same rules for the first accepted type of that width."""
         dtype = next((dtype for dtype in self.types if bits_of(dtype) == bits), None)
         return self.preferring(dtype) if dtype else None
 
@@ -50,7 +50,7 @@ class Activations(_Table):
 
 
 class Weights(_Table):
-    """Weights are symmetric. `limit_pairs` keeps 16-bit partial sums from saturating."""
+    """Rules for weights, all symmetric. `limit_pairs` keeps 16-bit sums from saturating."""
 
     granularity: Literal["channel", "tensor"]
     may_be_per_channel: bool = True
@@ -62,7 +62,7 @@ class Weights(_Table):
 
 
 class LayerRule(_Table):
-    """For an operator with a constant weight. With no integer kernel, only the weight shrinks."""
+    """Rules for an operator with a constant weight. Without an integer kernel, it only shrinks."""
 
     integer_kernel: bool = True
     float_output: bool | Literal["unless_needed"] = False
@@ -75,7 +75,7 @@ class FixedScale(_Table):
 
 
 class OperatorRule(_Table):
-    """For an operator that may run in integers between layers."""
+    """Rules for an operator that may run in integers between layers."""
 
     inputs: Literal["first", "all"] = "first"
     keeps_scale: bool = False
@@ -139,7 +139,7 @@ def _parsed(content: bytes) -> object:
 
 
 def _read_table(path: Path) -> object:
-    """`like: NAME` starts from a built-in table; the other fields replace that table's whole."""
+    """Read a table. `like: NAME` starts from a built-in one, whose fields are replaced whole."""
     table = _parsed(path.read_bytes())
     if isinstance(table, dict) and (base := built_in_targets().get(str(table.get("like")))):
         inherited = _read_table(base)

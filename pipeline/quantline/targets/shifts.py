@@ -11,7 +11,7 @@ RESULT = -1
 
 @dataclass(frozen=True)
 class Bound:
-    """`if_low` and `if_high` name the operand whose coarser scale would mend a miss."""
+    """Limits on a shift. `if_low` and `if_high` name the operand to coarsen after a miss."""
 
     label: str
     value: int
@@ -51,7 +51,7 @@ def operator_bounds(
 
 
 def layer_bound(product: int, result: int, shifts: Shifts) -> Bound:
-    """`product` is the position of the input plus that of the weight."""
+    """Bound a layer's output shift. `product` is its input's position plus its weight's."""
     return Bound("shift to its result", product - result, *shifts.layer, RESULT)
 
 

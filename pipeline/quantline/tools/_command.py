@@ -1,4 +1,4 @@
-"""The command line that the converters share. It imports nothing heavy."""
+"""What the converters' command lines share, some of it with `cli`. It imports nothing heavy."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -51,7 +51,7 @@ InputShapes = Annotated[
 def two_paths(
     files: Sequence[Path] | None, first: Path | None, second: Path | None
 ) -> tuple[Path, Path]:
-    """Positions fill what the options leave open."""
+    """Return two paths, taking by position those that their options leave open."""
     rest = list(files or ())
     paths = [path or (rest.pop(0) if rest else None) for path in (first, second)]
     if rest or paths[0] is None or paths[1] is None:

@@ -80,7 +80,10 @@ def convert_file(
     save_as_external_data: bool,
     shapes: Shapes | None,
 ) -> Converted:
-    """`change` gets the model with its functions inlined, and may raise `QuantlineError`."""
+    """Load a model, apply `change`, compare the outputs, and write the result.
+
+    `change` gets the model with its functions inlined, and may raise `QuantlineError`.
+    """
     source, output = Path(source), Path(output)
     model = open_model(source)
     require_apart(model, source, output)
@@ -98,7 +101,7 @@ def convert_file(
 
 
 def require_apart(model: ir.Model, source: Path, output: Path) -> None:
-    """`model` is `source`, as `open_model` gives it."""
+    """Refuse an output that would replace `source`. `model` is `open_model(source)`."""
     if os.path.isdir(output):  # noqa: PTH112 (never raises)
         raise QuantlineError(f"{shown(output)} is a folder. Give the name of the model to write.")
     own_files = {path.resolve() for path in (source, *weight_files(model))}
@@ -107,7 +110,7 @@ def require_apart(model: ir.Model, source: Path, output: Path) -> None:
 
 
 def random_peaks(source: Path, shapes: Shapes) -> dict[str, float]:
-    """The largest finite size in each float32 tensor; nothing if the model cannot be run."""
+    """Return each float32 tensor's finite absmax on a random input, if the model can be run."""
     reference, _ = _reference(open_model(source), source, shapes)
     if reference is None or model_bytes(source) > _MAX_PROBED_BYTES:
         return {}
@@ -132,7 +135,7 @@ def _inline(model: ir.Model) -> list[str]:
 def _reference(
     model: ir.Model, source: Path, shapes: Shapes
 ) -> tuple[tuple[Feed, Outputs] | None, list[str]]:
-    """A random input that the model takes, with its outputs; or else why there is none."""
+    """Return a random input that the model takes, with its outputs; or else why there is none."""
     try:
         specs = declared_inputs(model, source)
         session = get_runtime().open(source, shown(source))

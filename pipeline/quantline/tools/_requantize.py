@@ -21,7 +21,7 @@ _SEPARATE_INITIALIZERS = 4  # the first IR version in which they need not be inp
 
 @dataclass(frozen=True)
 class Bias:
-    """Input `position` of `reader`, which is the layer itself or the Add behind a MatMul."""
+    """A quantized bias: input `position` of `reader`, the layer or the Add behind a MatMul."""
 
     layer: ir.Node
     reader: ir.Node
@@ -53,13 +53,13 @@ def prepare(model: ir.Model) -> Builder:
 
 
 def constant_for(node: ir.Node, builder: Builder, name: str, array: Array) -> ir.Value:
-    """An initializer of the node's own graph, which may be a branch or a loop's body."""
+    """Add an initializer to the node's own graph, which may be a branch or a loop's body."""
     builder.graph = node.graph or builder.graph
     return builder.constant(name, array)
 
 
 def set_input(node: ir.Node, position: int, value: ir.Value) -> None:
-    """Also removes what only the old input needed."""
+    """Replace a node's input, and remove what only the old one needed."""
     old = operand(node, position)
     if position >= len(node.inputs):
         node.resize_inputs(position + 1)
@@ -83,7 +83,7 @@ def _remove_if_unused(value: ir.Value | None) -> None:
 
 
 def signed_weights(model: ir.Model) -> list[tuple[ir.Node, Grid]]:
-    """Each layer that has a constant int8 weight, with that weight."""
+    """Return each layer that has a constant int8 weight, with that weight."""
     return [
         (node, grid)
         for node in model.graph.all_nodes()
@@ -95,7 +95,7 @@ def signed_weights(model: ir.Model) -> list[tuple[ir.Node, Grid]]:
 
 
 def weights_to_uint8(model: ir.Model, builder: Builder) -> list[str]:
-    """Adds 128 to the integers and the zero points, which changes no real value.
+    """Add 128 to the int8 weights and the zero points, which changes no real value.
 
     On x86 without VNNI, uint8 × int8 kernels clip each sum of two products to 16 bits, and
     uint8 × uint8 kernels do not.
@@ -113,7 +113,7 @@ def weights_to_uint8(model: ir.Model, builder: Builder) -> list[str]:
 
 
 def find_biases(model: ir.Model) -> list[Bias]:
-    """Those that are quantized constants, once for each layer that reads them."""
+    """Return the biases that are quantized constants, once for each layer that reads them."""
     biases = []
     for reader in model.graph.all_nodes():
         for layer, position in _bias_places(reader):
@@ -134,7 +134,7 @@ def _bias_places(node: ir.Node) -> Iterator[tuple[ir.Node, int]]:
 
 
 def biases_to_int32(biases: Sequence[Bias], builder: Builder) -> tuple[list[str], list[str]]:
-    """Returns the changes and the warnings.
+    """Store the biases as int32, and return the changes and the warnings.
 
     An integer kernel adds the bias's integers to its sums and never reads the bias's scale, so
     that must be input scale × weight scale. Each layer gets its own copy.
@@ -152,7 +152,7 @@ def biases_to_int32(biases: Sequence[Bias], builder: Builder) -> tuple[list[str]
 
 
 def _to_int32(bias: Bias, builder: Builder) -> float:
-    """Returns the largest change of a real value."""
+    """Requantize one bias, and return the largest change of a real value."""
     scale, domain = _accumulator_scale(bias.layer)
     with np.errstate(all="ignore"):
         steps = np.asarray(np.rint(bias.real / scale.astype(np.float64)))
@@ -174,7 +174,7 @@ def _to_int32(bias: Bias, builder: Builder) -> float:
 
 
 def _accumulator_scale(layer: ir.Node) -> tuple[Array, str]:
-    """One number, or one for each output channel; and a domain whose operator takes it."""
+    """Return input × weight scale, per tensor or channel, and a domain whose DQ takes it."""
     (data, _), (weight, axis) = _grid_behind(layer.inputs[0]), _grid_behind(layer.inputs[1])
     if data is None or weight is None or data.scale is None or weight.scale is None:
         raise _Unfit("the layer's input or weight has no constant scale")
@@ -187,7 +187,7 @@ def _accumulator_scale(layer: ir.Node) -> tuple[Array, str]:
 
 
 def _grid_behind(value: ir.Value | None) -> tuple[Grid | None, int | None]:
-    """Past data movement. Also the axis of `value` along which the scales lie, if that is known."""
+    """Return a value's grid, past data movement, and the value's axis of scales if known."""
     if grid := grid_before(value):
         return grid, grid.axis
     node = value.producer() if value else None

@@ -61,13 +61,13 @@ def _widen_biases(model: ir.Model, uint8_weights: bool) -> Change:
 
 
 def _saturates(layer: ir.Node, grid: Grid) -> bool:
-    """255 × (w₁ + w₂) must fit 16 bits, for neighbours along the summed axis."""
+    """Tell whether the layer's int8 weights can saturate a kernel on x86 without VNNI."""
     weight = np.asarray(grid.values, np.int16)
     is_depthwise = weight.shape[:2] == (attribute(layer, "group", 0), 1)  # these widen first
     if layer.op_type == "ConvTranspose" or weight.ndim < 2 or is_depthwise:
         return False
     if grid.node not in layer.predecessors():  # rearranged, so any two may be neighbours
-        return bool(np.abs(weight).max(initial=0) > 64)
+        return bool(np.abs(weight).max(initial=0) > 64)  # half of a pair's 128
     return pairs_saturate(layer, layer.op_type, weight)
 
 

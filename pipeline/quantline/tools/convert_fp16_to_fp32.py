@@ -25,7 +25,7 @@ def convert_fp16_to_fp32(
     save_as_external_data: bool = False,
     shapes: Shapes | None = None,
 ) -> Converted:
-    """With `subgraphs_to_include`, each `starts:ends`, only those nodes change."""
+    """Widen the model to float32, or only `subgraphs_to_include`, each `starts:ends`."""
     change = partial(_widen, parts=subgraphs_to_include)
     return convert_file(input, output, change, save_as_external_data, shapes)
 

@@ -24,7 +24,7 @@ def convert_fp32_to_fp16(
     save_as_external_data: bool = False,
     shapes: Shapes | None = None,
 ) -> Converted:
-    """The inputs and outputs stay float32, unless `convert_io` is set."""
+    """Narrow the model to fp16. Its inputs and outputs stay float32, unless `convert_io`."""
     change = partial(_narrow, source=Path(input), shapes=shapes or {}, convert_io=convert_io)
     return convert_file(input, output, change, save_as_external_data, shapes)
 

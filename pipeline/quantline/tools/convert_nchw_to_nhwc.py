@@ -81,7 +81,7 @@ def _described(value: ir.Value) -> str:
 
 
 def _layout(start: ir.Value, is_input: bool) -> Layout | None:
-    """As the nearest node tells that has a layout: after an input, or before an output."""
+    """Infer the layout from the nearest node that has one: after an input, or before an output."""
     by_order: dict[tuple[int, ...], Layout] = (
         {_TO_NCHW: "NHWC", _TO_NHWC: "NCHW"} if is_input else {_TO_NHWC: "NHWC", _TO_NCHW: "NCHW"}
     )
@@ -136,7 +136,7 @@ def _give_nhwc(value: ir.Value, builder: Builder) -> ir.Value:
 
 
 def _final_pair(value: ir.Value) -> list[ir.Node]:
-    """Repeated behind the Transpose, it changes no value and keeps that node in integers."""
+    """Return an output's Q/DQ pair. Repeated after the Transpose, it keeps that in integers."""
     last = grid_before(value)
     if last is None or attribute(last.node, "block_size", 0):
         return []

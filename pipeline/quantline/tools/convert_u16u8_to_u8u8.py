@@ -83,7 +83,7 @@ def _narrowed(integers: Array) -> Array:
 
 
 def _wide_tensors(model: ir.Model, grids: Sequence[Grid]) -> set[ir.Value]:
-    """The uint16 tensors of a run: from an input or a QuantizeLinear, through data movement."""
+    """Find the uint16 activations: from an input or a QuantizeLinear, through data movement."""
     pending = [g.node.outputs[0] for g in grids if is_quantizer(g.node) and g.dtype == "uint16"]
     for grid in grids:
         if is_dequantizer(grid.node) and grid.values is None:
@@ -111,7 +111,7 @@ def _wide_tensors(model: ir.Model, grids: Sequence[Grid]) -> set[ir.Value]:
 
 
 def _origins(value: ir.Value | None) -> list[ir.Value]:
-    """The tensors whose elements were moved into this one."""
+    """Return the tensors whose elements were moved into this one."""
     node = value.producer() if value else None
     if node is None or not is_op(node, "Concat", *MOVES_DATA):
         return [value] if value else []
@@ -145,7 +145,7 @@ def _narrow_constant(grid: Grid, builder: Builder) -> None:
 
 
 def _narrow_parameters(grids: Sequence[Grid], builder: Builder) -> None:
-    """Into new constants, as an 8-bit tensor may read the old ones too."""
+    """Write 8-bit scales and zero points as new constants, as others may read the old ones."""
     made: dict[object, list[ir.Value]] = {}
     for grid in grids:
         node, (scale, zero_point) = grid.node, _parameters(grid)
@@ -163,7 +163,7 @@ def _narrow_parameters(grids: Sequence[Grid], builder: Builder) -> None:
 
 
 def _to_standard_domain(model: ir.Model, grids: Sequence[Grid]) -> list[str]:
-    """Only 16 bits needed onnxruntime's own operators."""
+    """Move Q/DQ nodes out of com.microsoft, which only 16 bits needed."""
     moved = [
         grid.node
         for grid in grids

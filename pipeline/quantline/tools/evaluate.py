@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 def evaluate(folder1: str | Path, folder2: str | Path) -> "Comparison":
-    """Scores each file of `folder2` against the baseline of the same name in `folder1`."""
+    """Score each file of `folder2` against the baseline of the same name in `folder1`."""
     from quantline.metrics.similarity.folders import compare_folders
 
     return compare_folders(Path(folder1), Path(folder2), Progress())

@@ -32,7 +32,7 @@ def replace_inf_weights(
     save_as_external_data: bool = False,
     shapes: Shapes | None = None,
 ) -> Converted:
-    """±inf becomes ±`replace_inf_value`. NaN is reported, or becomes `replace_nan_value`."""
+    """Replace ±inf with ±`replace_inf_value`. Report NaN, or make it `replace_nan_value`."""
     if not 0 < replace_inf_value < math.inf:
         raise QuantlineError(
             f"--replace_inf_value is {replace_inf_value:g}. Give a finite number above 0; "
@@ -88,7 +88,7 @@ class _Repair:
         return tensor if finite is None else ir.Tensor(finite, tensor.dtype, name=tensor.name)
 
     def _finite(self, array: Array, dtype: ir.DataType, name: str) -> Array | None:
-        """A repaired copy, or None if nothing changes."""
+        """Return a repaired copy, or None if nothing changes."""
         if np.isfinite(array).all():
             return None
         values, largest = array.astype(np.float64), float(dtype.max)

@@ -17,7 +17,7 @@ _IGNORED = {
 
 
 def parse_target(target: str | Mapping[str, object]) -> tuple[str, str | None, list[str]]:
-    """The name, the architecture and warnings, from `cuda -arch=sm_86`, a dict or its JSON."""
+    """Return the name, architecture and warnings of `cuda -arch=sm_86`, a dict or its JSON."""
     try:
         if isinstance(target, str) and target.lstrip().startswith("{"):
             target = dict(json.loads(target))
@@ -41,7 +41,7 @@ def parse_target(target: str | Mapping[str, object]) -> tuple[str, str | None, l
 def ignored_options(options: Mapping[str, object]) -> Iterator[str]:
     for name, value in options.items():
         if name == "encrypt_password":
-            if value:  # going on would leave the model readable, against the caller's wish
+            if value:  # going on would leave the model readable, though a password was given
                 raise QuantlineError("Artefacts cannot be encrypted. Remove encrypt_password.")
         elif name not in _IGNORED:
             raise TypeError(f"compile() got an unexpected keyword argument {name!r}")

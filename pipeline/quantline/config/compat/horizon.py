@@ -1,4 +1,4 @@
-"""Keys of the Horizon format that are recognized but not acted on."""
+"""Keys of the Horizon format that are renamed, ignored or refused."""
 
 ALIASES = {"layout": "input_layout_train"}
 SECTIONS = ("custom_op",)

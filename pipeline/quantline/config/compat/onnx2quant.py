@@ -11,7 +11,7 @@ from quantline.graph.io import load_model
 
 
 def data_options(mappings: Sequence[str], use_random: bool) -> dict[str, object]:
-    """From `-c` and `-u`."""
+    """Translate `-c` and `-u` into config keys."""
     if bool(mappings) == use_random:
         raise QuantlineError(
             'Give either -c "input;DIR" for each input, or -u for random data, and not both.'
@@ -36,7 +36,7 @@ def data_options(mappings: Sequence[str], use_random: bool) -> dict[str, object]
 def shape_options(
     model_path: Path, order: object, dimensions: Sequence[str], shapes: Sequence[str]
 ) -> dict[str, object]:
-    """From `-s batch:1` and `-m name:(1,3,224,224)`. `order` is `input_name`, if that is set."""
+    """Translate `-s` and `-m` into `input_shape`. `order` is `input_name`, if that is set."""
     if not (dimensions or shapes):
         return {}
     model = load_model(model_path)
@@ -59,7 +59,7 @@ def shape_options(
 
 
 def parse_shape_flag(text: str) -> tuple[str, tuple[int | None, ...]]:
-    """The input's name and its shape, from one `-m`."""
+    """Return the input's name and its shape, from one `-m name:(1,3,224,224)`."""
     return _named(text, "-m", '"name:(1,3,224,224)"')
 
 

@@ -20,7 +20,7 @@ _VENDOR_KEYS = ("modelwise_search", "layerwise_search", "num_bin", "max_num_bin"
 
 @dataclass
 class QuantConfig:
-    """`settings` holds those of `model_config`, flat."""
+    """A parsed `quant_config`. `settings` holds those of `model_config`, flat."""
 
     settings: dict[str, object] = field(default_factory=dict)
     by_group: list[Rule] = field(default_factory=list)  # operators, then subgraphs
@@ -29,7 +29,7 @@ class QuantConfig:
 
 
 def read_quant_config(source: Path | dict[str, object]) -> QuantConfig:
-    """Raises ValueError for bad content, and QuantlineError for an unreadable file."""
+    """Parse a map or a file. Raise ValueError if it is bad, QuantlineError if unreadable."""
     content = plain(read_file(source)) if isinstance(source, Path) else source
     found = QuantConfig()
     parts = _keys(content, KEY, _PARTS, found)
