@@ -33,23 +33,16 @@ from quantline.signature import Layout, RuntimeType, TrainType
 from quantline.targets.schema import ActivationType, BackendName, WeightType
 
 NormType = Literal["no_preprocess", "data_mean", "data_scale", "data_mean_and_scale"]
-ColourRange = Literal["regular", "bt601_video"]
 RawType = Literal["float32", "float16", "float64", "uint8", "int8", "int16", "int32", "int64"]
 # Each is a module of calibrate/methods/.
 RangeMethodName = Literal["average", "kl", "minmax", "mse", "percentile"]
 CalibrationType = Literal["default", "mix", "max", "entropy", "skip", "load", RangeMethodName]
 # Each metric's name, and its module in metrics/tasks/.
 METRICS = {"top1": "classes", "top5": "classes", "detections": "detections"}
-ReadMode = Literal["skimage", "opencv"]
-EffortName = Literal["fast", "default", "max"]
 QuantType = Literal["static", "dynamic"]
-Granularity = Literal["channel", "tensor"]
 BoundaryType = Literal["float32", "int8", "uint8"]
 Removable = Literal["Quantize", "Dequantize", "Transpose", "Cast", "Reshape", "Softmax"]
-NumberFormat = Literal["int8", "bf16", "bfp16", "fp16"]
 Device = Literal["cpu", "cuda"]
-DebugMode = Literal["dump_calibration_data"]
-LogLevel = Literal["debug", "info", "warning", "error"]
 
 ConfigPath = Annotated[Path, PATH]
 _Members = TypeVar("_Members")
@@ -90,9 +83,9 @@ class ModelParameters(Section):
     """Remove these nodes where they touch an input or an output."""
     node_info: Annotated[dict[str, dict[str, str]], BeforeValidator(parse_node_info)] = {}
     """For each node: ON (BPU, CPU), InputType, InputType0 …, OutputType; or name:int16;…"""
-    debug_mode: Annotated[tuple[Choice[DebugMode], ...], _WORDS] = ()
+    debug_mode: Annotated[tuple[Choice[Literal["dump_calibration_data"]], ...], _WORDS] = ()
     """dump_calibration_data saves what the model is fed as .npy files."""
-    log_level: Choice[LogLevel] = "info"
+    log_level: Choice[Literal["debug", "info", "warning", "error"]] = "info"
     """How much the log file holds."""
 
     @field_validator("target")
@@ -137,7 +130,7 @@ class InputParameters(Section):
     """The layout of the model's input and of the samples."""
     input_layout_rt: ChoicePerInput[Layout] = ()
     """The layout that the written model takes."""
-    input_space_and_range: ChoicePerInput[ColourRange] = ()
+    input_space_and_range: ChoicePerInput[Literal["regular", "bt601_video"]] = ()
     """The range of yuv444 and nv12 at run time: 0-255, or 16-235."""
     norm_type: ChoicePerInput[NormType] = ()
     """Which of mean_value and scale_value apply."""
@@ -177,7 +170,7 @@ class InputParameters(Section):
 class PreprocessParameters(Section):
     src_dir: ConfigPath | None = None
     """A folder of images, from which samples are written to cal_data_dir."""
-    read_mode: Choice[ReadMode] = "skimage"
+    read_mode: Choice[Literal["skimage", "opencv"]] = "skimage"
     """skimage: RGB floats in 0-1. opencv: BGR uint8."""
     transformers: Annotated[tuple[TransformerCall, ...], BeforeValidator(parse_chain)] = ()
     """The steps from an image to a sample."""
@@ -222,19 +215,19 @@ class CalibrationParameters(Section):
 
 
 class QuantizationParameters(Section):
-    effort: Choice[EffortName] = "default"
+    effort: Choice[Literal["fast", "default", "max"]] = "default"
     """How much the search tries."""
     quant_type: Choice[QuantType] | None = None
     """Whether MatMul and Gemm find their ranges at run time. Unset: the search decides."""
     plan: ConfigPath | None = None
     """A saved _plan.json to replay in place of a search."""
-    precision: Choice[NumberFormat] = "int8"
+    precision: Choice[Literal["int8", "bf16", "bfp16", "fp16"]] = "int8"
     """A float format in place of int8."""
     activation_dtype: Choice[ActivationType] | None = None
     """The type of activations, among those that the target accepts."""
     weight_dtype: Choice[WeightType] = "int8"
     """The type of weights. int4 concerns MatMul and Gemm."""
-    weight_granularity: Choice[Granularity] | None = None
+    weight_granularity: Choice[Literal["channel", "tensor"]] | None = None
     """One weight scale for each channel, or for each tensor."""
     input_dtype: Choice[BoundaryType] = "float32"
     """The type in which the written model takes its float inputs."""
