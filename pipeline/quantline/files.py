@@ -1,5 +1,6 @@
-"""Atomic writes and content hashes."""
+"""Atomic writes, content hashes, text decoding, and paths in messages."""
 
+import codecs
 import hashlib
 import json
 import os
@@ -7,7 +8,7 @@ import re
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import lru_cache
 from pathlib import Path
 
@@ -37,16 +38,15 @@ def staging(path: Path) -> Iterator[Path]:
     """Yield a temporary folder beside `path`, from which finished files can be renamed."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(
-            f".{os.getpid()}.partial", f".{path.name}.", path.parent
-        ) as name:
+        prefix, suffix = f".{path.name}.", f".{os.getpid()}.partial"
+        with tempfile.TemporaryDirectory(suffix, prefix, path.parent) as name:
             yield Path(name)
     except OSError as error:
         raise unwritable(path, error) from error
 
 
 def remove_leftovers(path: Path) -> None:
-    """What a killed run left on its way to `path`. Only the holder of its lock may call this."""
+    """Delete a killed run's partial copies of `path`. Only its lock's holder may call this."""
     pattern = re.compile(rf"\.{re.escape(path.name)}\.(\w+\.)?\d+\.partial")
     for item in path.parent.glob(".*.partial"):
         if pattern.fullmatch(item.name):
@@ -54,8 +54,12 @@ def remove_leftovers(path: Path) -> None:
 
 
 def lock_for(path: Path) -> Path:
-    """For an output whose folder is the user's, and should hold no file of ours."""
+    """Return a lock file in the temporary folder, as the user's should hold no file of ours."""
     return Path(tempfile.gettempdir(), f"quantline-{digest(path.resolve())[:16]}.lock")
+
+
+def unreadable(path: Path, error: OSError, remedy: str) -> QuantlineError:
+    return QuantlineError(f"Cannot read {shown(path)}: {error.strerror}. {remedy}")
 
 
 def unwritable(path: Path, error: OSError) -> QuantlineError:
@@ -68,6 +72,15 @@ def unwritable(path: Path, error: OSError) -> QuantlineError:
 def write_atomically(path: Path, content: bytes | str) -> None:
     with replacing(path) as temporary:
         temporary.write_bytes(content.encode() if isinstance(content, str) else content)
+
+
+def decode_text(content: bytes, *fallbacks: str) -> str | None:
+    """Decode UTF-16 with its mark, UTF-8, GBK or one of `fallbacks`. Return None if none fits."""
+    is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    for encoding in ("utf-16",) if is_utf16 else ("utf-8-sig", "gb18030", *fallbacks):
+        with suppress(UnicodeError):
+            return content.decode(encoding)
+    return None
 
 
 def file_digest(path: Path) -> str:
@@ -93,10 +106,10 @@ def _remembered(path: Path, *state: int) -> str:
 
 
 def digest(*parts: object) -> str:
-    """A hash of JSON-like values; anything else counts by its `str`."""
+    """Hash JSON-like values; anything else counts by its `str`."""
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()
 
 
 def shown(path: Path) -> str:
-    """The path as a user would type it: relative, if it lies under the current folder."""
+    """Format a path as a user would type it: relative, if it lies under the current folder."""
     return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)

@@ -1,6 +1,6 @@
 """What a model's inputs take: the facts that the graph and the samples must agree on."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -13,6 +13,7 @@ Array = NDArray[Any]
 Feed = dict[str, Array]
 Outputs = dict[str, Array]
 Shape = tuple[int | None, ...]  # None is a dynamic axis
+Shapes = Mapping[str, Sequence[int | None]]  # by input name
 TrainType = Literal["rgb", "bgr", "gray", "yuv444", "featuremap"]
 RuntimeType = Literal["rgb", "bgr", "gray", "yuv444", "nv12", "featuremap"]
 Layout = Literal["NCHW", "NHWC"]
@@ -34,6 +35,12 @@ def fits(actual: Sequence[int | None], expected: Shape) -> bool:
     return len(actual) == len(expected) and all(
         size in (None, given) for given, size in zip(actual, expected, strict=True)
     )
+
+
+def layout_of(shape: Shape | None) -> Layout:
+    """Guess the layout: NHWC if the last of four axes could be colours and the second could not."""
+    channels_last = shape and len(shape) == 4 and shape[3] in (1, 3) and shape[1] not in (1, 3)
+    return "NHWC" if channels_last else "NCHW"
 
 
 @dataclass(frozen=True)
@@ -92,7 +99,7 @@ class InputSpec:
         return matrix[:, ::-1] if self.train_type == "bgr" else matrix, offset
 
     def per_channel(self, values: Sequence[float]) -> Array:
-        """The values, shaped to broadcast over a sample's channels."""
+        """Shape the values to broadcast over a sample's channels."""
         array = np.asarray(values, self.dtype)
         if array.size == 1 or self.shape is None:
             return array.reshape(())
@@ -105,12 +112,12 @@ class InputSpec:
         return np.asarray(sample / scale + mean)
 
     def stored(self, sample: Array) -> Array:
-        """The sample, not normalized, in the element type that the written model takes."""
+        """Return the sample, not normalized, in the element type that the written model takes."""
         sample = self.unnormalized(sample)
         return _as_bytes(sample) if self.is_image else np.asarray(sample, self.dtype)
 
     def for_runtime(self, sample: Array) -> Array:
-        """What the written model is fed."""
+        """Convert a sample to the colours and layout that the written model takes."""
         sample = self.stored(sample)
         if self.swaps_colours:
             sample = np.flip(sample, self.channel_axis)
@@ -123,7 +130,7 @@ class InputSpec:
         return np.asarray(sample.transpose(self.runtime_order or range(sample.ndim)), order="C")
 
     def decoded(self, fed: Array) -> Array:
-        """From what the written model is fed back to the training form, not normalized."""
+        """Convert what the written model is fed back to the training form, not normalized."""
         if self.runtime_type == "nv12":
             fed = np.moveaxis(bt601.unpack_nv12(fed), -1, self.channel_axis)
         elif self.runtime_order:
@@ -135,7 +142,7 @@ class InputSpec:
         return np.flip(fed, self.channel_axis) if self.swaps_colours else fed
 
     def for_original(self, sample: Array) -> Array:
-        """What the user's own model is fed: (x − mean) · scale, of what the runtime form kept."""
+        """Return the original model's input: (x − mean) · scale, of what the runtime form kept."""
         sample = self.decoded(self.for_runtime(sample)).astype(self.dtype)
         if self.mean:
             sample = sample - self.per_channel(self.mean)

@@ -27,7 +27,7 @@ def _by_opencv(rgb: Array) -> Array:
 
 @register
 class RGB2NV12Transformer(ColourTransformer):
-    """uint8 NV12 as one channel, from 0–255: full range, or OpenCV's video range."""
+    """Converts 0–255 RGB to one channel of uint8 NV12: full range, or OpenCV's video range."""
 
     def __init__(
         self, data_format: DataFormat = "CHW", cvt_mode: Literal["rgb_calc", "opencv"] = "rgb_calc"
@@ -38,18 +38,14 @@ class RGB2NV12Transformer(ColourTransformer):
 
     def run_transform(self, data: Array) -> Array:
         rgb = self.rgb_pixels(data)
-        height, width, _ = rgb.shape
-        if height % 2 or width % 2:
-            raise ValueError(
-                f"NV12 needs an even height and width, not {height}x{width}; resize first."
-            )
+        bt601.check_even(*rgb.shape[:2])
         check_byte_scale(data)
         return self.in_source_layout(self.convert(rgb)[:, :, None], np.uint8)
 
 
 @register
 class BGR2NV12Transformer(RGB2NV12Transformer):
-    """uint8 NV12 as one channel, from 0–255: full range, or OpenCV's video range."""
+    """Converts 0–255 BGR to one channel of uint8 NV12: full range, or OpenCV's video range."""
 
     source = "BGR"
 

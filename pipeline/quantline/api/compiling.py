@@ -12,13 +12,16 @@ from quantline.graph.io import load_model
 from quantline.runtime.compilers.folder import replaceable_files
 from quantline.runtime.compilers.loading import CompiledModel, load_folder
 from quantline.runtime.compilers.recipes import make_recipe, target_and_backend
-from quantline.runtime.compilers.shapes import Shapes, input_specs
+from quantline.runtime.compilers.shapes import input_specs
 from quantline.runtime.registry import get_runtime
+from quantline.signature import Shapes
 from quantline.workflow.building import build_folder, comparison_text
 
 
 @dataclass(frozen=True)
 class Compiled:
+    """A deployable folder, and how its check went."""
+
     path: Path
     backend: str
     notes: tuple[str, ...]  # what the user should know before deploying
@@ -39,18 +42,16 @@ def compile_model(
     shapes: Shapes | None = None,
     ort_format: bool = False,
 ) -> Compiled:
-    """`shapes` fixes inputs' dynamic axes. `source`, a loaded model's file, is never replaced."""
+    """Compile a model into the folder `output`.
+
+    `shapes` fixes inputs' dynamic axes. `source`, a loaded model's file, is never replaced.
+    """
     recipe = make_recipe(*target_and_backend(target, backend), arch, opt_level, ort_format)
     source = model if isinstance(model, Path) else source
     replaceable_files(output, force, source)  # before any slow work
+    graph = load_model(model) if isinstance(model, Path) else model
     manifest = build_folder(
-        load_model(model) if isinstance(model, Path) else model,
-        recipe,
-        output,
-        get_runtime(),
-        force=force,
-        source=source,
-        shapes=shapes,
+        graph, recipe, output, get_runtime(), force=force, source=source, shapes=shapes
     )
     ok = manifest.comparison is None or manifest.comparison.matches
     return Compiled(output, recipe.backend, tuple(manifest.notes), comparison_text(manifest), ok)
@@ -62,7 +63,7 @@ def load(folder: str | os.PathLike[str]) -> CompiledModel:
 
 
 def shapes_from_flags(model: Path, dimensions: list[str], shapes: list[str]) -> Shapes:
-    """From `-s batch:1` and `-m name:(1,3,224,224)`."""
+    """Return the input shapes that `-s batch:1` and `-m name:(1,3,224,224)` ask for."""
     texts = shape_options(model, None, dimensions, shapes).get("input_shape")
     if not isinstance(texts, list):
         return {}

@@ -15,14 +15,8 @@ from quantline.report.result import Result
 from quantline.workflow.files import OutputFiles
 from quantline.workflow.runner import new_run
 
-_NEED_WORKING_DIR = (
-    "working_dir",
-    "output_model_file_prefix",
-    "debug_mode",
-    "log_level",
-    "backend",
-    "arch",
-)
+_FOLDER_KEYS = ("working_dir", "output_model_file_prefix", "debug_mode", "log_level")
+_COMPILER_KEYS = ("backend", "arch")
 
 
 def convert(
@@ -48,7 +42,7 @@ def convert_config(
 
 
 def check_config(path: Path, overrides: Iterable[str], progress: Progress) -> list[str]:
-    """Validate the config, the model and the samples, writing nothing. Returns the warnings."""
+    """Validate the config, the model and the samples without writing; return the warnings."""
     config, warnings = load_config(path, overrides)
     if config.preprocess_parameters.src_dir:
         config = config.reading_images_directly()
@@ -94,21 +88,19 @@ def convert_options(
 def config_without_folder(
     options: Mapping[str, object], overrides: Iterable[str] = ()
 ) -> tuple[Config, list[str]]:
-    """For a run in a temporary folder, with a warning for each key that needs a lasting one."""
+    """Build a config for a temporary folder, and warn of each key that needs a lasting one."""
     config, warnings = config_from_options(options, overrides)
     message = "no effect, because only `quantline convert` keeps a working folder."
-    return config, warnings + [
-        config.about(key, message) for key in _NEED_WORKING_DIR if config.is_set(key)
-    ]
+    ignored = filter(config.is_set, _FOLDER_KEYS + _COMPILER_KEYS)
+    return config, warnings + [config.about(key, message) for key in ignored]
 
 
 def verify_model(
     options: Mapping[str, object], quantized: Path, prefix: Path, progress: Progress
 ) -> Result:
-    """The report for any tool's model, as `<prefix>_report.json` and `.html`."""
+    """Write the report for any tool's model, as `<prefix>_report.json` and `.html`."""
     config, warnings = config_from_options(options)
-    files = replace(
-        OutputFiles.under(prefix.absolute().parent, prefix.name), quantized=quantized.absolute()
-    )
+    files = OutputFiles.under(prefix.absolute().parent, prefix.name)
+    files = replace(files, quantized=quantized.absolute())
     with new_run(config, warnings, progress, files, is_external=True) as run:
         return run.until("report")

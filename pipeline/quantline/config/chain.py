@@ -19,7 +19,7 @@ class TransformerCall(BaseModel):
     parameters: dict[str, Any] = {}
 
     def build(self, folder: Path) -> Transformer:
-        """A user's `module:Class` is imported here and no sooner, first from `folder`."""
+        """Make the transformer. Only here is a user's `module:Class` imported, `folder` first."""
         if ":" not in self.name:
             return REGISTRY[self.name](**self.parameters)
         own = load_object(self.name, folder)
@@ -74,13 +74,11 @@ def _own_step(name: str, given: object) -> TransformerCall:
         raise ValueError(
             f"{name!r}: write your own class as `- module:Class: {{parameter: value}}`."
         )
-    return TransformerCall(
-        name=name, parameters={key: _guessed(value) for key, value in given.items()}
-    )
+    return TransformerCall(name=name, parameters=_guessed(given))
 
 
-def _guessed(value: object) -> object:
-    """Without the class's annotations, text that reads as a number or a boolean is one."""
+def _guessed(value: object) -> Any:
+    """Turn text that reads as a number or a boolean into one, where no annotation tells."""
     if isinstance(value, list):
         return [_guessed(item) for item in value]
     if isinstance(value, dict):

@@ -5,14 +5,13 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from quantline.config.inputs import layout_of
-from quantline.signature import InputSpec, shape_text
+from quantline.signature import InputSpec, layout_of, shape_text
 
 
 def starter_config(
     model: Path, inputs: Sequence[InputSpec], data: Path | None, has_images: bool, folder: Path
 ) -> str:
-    """Paths are written from `folder`, where the config will be."""
+    """Return a commented config. Its paths start at `folder`, where it will be saved."""
     is_picture = len(inputs) == 1 and _channels(inputs[0]) in (1, 3)
     lines = [
         "# Convert with: quantline convert <this file>. Relative paths start at its folder.",
@@ -71,14 +70,12 @@ def _data_lines(
     holds = "images" if has_images else "samples, one .npy, .npz or raw file each"
     lines = [f"  # 20 to 100 {holds}."]
     if len(inputs) > 1:
-        lines.append(
-            "  # Use a subfolder named after each input, or .npz files keyed by input name."
-        )
+        advice = "Use a subfolder named after each input, or .npz files keyed by input name."
+        lines.append(f"  # {advice}")
     lines.append(f"  cal_data_dir: {_path(data, folder) if data else 'calibration_data'}")
     if has_images:
-        lines.append(
-            "  preprocess_on: true  # stretches them; a `transformers` list is more faithful"
-        )
+        advice = "stretches them; a `transformers` list is more faithful"
+        lines.append(f"  preprocess_on: true  # {advice}")
     return lines
 
 
@@ -100,5 +97,5 @@ def _path(path: Path, folder: Path) -> str:
 
 
 def _quoted(text: str) -> str:
-    """JSON strings are YAML strings."""
+    """Quote text for YAML, which reads JSON strings."""
     return json.dumps(text, ensure_ascii=not text.isprintable())

@@ -5,9 +5,9 @@ import os
 import re
 from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import Any, get_args
+from typing import Annotated, Any, TypeVar, get_args
 
-from pydantic import BeforeValidator, ValidationInfo
+from pydantic import BeforeValidator, GetCoreSchemaHandler, GetPydanticSchema, ValidationInfo
 
 from quantline.errors import did_you_mean
 
@@ -17,7 +17,7 @@ def is_unset(value: object) -> bool:
 
 
 def split_items(value: object) -> list[Any]:
-    """A YAML list, or text split on `;`. An empty item leaves its input unset."""
+    """Split a YAML list, or text at each `;`. An empty item leaves its input unset."""
     if isinstance(value, list | tuple):
         return [None if is_unset(item) else item for item in value]
     if not isinstance(value, str):
@@ -34,14 +34,10 @@ def _is_number(value: object) -> bool:
 
 
 def _split_groups(value: object) -> list[Any]:
-    """As `split_items`, but a flat list of numbers belongs to one input."""
-    if (
-        isinstance(value, list | tuple)
-        and all(v in (None, "?") or _is_number(v) for v in value)
-        and any(value)
-    ):
-        return [value]
-    return split_items(value)
+    """Split into one item for each input. A flat list of numbers belongs to one input."""
+    items = value if isinstance(value, list | tuple) else ()
+    is_flat = all(item in (None, "?") or _is_number(item) for item in items) and any(items)
+    return [value] if is_flat else split_items(value)
 
 
 def _tokens(value: object, separators: str) -> list[str]:
@@ -51,7 +47,7 @@ def _tokens(value: object, separators: str) -> list[str]:
 
 
 def parse_shape(value: object) -> tuple[int | None, ...]:
-    """`?` leaves an axis as the model has it."""
+    """Parse a shape such as 1x3x224x224. `?` leaves an axis as the model has it."""
     sizes = [None if size in ("?", "None") else size for size in _tokens(value, "xX×*,")]
     if not all(size is None or (size.isdecimal() and int(size) > 0) for size in sizes):
         raise ValueError(
@@ -62,12 +58,12 @@ def parse_shape(value: object) -> tuple[int | None, ...]:
 
 
 def split_names(value: object) -> list[Any]:
-    """As `split_items`, for a key that is not one item for each input."""
+    """Split a YAML list, or text at each `;`, and drop the empty items."""
     return [item for item in split_items(value) if item is not None]
 
 
 def split_words(value: object) -> list[str]:
-    """As `split_names`, where commas separate too."""
+    """Split as `split_names` does, and at commas too."""
     words = (word.strip() for item in split_names(value) for word in str(item).split(","))
     return list(filter(None, words))
 
@@ -89,7 +85,7 @@ def _for_each_input(parse: Callable[[object], object]) -> BeforeValidator:
 
 
 def member_of(value: object, allowed: Collection[str]) -> str:
-    """The member that the value spells, in any letter case."""
+    """Return the member of `allowed` that the value spells, in any letter case."""
     for member in allowed:
         if str(value).strip().lower() == member.lower():
             return member
@@ -99,12 +95,13 @@ def member_of(value: object, allowed: Collection[str]) -> str:
     )
 
 
-def choice(literal: object) -> BeforeValidator:
-    return BeforeValidator(lambda value: member_of(value, get_args(literal)))
+def _in_any_case(literal: Any, handler: GetCoreSchemaHandler) -> Any:
+    spelling = BeforeValidator(lambda value: member_of(value, get_args(literal)))
+    return handler(Annotated[literal, spelling])
 
 
 def resolve_path(value: object, info: ValidationInfo) -> Path:
-    """Relative paths start at the config's folder; backslashes separate on any system."""
+    """Make a path absolute from the config's folder. Backslashes separate on any system."""
     if not isinstance(value, str | Path) or "\0" in str(value):
         raise ValueError(f"{value!r} is not a path. Give one file or folder.")
     text = value.strip().replace("\\", "/") if isinstance(value, str) else value
@@ -112,6 +109,8 @@ def resolve_path(value: object, info: ValidationInfo) -> Path:
     return (folder / os.path.expanduser(text)).resolve()  # noqa: PTH111 (never raises)
 
 
+_Members = TypeVar("_Members")
+Choice = Annotated[_Members, GetPydanticSchema(_in_any_case)]  # a Literal, in any letter case
 PER_INPUT = BeforeValidator(split_items)
 SHAPES = _for_each_input(parse_shape)
 CHANNEL_VALUES = _for_each_input(parse_numbers)

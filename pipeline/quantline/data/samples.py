@@ -1,6 +1,6 @@
 """Samples that are read on demand, and their split into roles."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol, TypeVar
@@ -18,7 +18,7 @@ _Item = TypeVar("_Item")
 
 
 class Reader(Protocol):
-    """Makes one input's array, in the training form, from the files of one sample."""
+    """A source of one input's array, in the training form, from the files of one sample."""
 
     @property
     def spec(self) -> InputSpec: ...
@@ -73,16 +73,15 @@ class Sample:
         return self.parts[0][0][1][0]
 
     def feed(self) -> Feed:
-        """The inputs of the written models."""
-        return joined(
-            [{r.spec.name: r.spec.for_runtime(r.read(p)) for r, p in part} for part in self.parts]
-        )
+        """Read the sample as the written models take it."""
+        return joined(self._read(InputSpec.for_runtime))
 
     def original_feeds(self) -> list[Feed]:
-        """The inputs of the user's own model, for each part."""
-        return [
-            {r.spec.name: r.spec.for_original(r.read(p)) for r, p in part} for part in self.parts
-        ]
+        """Read each part of the sample as the user's own model takes it."""
+        return self._read(InputSpec.for_original)
+
+    def _read(self, convert: Callable[[InputSpec, Array], Array]) -> list[Feed]:
+        return [{r.spec.name: convert(r.spec, r.read(p)) for r, p in part} for part in self.parts]
 
 
 def joined(parts: Sequence[Feed]) -> Feed:
@@ -99,9 +98,9 @@ def joined(parts: Sequence[Feed]) -> Feed:
 
 @dataclass(frozen=True)
 class Split:
-    """`fit` sets ranges and weights, `choose` picks among plans, and `report` does neither.
+    """The samples by role: `fit` sets ranges and weights, `choose` picks among plans.
 
-    With too few samples for that, all of them serve every role.
+    `report` does neither. With too few samples for that, all of them serve every role.
     """
 
     fit: Sequence[Sample]
@@ -111,7 +110,7 @@ class Split:
     total: int
 
     def all(self) -> list[Sample]:
-        """Each once, the report's first."""
+        """Return each sample once, the report's first."""
         return list({s.digest: s for s in (*self.report, *self.choose, *self.fit)}.values())
 
 
@@ -126,7 +125,7 @@ def split_samples(by_digest: Mapping[str, Sample]) -> Split:
 
 
 def in_batches(split: Split, size: int) -> Split:
-    """Each role's samples in groups of `size`."""
+    """Join each role's samples in groups of `size`."""
 
     def grouped(samples: Sequence[Sample]) -> list[Sample]:
         return [
@@ -139,7 +138,7 @@ def in_batches(split: Split, size: int) -> Split:
 
 
 def batches(items: Sequence[_Item], size: int) -> list[tuple[_Item, ...]]:
-    """The last batch is filled up from the first items."""
+    """Group the items by `size`, filling the last batch up from the first items."""
     return [
         tuple(items[(start + offset) % len(items)] for offset in range(size))
         for start in range(0, len(items), size)

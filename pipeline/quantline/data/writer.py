@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -27,7 +28,7 @@ FORMAT_VERSION = 1
 
 
 class SampleFolder:
-    """A manifest records the hash of each file that we wrote; no other file is ever touched."""
+    """A folder whose manifest has the hash of each file we wrote. No other file is touched."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -36,11 +37,9 @@ class SampleFolder:
     def _read_manifest(self) -> None:
         self._recipe: str | None = None
         self._written: dict[str, list[str]] = {}
-        try:
+        with suppress(OSError, ValueError, KeyError, TypeError):
             manifest = json.loads((self.folder / MANIFEST).read_text("utf-8"))
             self._recipe, self._written = manifest["recipe"], dict(manifest["files"])
-        except (OSError, ValueError, KeyError, TypeError):
-            pass
 
     @property
     def files(self) -> list[Path]:
@@ -57,7 +56,7 @@ class SampleFolder:
         recipe: str,
         progress: Progress,
     ) -> None:
-        """Make every sample aside first, so that a bad image leaves the folder as it was."""
+        """Write the samples, aside first, so that a bad image leaves the folder as it was."""
         with FileLock(lock_for(self.folder)):
             self._read_manifest()  # another run may have written since
             remove_leftovers(self.folder / "samples")

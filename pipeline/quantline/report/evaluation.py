@@ -11,30 +11,35 @@ _CHANGED_SAMPLES = 5
 
 
 def print_evaluation(console: Console, evaluation: Evaluation, float_only: bool = False) -> None:
-    """The figures and the samples that changed most. The caller prints the warnings."""
+    """Print the figures and the samples that changed most. The caller prints the warnings."""
     title = f"On {evaluation.samples} samples"
     if float_only:
         rows = [(f.name, _number(f, f.value), _span(f, f.interval)) for f in evaluation.figures]
         print_table(console, (title, "Float", "95% interval"), rows)
     else:
-        headers = (title, "Float", "Quantized", "95% interval", "Drop", "95% interval")
+        headers: tuple[str, ...] = (
+            title,
+            "Float",
+            "Quantized",
+            "95% interval",
+            "Drop",
+            "95% interval",
+        )
         print_table(console, headers, map(_figure_row, evaluation.figures))
     changed = evaluation.changed_most[:_CHANGED_SAMPLES]
     labelled = any(sample.label is not None for sample in changed)
-    print_table(
-        console,
-        ("Changed most", *["Label"] * labelled, "Float", "Quantized", "SQNR"),
-        [
-            (s.sample, *[s.label or ""] * labelled, s.float_answer, s.answer, f"{s.sqnr_db:.1f} dB")
-            for s in changed
-        ],
-    )
+    changes = [
+        (s.sample, *[s.label or ""] * labelled, s.float_answer, s.answer, f"{s.sqnr_db:.1f} dB")
+        for s in changed
+    ]
+    headers = ("Changed most", *["Label"] * labelled, "Float", "Quantized", "SQNR")
+    print_table(console, headers, changes)
 
 
 def print_table(
     console: Console, headers: Sequence[str], rows: Iterable[Sequence[str]], align: bool = True
 ) -> None:
-    """Nothing if it has no rows. With `align`, columns after the first are set to the right."""
+    """Print a table, if it has rows. `align` sets the columns after the first to the right."""
     print_indented(console, make_table(headers, rows, 1 if align else len(headers)))
 
 

@@ -1,15 +1,13 @@
-"""Saves the outputs of `infer --dump` as .npy files."""
+"""Saving the outputs of `infer --dump` as .npy files."""
 
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
-import numpy as np
-
 from quantline.data.dataset import Dataset
-from quantline.data.dump import file_name
+from quantline.data.dump import file_name, save_array
 from quantline.data.samples import Item
 from quantline.errors import QuantlineError
-from quantline.files import replacing, shown
+from quantline.files import shown
 from quantline.metrics.outputs import is_numeric
 from quantline.signature import Outputs
 
@@ -17,7 +15,7 @@ MODELS = ("float", "quantized")
 
 
 class Dump:
-    """Writes `float/` and `quantized/` under one folder, with the same names in both."""
+    """A folder of outputs, with the same file names under `float/` and `quantized/`."""
 
     def __init__(
         self, folder: Path, datasets: Sequence[Dataset], data_folders: Iterable[Path]
@@ -40,9 +38,7 @@ class Dump:
             names = [name for name, output in outputs.items() if is_numeric(output)]
             for name, ending in zip(names, _distinct(names, file_name), strict=True):
                 stem = self._stems[item] + f".{ending}" * (len(names) > 1)
-                path = self._folder / model / f"{stem}.npy"
-                with replacing(path) as temporary, temporary.open("wb") as stream:
-                    np.save(stream, outputs[name])
+                save_array(self._folder / model / f"{stem}.npy", outputs[name])
 
 
 def _stem(name: str) -> str:
@@ -50,7 +46,7 @@ def _stem(name: str) -> str:
 
 
 def _distinct(names: Sequence[str], shorten: Callable[[str], str]) -> list[str]:
-    """Short names, numbered where they would collide, also where letter case is ignored."""
+    """Shorten the names, and number those that would collide in any letter case."""
     taken: set[str] = set()
     found = []
     for short in map(shorten, names):

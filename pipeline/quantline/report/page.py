@@ -11,8 +11,7 @@ from markupsafe import Markup
 from quantline.metrics.signal import DEGRADED_DB, GOOD_DB, verdict_for
 from quantline.report import page_plots, page_text
 from quantline.report.page_code import python_snippet
-from quantline.report.schema import Report
-from quantline.verify.results import NodeReport
+from quantline.report.schema import Report, most_sensitive
 
 _RANKED_NODES = 10
 _ADVICE = {
@@ -42,7 +41,7 @@ def render_page(report: Report) -> str:
             key=lambda output: output.worst_slice.sqnr_db,
             default=None,
         ),
-        ranking=_ranking(report.nodes),
+        ranking=most_sensitive(report, _RANKED_NODES),
         code=python_snippet(report),
         plots=page_plots,
         verdict_for=verdict_for,
@@ -51,17 +50,12 @@ def render_page(report: Report) -> str:
     )
 
 
-def _ranking(nodes: list[NodeReport]) -> list[NodeReport]:
-    noisy = [node for node in nodes if node.own_share]
-    return sorted(noisy, key=lambda node: -(node.own_share or 0))[:_RANKED_NODES]
-
-
 def _asset(name: str) -> str:
     return (files("quantline.report") / "templates" / name).read_text(encoding="utf-8")
 
 
 def _digest(source: str) -> str:
-    """The policy admits our own style and script by their hashes, and nothing else."""
+    """Hash our style or script for the content security policy, which admits nothing else."""
     return f"'sha256-{base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()}'"
 
 

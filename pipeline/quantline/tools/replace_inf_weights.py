@@ -11,9 +11,9 @@ import typer
 from quantline.errors import QuantlineError
 from quantline.graph.editing import name_of
 from quantline.metrics.signal import LIMIT_DB
-from quantline.signature import Array
+from quantline.signature import Array, Shapes
 from quantline.tools._command import command_for, run_command
-from quantline.tools._converter import Change, Converted, PathLike, Shapes, convert_file
+from quantline.tools._converter import Change, Converted, PathLike, convert_file
 
 DEFAULT_VALUE = 10000.0
 _LISTED = 8  # constants that are named, of those that changed
@@ -32,7 +32,7 @@ def replace_inf_weights(
     save_as_external_data: bool = False,
     shapes: Shapes | None = None,
 ) -> Converted:
-    """±inf becomes ±`replace_inf_value`. NaN is reported, or becomes `replace_nan_value`."""
+    """Replace ±inf with ±`replace_inf_value`. Report NaN, or make it `replace_nan_value`."""
     if not 0 < replace_inf_value < math.inf:
         raise QuantlineError(
             f"--replace_inf_value is {replace_inf_value:g}. Give a finite number above 0; "
@@ -41,9 +41,7 @@ def replace_inf_weights(
     if replace_nan_value is not None and not math.isfinite(replace_nan_value):
         raise QuantlineError(f"--replace_nan_value is {replace_nan_value}. Give a finite number.")
     repair = _Repair(replace_inf_value, replace_nan_value)
-    done = convert_file(
-        input, output, repair.apply, save_as_external_data=save_as_external_data, shapes=shapes
-    )
+    done = convert_file(input, output, repair.apply, save_as_external_data, shapes)
     # The SQNR is at its floor when the input model's output is no yardstick for the repaired one.
     mended = [drift for drift in done.drift if drift.finite and drift.sqnr_db <= -LIMIT_DB]
     lines = [f"{d.output} is finite. It was infinite, NaN or zero: not compared." for d in mended]
@@ -90,7 +88,7 @@ class _Repair:
         return tensor if finite is None else ir.Tensor(finite, tensor.dtype, name=tensor.name)
 
     def _finite(self, array: Array, dtype: ir.DataType, name: str) -> Array | None:
-        """A repaired copy, or None if nothing changes."""
+        """Return a repaired copy, or None if nothing changes."""
         if np.isfinite(array).all():
             return None
         values, largest = array.astype(np.float64), float(dtype.max)

@@ -20,7 +20,7 @@ _VENDOR_KEYS = ("modelwise_search", "layerwise_search", "num_bin", "max_num_bin"
 
 @dataclass
 class QuantConfig:
-    """`settings` holds those of `model_config`, flat."""
+    """A parsed `quant_config`. `settings` holds those of `model_config`, flat."""
 
     settings: dict[str, object] = field(default_factory=dict)
     by_group: list[Rule] = field(default_factory=list)  # operators, then subgraphs
@@ -29,7 +29,7 @@ class QuantConfig:
 
 
 def read_quant_config(source: Path | dict[str, object]) -> QuantConfig:
-    """Raises ValueError for bad content, and QuantlineError for an unreadable file."""
+    """Parse a map or a file. Raise ValueError if it is bad, QuantlineError if unreadable."""
     content = plain(read_file(source)) if isinstance(source, Path) else source
     found = QuantConfig()
     parts = _keys(content, KEY, _PARTS, found)
@@ -53,20 +53,17 @@ def read_quant_config(source: Path | dict[str, object]) -> QuantConfig:
     weight = _keys(model.get("weight", {}), "weight", ("bias_correction",), found)
     if "bias_correction" in weight:
         value = weight["bias_correction"]
-        found.settings["bias_correction"] = isinstance(value, dict) or _switch(
-            value, "bias_correction"
-        )
+        corrects = isinstance(value, dict) or _switch(value, "bias_correction")
+        found.settings["bias_correction"] = corrects
         if isinstance(value, dict) and value:
-            found.notes.append(
-                f"no effect for {', '.join(value)}: all fit samples correct the bias."
-            )
+            listed = ", ".join(value)
+            found.notes.append(f"no effect for {listed}: all fit samples correct the bias.")
 
     for name, settings in _entries(parts, "op_config"):
         found.by_group.append(_typed(Rule(KEY, (name,), is_operator=True), settings, name))
     for name, settings in _entries(parts, "subgraph_config"):
-        starts, ends = (
-            tuple(map(str, split_names(settings.pop(k, "")))) for k in ("inputs", "outputs")
-        )
+        starts = tuple(map(str, split_names(settings.pop("inputs", ""))))
+        ends = tuple(map(str, split_names(settings.pop("outputs", ""))))
         if not (starts and ends):
             raise ValueError(f"{name}: a subgraph needs inputs and outputs, as lists of nodes.")
         found.by_group.append(_typed(Rule(KEY, ends, starts), settings, name))
