@@ -1,4 +1,4 @@
-"""Every public name, pinned. After adding one, run `python tests/test_surface.py`."""
+"""Every public name, pinned. After adding one, run `python tests/surface/test_surface.py`."""
 
 import inspect
 import re
@@ -16,7 +16,7 @@ from quantline.config.schema import SECTIONS
 from quantline.metrics.similarity.folders import Comparison
 from quantline.tools import NAMES
 
-SNAPSHOT = Path(__file__).parent / "data" / "surface.txt"
+SNAPSHOT = Path(__file__).parents[1] / "data" / "surface.txt"
 
 
 def flags(title, command):

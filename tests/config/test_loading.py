@@ -8,7 +8,7 @@ from quantline import QuantlineError
 from quantline.config.load import load_config
 from quantline.config.values import parse_numbers, parse_shape
 
-EXAMPLE = Path(__file__).parents[1] / "configs" / "resnet.yaml"
+EXAMPLE = Path(__file__).parents[2] / "configs" / "resnet.yaml"
 LEAST = "onnx_model: m.onnx\ncal_data_dir: data\n"
 
 

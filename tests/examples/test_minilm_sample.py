@@ -14,7 +14,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from graphs import build, normal, run, sqnr, weight
 from projects import snapshot
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 WORDS = [
     "[PAD]",
     "[UNK]",

@@ -13,7 +13,7 @@ from safetensors.numpy import save_file
 from graphs import normal, runtime_operators, weight
 from projects import snapshot, write_photos
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 
 
 def resnet18_weights():

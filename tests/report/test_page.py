@@ -23,7 +23,7 @@ from quantline.report.page_code import python_snippet
 from quantline.report.schema import Report
 from quantline.verify.results import Port
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 HOSTILE = "<script>window.ran=1</script><img src=x onerror=window.ran=1>\"'&amp;{{7*7}}</style>"
 SNIPPET = 'quantization_parameters:\n  run_on_cpu: ["a<b>&c"]\n'
 BROWSERS = ("chromium", "chromium-browser", "google-chrome")

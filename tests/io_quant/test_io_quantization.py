@@ -19,7 +19,7 @@ from quantline import QuantlineError, io_quant, io_quantization
 from quantline.export.stamp import stamp
 from quantline.io_quant import STAMP_KEY, Grid, ModelError
 
-DATA = Path(__file__).parent / "data"
+DATA = Path(__file__).parents[1] / "data"
 TRUE = json.loads((DATA / "true_values.json").read_text())
 CONSTANTS = {
     **{"s": 0.5, "s2": 0.25, "s3": 2.0, "z": np.uint8(3), "z2": np.uint8(7), "z3": np.uint8(9)},

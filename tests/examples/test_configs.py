@@ -20,7 +20,7 @@ from quantline.config.load import load_config
 from quantline.config.schema import SECTION_OF
 from quantline.config.values import parse_shape, split_items, split_words
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 EXAMPLES = sorted((ROOT / "configs").glob("*.yaml"))
 WORDS = r"\b(bgr|rgb|nv12|NCHW|NHWC|cpu|opencv|skimage|uint8|true|false|bayes-e|bt601_video)$"
 

@@ -17,7 +17,7 @@ from quantline.report.schema import Report
 from quantline.runtime.compilers.manifest import read_manifest
 from stored import image_config
 
-V1 = Path(__file__).parent / "data" / "stored" / "v1"
+V1 = Path(__file__).parents[1] / "data" / "stored" / "v1"
 X = {"x": normal(1, 3, 8, 8, seed=99)}
 
 

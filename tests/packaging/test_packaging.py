@@ -11,7 +11,7 @@ import quantline
 from graphs import build, residual_net, weight
 from projects import cli, write_photos
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 
 
 def python(*arguments, **options):
