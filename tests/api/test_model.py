@@ -235,8 +235,8 @@ def test_keys_that_need_a_working_folder_say_that_they_have_no_effect(tmp_path):
     keys = {"debug_mode": "dump_calibration_data", "log_level": "debug", "working_dir": tmp_path}
     with pytest.warns(UserWarning) as caught:
         quantized(tmp_path, **keys)
-    idle = [str(w.message).split(": ")[1] for w in caught if "no effect" in str(w.message)]
-    assert sorted(idle) == sorted(keys)
+    ignored = [str(w.message).split(": ")[1] for w in caught if "no effect" in str(w.message)]
+    assert sorted(ignored) == sorted(keys)
 
 
 def test_compiling_never_replaces_the_source(tmp_path):

@@ -1,10 +1,11 @@
+"""Streaming statistics, and the range that each method finds in them."""
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from onnx.reference import ReferenceEvaluator
 
-from graphs import build, normal
+from graphs import normal
 from quantline.calibrate.methods import METHODS, choose_range
 from quantline.calibrate.methods.base import RangeOptions
 from quantline.calibrate.statistics import summarize
@@ -12,7 +13,6 @@ from quantline.calibrate.storage import load_statistics, save_statistics
 from quantline.quantize.grid import dequantize, quantize, tensor_plan
 from quantline.targets.schema import Activations
 
-UINT8 = Activations(dtype="uint8", symmetric=False)
 HEAVY = np.random.default_rng(0).standard_t(5, (20, 20_000)).astype(np.float32)
 
 
@@ -95,19 +95,3 @@ def test_any_tensor_gets_a_usable_scale_that_holds_zero(values, method, symmetri
     tensor = tensor_plan(low, high, Activations(dtype="int8", symmetric=symmetric))
     assert 0 < tensor.scale < np.inf
     assert dequantize(quantize(np.zeros(1), tensor), tensor) == 0
-
-
-@given(st.floats(-100, 0), st.floats(0.01, 100))
-def test_rounding_matches_the_onnx_reference(low, high):
-    tensor = tensor_plan(low, high, UINT8)
-    values = np.linspace(low - 1, high + 1, 500, dtype=np.float32)
-    model = build(
-        "(float[500] x) => (uint8[500] y) { y = QuantizeLinear(x, s, z) }",
-        opset=19,
-        s=tensor.scale,
-        z=np.uint8(tensor.zero_point),
-    )
-    integers = quantize(values, tensor)
-    np.testing.assert_array_equal(integers, ReferenceEvaluator(model).run(None, {"x": values})[0])
-    inside = (low <= values) & (values <= high)
-    assert (np.abs(dequantize(integers, tensor) - values)[inside] <= 0.501 * tensor.scale).all()

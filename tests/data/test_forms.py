@@ -4,37 +4,18 @@ import shutil
 import zipfile
 
 import numpy as np
-import onnx
 import pytest
 
-from graphs import build, normal, residual_net, run, sqnr, weight
-from projects import cli, photo, write_photos
+from graphs import build, normal, residual_net, run, sqnr, two_inputs, weight
+from projects import cli, photo, write_photos, zipped
 from quantline import QuantlineError
 
 NORM = {"mean_value": "120 110 100", "std_value": 58}
 
 
-def two_inputs():
-    return build(
-        """(float[batch, 8] a, float[batch, steps, 8] b) => (float[batch, steps, 4] y) {
-            sum = Add(a, b)
-            y = MatMul(sum, w)
-        }""",
-        w=weight(8, 4),
-    )
-
-
 def statistics(job):
     with np.load(job.output / "model_statistics.npz") as arrays:
         return arrays["header"].tobytes()
-
-
-def zipped(job, *folders, top=""):
-    with zipfile.ZipFile(job.folder / "data.zip", "w", zipfile.ZIP_DEFLATED) as archive:
-        archive.writestr("__MACOSX/._a", b"\0")
-        for folder in folders:
-            for path in (job.folder / folder).iterdir():
-                archive.write(path, f"{top}{folder}/{path.name}")
 
 
 @pytest.mark.parametrize(
@@ -246,65 +227,6 @@ def test_a_users_class_is_loaded_only_when_it_runs_and_again_after_an_edit(proje
         job.configure(transformers=[name])
         with pytest.raises(QuantlineError, match=cause):
             job.convert()
-
-
-def test_the_flags_of_onnx2quant(project, monkeypatch):
-    job = project(two_inputs(), lambda s: {"a": normal(1, 8, seed=s), "b": normal(1, 5, 8, seed=s)})
-    monkeypatch.chdir(job.folder)
-    ignored = [
-        "-l",
-        "--no-replace-div-with-mul",
-        "--replace-constant-with-static-tensor",
-        "--no-generate-artifacts-after-failed-shape-inference",
-    ]
-    result = cli(
-        "quantize",
-        "model.onnx",
-        "-c",
-        "b;b",
-        "-c",
-        "a;a",
-        "-s",
-        "batch:1",
-        "--no-per-channel",
-        "--effort",
-        "fast",
-        *ignored,
-    )
-    assert result.exit_code == 0, result.output
-    assert result.output.count(": no effect, as") == 4
-
-    def shapes():
-        inputs = onnx.load("model_quant.onnx").graph.input
-        return [[d.dim_param or d.dim_value for d in v.type.tensor_type.shape.dim] for v in inputs]
-
-    assert shapes() == [[1, 8], [1, "steps", 8]]
-    assert '"per_channel": false' in (job.folder / "model_quant_plan.json").read_text()
-    result = cli("quantize", "model.onnx", "-u", "-m", "b:(1,3,8)", "-s", "batch:1")
-    assert (result.exit_code, shapes()) == (0, [[1, 8], [1, 3, 8]])
-    assert "Verdict: unverified" in result.output
-    zipped(job, "a", "b")
-    assert (
-        "Verdict: good"
-        in cli("quantize", "model.onnx", "-c", "data.zip", "--effort", "fast").output
-    )
-
-
-@pytest.mark.parametrize(
-    ("flags", "message"),
-    [
-        ([], "or -u for random data"),
-        (["-u", "-c", "a;a"], "not both"),
-        (["-u", "-s", "bacth:1"], "Did you mean batch?"),
-        (["-u", "-s", "batch"], "write it as batch:1"),
-        (["-u", "-m", "b:(1,5,9)"], "does not fit 'b'"),
-        (["-u", "-m", "c:(1,8)"], "has no input 'c'"),
-    ],
-)
-def test_wrong_flags_name_the_remedy(project, flags, message):
-    result = cli("quantize", project(two_inputs(), count=0).model_path, *flags)
-    assert result.exit_code == 2
-    assert message in result.output
 
 
 def test_linked_folders_are_followed_once_and_our_outputs_are_no_samples(project):

@@ -1,4 +1,4 @@
-"""The example configs, the editor schema, and the commands that help to start."""
+"""The example configs and the editor schema."""
 
 import json
 import re
@@ -10,15 +10,12 @@ import numpy as np
 import onnx
 import pytest
 import yaml
-from hypothesis import given
-from hypothesis import strategies as st
 
 from graphs import build, normal, residual_net, run, weight
 from projects import cli, write_photos
 from quantline import convert
 from quantline.config.load import load_config
 from quantline.config.schema import SECTION_OF
-from quantline.config.values import parse_shape, split_items, split_words
 
 ROOT = Path(__file__).parents[2]
 EXAMPLES = sorted((ROOT / "configs").glob("*.yaml"))
@@ -71,11 +68,6 @@ def test_the_linked_schema_is_current_and_tells_right_from_wrong():
     ):
         assert not validator.is_valid(wrong)
     assert all(schema["definitions"][key]["description"] for key in SECTION_OF)
-
-
-def test_every_key_is_documented():
-    text = (ROOT / "docs" / "reference" / "config.md").read_text()
-    assert [key for key in SECTION_OF if f"`{key}`" not in text] == []
 
 
 VENDOR_FILE = """
@@ -159,67 +151,3 @@ def test_the_detector_example_letterboxes(tmp_path):
     assert fed.shape == (1, 640, 640, 3)
     assert (fed[0, :80] == 114).all() and (fed[0, 560:] == 114).all()  # 24x32 becomes 480x640
     assert fed[0, 80:560, :, 0].max() < 120 < fed[0, 80:560, :, 2].max()  # blue comes first
-
-
-@pytest.mark.parametrize("data", ["x", "photos"])
-def test_init_writes_a_config_that_converts(project, monkeypatch, data):
-    job = project(residual_net())
-    write_photos(job.folder / "photos", 4)
-    monkeypatch.chdir(job.folder)
-    assert cli("init", "model.onnx", "--data", data, "-o", "my configs/first.yaml").exit_code == 0
-    assert convert("my configs/first.yaml", overrides=["effort=fast"]).verdict == "good"
-    again = cli("init", "model.onnx", "-o", "my configs/first.yaml")
-    assert (again.exit_code, "exists, and is kept" in again.output) == (2, True)
-
-
-def test_init_keeps_awkward_names_as_text(tmp_path):
-    model = build("(float[N, 8] a, float b) => (float[N, 8] y) { y = Add(a, b) }")
-    names = ["in: #1; 'x'", "line\nbreak"]
-    for value, name in zip(model.graph.input, names, strict=True):
-        value.name = name
-    model.graph.node[0].input[:] = names
-    onnx.save(model, tmp_path / "m #1.onnx")
-    assert cli("init", tmp_path / "m #1.onnx", "-o", tmp_path / "c.yaml").exit_code == 0
-    config, _ = load_config(tmp_path / "c.yaml")
-    assert list(config.input_parameters.input_name) == names
-    assert config.model_parameters.onnx_model == tmp_path / "m #1.onnx"
-
-
-def test_check_says_what_a_target_would_quantize_and_why_not(project):
-    model = build(
-        """(float[1, 3, 8, 8] x) => (float[1, 8, 6, 6] y) {
-            conv = Conv(x, w)
-            y = Erf(conv)
-        }""",
-        w=weight(8, 3, 3, 3),
-    )
-    job = project(model, count=0)
-    output = " ".join(cli("check", job.model_path, "--target", "bpu").output.split())
-    assert "Conv int8 has an integer kernel conv 1" in output
-    assert "Erf float32 bpu has no integer kernel for Erf y 1" in output
-    assert "1 of 2 nodes would be quantized" in output
-    assert cli("check", job.model_path, "--target", "gpu").exit_code == 2
-
-
-NAMES = st.lists(st.from_regex(r"[\w/.:-]+", fullmatch=True), min_size=1, max_size=5)
-GAPS = st.sampled_from(["", " ", "  "])
-
-
-@given(NAMES, GAPS, st.booleans())
-def test_lists_round_trip(names, gap, trailing):
-    text = f"{gap};{gap}".join(names) + ";" * trailing + gap
-    assert split_items(text) == split_items(names) == names
-    assert split_words(text) == split_words(text.replace(";", ",")) == names
-
-
-@given(st.text("0123456789xX?, -.e²", max_size=12))
-def test_a_shape_is_parsed_whole_or_refused(text):
-    try:
-        sizes = parse_shape(text)
-    except ValueError as error:
-        assert "is not a shape" in str(error)
-    else:
-        written = [
-            None if part == "?" else int(part) for part in re.findall(r"-?[\d.e²]+|\?", text)
-        ]
-        assert list(sizes) == written

@@ -1,4 +1,4 @@
-"""`calibration_type: load`: keeping the scales that a model was trained with."""
+"""QAT import: `calibration_type: load` keeps the scales that a model was trained with."""
 
 import numpy as np
 import onnx
@@ -17,7 +17,7 @@ from graphs import (
 from quantline import QuantlineError
 
 
-def trained_net(opset=17):
+def qat_net(opset=17):
     scales = (np.abs(weight(8, 4, 3, 3)).max(axis=(1, 2, 3)) / 100).astype(np.float32)
     return build(
         """(float[1, 4, 8, 8] x) => (float[1, 5, 8, 8] y) {
@@ -44,8 +44,8 @@ def trained_net(opset=17):
     )
 
 
-def test_load_keeps_the_trained_scales_and_integers(bpu):
-    job = bpu(trained_net(), calibration_type="load")
+def test_qat_import_keeps_the_scales_and_integers(bpu):
+    job = bpu(qat_net(), calibration_type="load")
     job.convert()
     tensors = job.read("plan")["tensors"]
     assert {
@@ -60,20 +60,20 @@ def test_load_keeps_the_trained_scales_and_integers(bpu):
     )
 
 
-def test_load_needs_no_samples_but_then_verifies_nothing(project):
-    job = project(trained_net(), calibration_type="load", cal_data_dir=None)
+def test_qat_import_needs_no_samples_but_then_verifies_nothing(project):
+    job = project(qat_net(), calibration_type="load", cal_data_dir=None)
     assert job.convert().verdict == "unverified"
     assert job.read("plan")["tensors"]["x"]["zero_point"] == 128
 
 
 def test_a_quantized_model_needs_load_and_load_needs_one(project):
     with pytest.raises(QuantlineError, match=r"already quantized.*calibration_type: load"):
-        project(trained_net()).convert()
+        project(qat_net()).convert()
     with pytest.raises(QuantlineError, match="has no Q/DQ pairs"):
         project(residual_net(), calibration_type="load").convert()
 
 
-def test_load_restores_a_clamp_that_a_grid_implies_and_compares_with_the_trained_model(bpu):
+def test_qat_import_restores_a_clamp_that_a_grid_implies_and_compares_with_the_qat_model(bpu):
     model = build(
         """(float[1, 4, 8, 8] x) => (float[1, 5, 8, 8] y) {
             norm = BatchNormalization(x, gamma, beta, mean, variance)
@@ -102,8 +102,8 @@ def test_load_restores_a_clamp_that_a_grid_implies_and_compares_with_the_trained
         ({"target": "ryzenai"}, 2),
     ],
 )
-def test_trained_weights_that_break_a_rule_are_rounded_anew(project, keys, anew):
-    model = trained_net()
+def test_qat_weights_that_break_a_rule_are_rounded_anew(project, keys, anew):
+    model = qat_net()
     assert stored(model)["v"].min() <= -120
     v = next(tensor for tensor in model.graph.initializer if tensor.name == "v")
     v.raw_data = b"\x80" + stored(model)["v"].tobytes()[1:]

@@ -169,7 +169,7 @@ def test_a_baseline_that_is_lucky_on_few_samples_is_judged_on_more(
 ):
     real = Trials.score
 
-    def score(self, choices, samples):  # compensation halves the noise, except on two samples
+    def score(self, choices, samples):  # GPTQ halves the noise, except on two samples
         noise = np.full_like(real(self, choices, samples).noise, 1e-4)
         if not choices.compensate:
             noise[:2] /= 100

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import onnxruntime
+from onnx.reference import ReferenceEvaluator
 
 
 def normal(*shape, seed=0, scale=1.0):
@@ -111,3 +112,18 @@ def read_types(path):
         if node.op_type == "DequantizeLinear"
     }
     return {node.name: [types.get(name) for name in node.input] for node in model.graph.node}
+
+
+def two_inputs():
+    return build(
+        """(float[batch, 8] a, float[batch, steps, 8] b) => (float[batch, steps, 4] y) {
+            sum = Add(a, b)
+            y = MatMul(sum, w)
+        }""",
+        w=weight(8, 4),
+    )
+
+
+def reference(model, feed):
+    with np.errstate(all="ignore"):
+        return ReferenceEvaluator(model).run(None, feed)

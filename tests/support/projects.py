@@ -1,6 +1,7 @@
 """A user's folder, with a model, samples and a config, and the command line run on it."""
 
 import json
+import zipfile
 from importlib.resources import files
 
 import numpy as np
@@ -95,3 +96,11 @@ class Project:
 
     def sqnr(self, index=0):
         return sqnr(*self.outputs(index))
+
+
+def zipped(job, *folders, top=""):
+    with zipfile.ZipFile(job.folder / "data.zip", "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("__MACOSX/._a", b"\0")
+        for folder in folders:
+            for path in (job.folder / folder).iterdir():
+                archive.write(path, f"{top}{folder}/{path.name}")

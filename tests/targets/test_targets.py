@@ -104,7 +104,7 @@ def test_what_we_write_conforms_and_is_accurate(project, target, make, effort):
 
 
 @pytest.mark.parametrize("target", ["bpu", "tflite", "ryzenai", "qnn", "tensorrt", "openvino"])
-def test_recovery_reaches_a_high_aim_within_the_rules(project, target):
+def test_the_search_reaches_a_high_aim_within_the_rules(project, target):
     job = project(branches(), target=target, effort="default", min_sqnr_db=36)
     job.convert(until="verify")
     assert broken(job.quantized, target) == ""
@@ -217,7 +217,7 @@ class Samples(peer.CalibrationDataReader):
         ({"extra_options": {"ActivationSymmetric": True, "QuantizeBias": False}}, "tensorrt", []),
     ],
 )
-def test_another_tools_model_is_judged(project, options, target, faults):
+def test_an_external_model_is_judged(project, options, target, faults):
     job = project(branches(), count=0)
     peer.quantize_static(job.model_path, job.folder / "peer.onnx", Samples(job), **options)
     result = cli("check", job.folder / "peer.onnx", "--target", target)
