@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from graphs import build, weight
+from graphs import build, normal, weight
 
 
 def chain(plant=None, layers=5):
@@ -49,3 +49,17 @@ def findings(report):
 
 def ranking(nodes):
     return [n["name"] for n in sorted(nodes, key=lambda n: -(n["own_share"] or 0))]
+
+
+def uneven_net():
+    """Its channels differ so much in range that a search equalizes them."""
+    gains = (10.0 ** (-(normal(16) ** 2))).astype("float32")[:, None, None, None]
+    return build(
+        """(float[N, 4, 8, 8] x) => (float[N, 16, 6, 6] y) {
+            first = Conv(x, w1)
+            act = Relu(first)
+            y = Conv<group = 16>(act, w2)
+        }""",
+        w1=weight(16, 4, 1, 1) * gains,
+        w2=weight(16, 1, 3, 3) / gains,
+    )
