@@ -51,7 +51,6 @@ def test_a_faulty_clean_up_is_dropped_with_a_warning(tmp_path, monkeypatch, writ
     model = quantline.from_onnx(residual_net())
     with pytest.warns(UserWarning, match="clean-up failed or changed the outputs"):
         written = write(model, tmp_path)
-    assert model.operators == operators(residual_net())
     assert sqnr(run(residual_net(), X)[0], written(X)) > 100
 
 
@@ -87,3 +86,23 @@ def test_compile_tells_of_a_clean_up_that_cannot_be_checked(tmp_path):
         written = compiled(quantline.from_onnx(picky_net()), tmp_path)
     feed = {"x": normal(1, 3, 10, 10)}
     assert sqnr(run(picky_net(), feed)[0], written(feed)) > 100
+
+
+@pytest.mark.parametrize(
+    ("last", "cause"),
+    [("SequenceConstruct(n)", "no numeric tensor"), ("custom.Mystery(n)", "does not know")],
+)
+def test_a_model_that_cannot_be_checked_at_all_is_told_the_real_cause(tmp_path, last, cause):
+    kind = "seq(float[1, 4, 8, 8])" if last.startswith("Sequence") else "float[1, 4, 8, 8]"
+    proto = build(
+        f"(float[1, 3, 8, 8] x) => ({kind} y) {{ c = Conv(x, w) "
+        f"n = BatchNormalization(c, gamma, beta, mean, variance) y = {last} }}",
+        w=weight(4, 3, 1, 1),
+        **batch_norm(4),
+    )
+    proto.opset_import.add(domain="custom", version=1)
+    model = quantline.from_onnx(proto)
+    with pytest.warns(UserWarning, match=f"clean-up was skipped.*{cause}"):
+        model.save(tmp_path / "saved.onnx")
+    assert operators(tmp_path / "saved.onnx")["BatchNormalization"] == 1
+    assert "BatchNormalization" not in model.operators

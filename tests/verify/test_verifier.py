@@ -9,10 +9,6 @@ from projects import cli
 from quantline.runtime.onnxruntime import OnnxRuntime
 from reference_runtime import as_proto
 
-INTEGER_INPUT = pytest.mark.xfail(
-    reason="verify counts a layer behind an integer input as float", strict=True
-)
-
 
 @pytest.fixture
 def timed(monkeypatch):
@@ -35,7 +31,7 @@ def timed(monkeypatch):
 
 @pytest.mark.parametrize(
     "keys",
-    [{}, {"output_dtype": "uint8"}, pytest.param({"input_dtype": "uint8"}, marks=INTEGER_INPUT)],
+    [{}, {"output_dtype": "uint8"}, {"input_dtype": "uint8"}],
 )
 def test_both_commands_give_the_same_figures_against_the_same_baseline(project, timed, keys):
     job = project(residual_net(), count=12, target="arm", **keys)  # too few to hold any out

@@ -26,7 +26,8 @@ from quantline.errors import QuantlineError
 from quantline.files import shown, write_atomically
 from quantline.graph.interface import declared_inputs, quantized_node
 from quantline.graph.io import load_model, save_model
-from quantline.graph.standardize import standardize
+from quantline.graph.standardize import opset_of, standardize
+from quantline.prepare.simplify import simplified
 from quantline.progress import Progress
 from quantline.report.schema import Report
 from quantline.runtime.compilers.tensorrt import partition
@@ -96,7 +97,11 @@ class Model:
     @property
     def operators(self) -> dict[str, int]:
         """The count of each operator type, with constants and batch norms folded."""
-        return dict(Counter(node.op_type for node in self._graph()[0].graph.all_nodes()))
+        model = load_model(self._path)
+        if not self._state.is_quantized:  # nothing is shipped, so the clean-up needs no check
+            standardize(model)
+            model = simplified(model, opset_of(model))
+        return dict(Counter(node.op_type for node in model.graph.all_nodes()))
 
     @property
     def report(self) -> Report | None:

@@ -78,13 +78,14 @@ def recover_plan(
 
 def _grids(model: ir.Model) -> Iterator[tuple[list[str], str, TensorPlan]]:
     """Yield each quantized tensor's possible float names, its integer name and its grid."""
-    for node in filter(is_quantizer, model.graph):
-        grid = grid_of(node)
-        if grid.scale is not None and not grid.is_per_axis and grid.dtype in _TYPES:
+    for node in model.graph:
+        reads_input = is_dequantizer(node) and node.inputs[0] in model.graph.inputs
+        grid = grid_of(node) if is_quantizer(node) or reads_input else None
+        if grid and grid.scale is not None and not grid.is_per_axis and grid.dtype in _TYPES:
             pairs = filter(is_dequantizer, node.outputs[0].consumers())
             names = [name_of(node.inputs[0]), *(name_of(pair.outputs[0]) for pair in pairs)]
             tensor = _tensor(grid.dtype, grid.scale.item(), grid.zero_point.item())
-            yield names, name_of(node.outputs[0]), tensor
+            yield names, names[0] if reads_input else name_of(node.outputs[0]), tensor
     constants = model.graph.initializers
     for value in (value for node in model.graph for value in node.outputs):  # of QLinear operators
         name = name_of(value).removesuffix("_quantized")

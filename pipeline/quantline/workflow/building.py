@@ -15,15 +15,9 @@ from quantline.runtime.compilers.base import Built, NotRunnableHere, Recipe, bac
 from quantline.runtime.compilers.folder import staging
 from quantline.runtime.compilers.loading import CompiledModel
 from quantline.runtime.compilers.manifest import MANIFEST, Comparison, Manifest
-from quantline.runtime.compilers.shapes import (
-    Shapes,
-    describe,
-    input_specs,
-    random_feed,
-    set_shapes,
-)
+from quantline.runtime.compilers.shapes import describe, input_specs, random_feed, set_shapes
 from quantline.runtime.protocol import Runtime, Session
-from quantline.signature import Feed, fits
+from quantline.signature import Feed, Shapes, fits
 from quantline.targets.conformance import violations
 from quantline.targets.schema import load_target
 

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from quantline.data.random import trial_samples
 from quantline.data.samples import Sample, joined
-from quantline.errors import QuantlineError
+from quantline.errors import QuantlineError, RuntimeRefusal
 from quantline.graph.interface import declared_inputs
 from quantline.graph.standardize import opset_of
 from quantline.metrics.outputs import OutputErrors, is_numeric
@@ -73,14 +73,21 @@ def cleaned_up_alone(
     model: ir.Model, runtime: Runtime, samples: Sequence[Sample] = ()
 ) -> tuple[ir.Model, list[str]]:
     """Clean up a model outside a conversion, at its own opset. Without samples, draw one."""
-    with suppress(QuantlineError):
-        drawn = trial_samples(declared_inputs(model, Path("the model")), {})
-        for attempt in [samples] if samples else ([sample] for sample in drawn):
-            with suppress(QuantlineError):
-                expected = ExpectedOutputs(runtime, model, "the model", attempt)
-                cleaned, _, warnings = cleaned_up(model, opset_of(model), expected)
-                return cleaned, warnings
-    return model, [
-        "Graph clean-up was skipped, as the model could not be run on a random input to check it. "
-        "Call calibrate(dataset) first."
-    ]
+    try:
+        expected = _first_that_runs(model, runtime, samples)
+        cleaned, _, warnings = cleaned_up(model, opset_of(model), expected)
+    except QuantlineError as error:
+        return model, [f"Graph clean-up was skipped, as it could not be checked. {error}"]
+    return cleaned, warnings
+
+
+def _first_that_runs(
+    model: ir.Model, runtime: Runtime, samples: Sequence[Sample]
+) -> ExpectedOutputs:
+    if samples:
+        return ExpectedOutputs(runtime, model, "the model", samples)
+    runtime.open(model, "the model", optimize=False)  # a model that does not load says why
+    for sample in trial_samples(declared_inputs(model, Path("the model")), {}):
+        with suppress(RuntimeRefusal):
+            return ExpectedOutputs(runtime, model, "the model", [sample])
+    raise QuantlineError("The model refuses a random input. Call calibrate(dataset) first.")

@@ -1,6 +1,5 @@
 """The model's inputs and outputs: describing them, fixing their sizes, and an example."""
 
-from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,9 +12,7 @@ from quantline.graph.interface import declared_inputs, fix_shapes
 from quantline.graph.standardize import infer_shapes
 from quantline.prepare.passes.constants import fold_constants
 from quantline.runtime.compilers.manifest import Tensor
-from quantline.signature import Feed, InputSpec, fits, shape_text
-
-Shapes = Mapping[str, Sequence[int | None]]
+from quantline.signature import Feed, InputSpec, Shapes, fits, shape_text
 
 
 def input_specs(model: ir.Model) -> list[InputSpec]:
