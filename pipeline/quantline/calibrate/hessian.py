@@ -1,6 +1,5 @@
-"""The second hessians of the input patches that each layer multiplies, for compensated rounding."""
+"""The second hessians of the input vectors that each layer multiplies, for compensated rounding."""
 
-import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -16,8 +15,8 @@ from quantline.progress import Progress
 from quantline.runtime.protocol import Runtime
 from quantline.signature import Array
 
-_PATCHES = 4096  # for each layer, over all samples
-_BUFFER = 384  # patches; fewer at a time would leave the products waiting for memory
+_VECTORS = 4096  # for each layer, over all samples
+_BUFFER = 384  # vectors; fewer at a time would leave the products waiting for memory
 # Columns. Ignoring correlations between blocks keeps time and memory linear in a layer's width.
 _MAX_BLOCK = 1152
 
@@ -25,7 +24,7 @@ _MAX_BLOCK = 1152
 @dataclass(frozen=True)
 class Block:
     columns: Array  # of `Layer.rows`
-    moment: Array  # Σ x·xᵀ: [groups, columns, columns]
+    products: Array  # Σ x·xᵀ: [groups, columns, columns]
 
 
 class Hessian:
@@ -35,28 +34,26 @@ class Hessian:
         by_channel = np.arange(width).reshape(-1, layer.input_channels // layer.groups)
         count = min(-(-width // _MAX_BLOCK), by_channel.shape[1])
         parts = [part.ravel() for part in np.array_split(by_channel, count, axis=1)]
-        self.blocks = [
-            Block(part, np.zeros((layer.groups, part.size, part.size), np.float32))
-            for part in parts
-        ]
-        self.total = np.zeros((layer.groups, width), np.float32)
+        groups = layer.groups
+        self.blocks = [Block(p, np.zeros((groups, p.size, p.size), np.float32)) for p in parts]
+        self.total = np.zeros((groups, width), np.float32)
         self.count = 0
         self._waiting: list[Array] = []
 
-    def add(self, patches: Array) -> None:
-        self._waiting.append(patches)
+    def add(self, vectors: Array) -> None:
+        self._waiting.append(vectors)
         if sum(waiting.shape[1] for waiting in self._waiting) >= _BUFFER:
             self.flush()
 
     def flush(self) -> None:
         if not self._waiting:
             return
-        patches, self._waiting = np.concatenate(self._waiting, axis=1), []
-        self.total += patches.sum(axis=1)
-        self.count += patches.shape[1]
+        vectors, self._waiting = np.concatenate(self._waiting, axis=1), []
+        self.total += vectors.sum(axis=1)
+        self.count += vectors.shape[1]
         for block in self.blocks:
-            part = patches if len(self.blocks) == 1 else patches.take(block.columns, axis=2)
-            block.moment[...] += part.transpose(0, 2, 1) @ part
+            part = vectors if len(self.blocks) == 1 else vectors.take(block.columns, axis=2)
+            block.products[...] += part.transpose(0, 2, 1) @ part
 
 
 def collect_hessians(
@@ -66,7 +63,7 @@ def collect_hessians(
     samples: Sequence[Sample],
     progress: Progress,
 ) -> dict[str, Hessian]:
-    count = -(-_PATCHES // len(samples))
+    count = -(-_VECTORS // len(samples))
 
     def draw(sample: Sample, tensors: Mapping[str, Array]) -> dict[str, Array]:
         random = np.random.default_rng(int(sample.digest[:16], 16))
@@ -78,8 +75,8 @@ def collect_hessians(
     hessians = {name: Hessian(layer) for name, layer in layers.items()}
     inputs = [name_of(layer.input) for layer in layers.values()]
     drawn = observe_samples(runtime, model, inputs, samples, draw)
-    for patches in progress.track(drawn, len(samples), "sampling layer inputs"):
-        for name, part in patches.items():
+    for vectors in progress.track(drawn, len(samples), "sampling layer inputs"):
+        for name, part in vectors.items():
             hessians[name].add(part)
     for item in hessians.values():
         item.flush()
@@ -89,22 +86,21 @@ def collect_hessians(
 def draw_patches(layer: Layer, tensor: Array, count: int, random: np.random.Generator) -> Array:
     """Up to `count` finite vectors that the rows multiply: [groups, count, width]."""
     if layer.is_convolution:
-        patches = _windows(layer, tensor, count, random)
+        vectors = _windows(layer, tensor, count, random)
     else:
-        vectors = tensor.reshape(-1, 1, tensor.shape[-1])
-        patches = vectors[random.choice(len(vectors), min(count, len(vectors)), replace=False)]
-    patches = patches[np.isfinite(patches).all(axis=(1, 2))]
-    drawn, taps, channels = patches.shape
-    grouped = patches.reshape(drawn, taps, layer.groups, channels // layer.groups)
+        rows = tensor.reshape(-1, 1, tensor.shape[-1])
+        vectors = rows[random.choice(len(rows), min(count, len(rows)), replace=False)]
+    vectors = vectors[np.isfinite(vectors).all(axis=(1, 2))]
+    drawn, taps, channels = vectors.shape
+    grouped = vectors.reshape(drawn, taps, layer.groups, channels // layer.groups)
     return grouped.transpose(2, 0, 1, 3).reshape(layer.groups, drawn, taps * grouped.shape[3])
 
 
 def _windows(layer: Layer, tensor: Array, count: int, random: np.random.Generator) -> Array:
     """[count, taps, channels], with zeros where a window reaches into the padding."""
     kernel, size = np.array(layer.weight.shape[2:]), np.array(tensor.shape[2:])
-    stride, dilation = (
-        np.array(attribute(layer.node, key, [1] * kernel.size)) for key in ("strides", "dilations")
-    )
+    stride = np.array(attribute(layer.node, "strides", 1))
+    dilation = np.array(attribute(layer.node, "dilations", 1))
     reach = (kernel - 1) * dilation
     before, after = np.reshape(attribute(layer.node, "pads", [0] * 2 * kernel.size), (2, -1))
     if (mode := attribute(layer.node, "auto_pad", "")).startswith("SAME"):
@@ -114,7 +110,7 @@ def _windows(layer: Layer, tensor: Array, count: int, random: np.random.Generato
     grid = (len(tensor), *((size + before + after - reach - 1) // stride + 1))
     total = math.prod(grid)
     batch, *place = np.unravel_index(random.choice(total, min(count, total), replace=False), grid)
-    taps = np.array(list(itertools.product(*map(range, kernel)))) * dilation
+    taps = np.array(list(np.ndindex(*kernel))) * dilation
     points = (np.stack(place, axis=1) * stride - before)[:, None] + taps
     inside = ((points >= 0) & (points < size)).all(axis=2)
     flat = np.ravel_multi_index(tuple(np.moveaxis(points, 2, 0)), tuple(size), mode="clip")

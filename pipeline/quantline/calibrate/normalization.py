@@ -31,10 +31,9 @@ def normalization_warnings(
         inputs, outputs = (np.nan_to_num(tensors[name]) for name in (source, result))
         return float(np.abs(inputs).max(initial=0)), _spread(inputs), _spread(outputs)
 
-    peak, variation, spread = np.max(
-        list(observe_samples(runtime, model, [source, result], samples, measure)), axis=0
-    )
-    ratio = spread / _trained_spread(first)
+    measured = observe_samples(runtime, model, [source, result], samples, measure)
+    peak, variation, spread = np.max(list(measured), axis=0)
+    ratio = spread / _expected_spread(first)
     if peak > _PIXEL_PEAK and ratio > _FAR:
         yield (
             f"The input looks not normalized: {first.name} reads values up to {peak:.0f}, and its "
@@ -54,7 +53,7 @@ def _spread(images: Array) -> float:
     return float(np.sqrt(images.var(axis=(0, 2, 3), dtype=np.float64).mean())) if images.size else 0
 
 
-def _trained_spread(conv: ir.Node) -> float:
+def _expected_spread(conv: ir.Node) -> float:
     norm = sole_consumer(conv.outputs[0])
     variance = constant(norm.inputs[4]) if norm and is_op(norm, "BatchNormalization") else None
     return 1.0 if variance is None else float(np.sqrt(variance.mean())) or 1.0

@@ -18,23 +18,21 @@ def save_statistics(statistics: Statistics, path: Path) -> None:
     entries = []
     arrays: dict[str, Any] = {}
     for position, (name, item) in enumerate(statistics.items()):
-        entries.append(
-            {
-                "name": name,
-                "low": item.low,
-                "high": item.high,
-                "samples": item.samples,
-                "low_total": str(item.low_total),
-                "high_total": str(item.high_total),
-                "not_finite": item.not_finite,
-                "channel_counts": {axis: part.count for axis, part in item.channels.items()},
-            }
-        )
+        entry = {
+            "name": name,
+            "low": item.low,
+            "high": item.high,
+            "samples": item.samples,
+            "low_total": str(item.low_total),
+            "high_total": str(item.high_total),
+            "not_finite": item.not_finite,
+            "channel_counts": {axis: part.count for axis, part in item.channels.items()},
+        }
+        entries.append(entry)
         arrays[f"{position}.histogram"] = np.stack([item.histogram.keys, item.histogram.counts])
         for axis, part in item.channels.items():
-            arrays[f"{position}.axis{axis}"] = np.stack(
-                [part.low, part.high, part.total, part.squares]
-            )
+            rows = [part.low, part.high, part.total, part.squares]
+            arrays[f"{position}.axis{axis}"] = np.stack(rows)
     header = json.dumps({"format_version": FORMAT_VERSION, "tensors": entries})
     with replacing(path) as temporary, temporary.open("wb") as stream:
         np.savez(stream, header=np.frombuffer(header.encode(), np.uint8), **arrays)

@@ -40,11 +40,8 @@ class Workload:
     @property
     def total(self) -> int:
         """One run, in multiply-accumulates. Budgets count in these, so no clock steers them."""
-        return (
-            sum(self.macs.values())
-            + MACS_PER_VALUE * self.values
-            + _MACS_PER_TENSOR * len(self.shapes)
-        )
+        overhead = MACS_PER_VALUE * self.values + _MACS_PER_TENSOR * len(self.shapes)
+        return sum(self.macs.values()) + overhead
 
 
 def measure_workload(runtime: Runtime, model: ir.Model, samples: Sequence[Sample]) -> Workload:

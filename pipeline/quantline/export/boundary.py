@@ -62,9 +62,7 @@ def peel(model: ir.Model, leading: Wanted, trailing: Wanted) -> Peeled:
             graph.inputs[position] = new
 
     backs = [list(trailing_nodes(value, trailing))[::-1] for value in graph.outputs]
-    starts = [
-        (c[0].inputs[0] if c else None) or v for v, c in zip(graph.outputs, backs, strict=True)
-    ]
+    starts = [(c and c[0].inputs[0]) or v for v, c in zip(graph.outputs, backs, strict=True)]
     output_steps = _as_model(model, list(zip(starts, backs, strict=True)))
     for position, (start, chain) in enumerate(zip(starts, backs, strict=True)):
         if chain:
@@ -72,9 +70,8 @@ def peel(model: ir.Model, leading: Wanted, trailing: Wanted) -> Peeled:
             start.name, old.name = old.name, start.name  # inner readers may still need the old one
     passes.RemoveUnusedNodesPass()(model)
     nodes = [node for chain in fronts + backs for node in chain]
-    return Peeled(
-        input_steps, output_steps, nodes, {*map(name_of, nodes), *(results[n] for n in nodes)}
-    )
+    names = {*map(name_of, nodes), *(results[node] for node in nodes)}
+    return Peeled(input_steps, output_steps, nodes, names)
 
 
 def _can_peel(node: ir.Node, wanted: Wanted) -> bool:
@@ -92,13 +89,10 @@ def _as_model(model: ir.Model, chains: Sequence[tuple[ir.Value, Sequence[ir.Node
         value = ir.Value(name=f"in_{position}", type=start.type, shape=start.shape)
         graph.inputs.append(value)
         for step, node in enumerate(chain):
-            operands = [_copied(operand, graph) for operand in node.inputs[1:]]
-            result = ir.Value(name=f"step_{position}_{step}")
+            inputs = [value, *(_copied(operand, graph) for operand in node.inputs[1:])]
+            value = ir.Value(name=f"step_{position}_{step}")
             attributes = node.attributes.values()
-            graph.append(
-                ir.Node("", node.op_type, [value, *operands], attributes, outputs=[result])
-            )
-            value = result
+            graph.append(ir.Node("", node.op_type, inputs, attributes, outputs=[value]))
         end = chain[-1].outputs[0] if chain else start
         output = ir.Value(name=f"out_{position}", type=end.type, shape=end.shape)
         graph.append(ir.Node("", "Identity", [value], outputs=[output]))

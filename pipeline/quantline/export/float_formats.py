@@ -6,12 +6,13 @@ from quantline.calibrate.statistics import Statistics
 from quantline.export.float_functions import BFP_OPSET
 from quantline.export.float_simulation import round_to_bfloat16, round_to_blocks
 from quantline.export.qdq import Exported
-from quantline.graph.editing import name_of
+from quantline.graph.editing import activations_of, name_of
 from quantline.graph.operands import FLOAT, size_arithmetic
 from quantline.graph.retype import retype
 from quantline.graph.standardize import with_opset
 from quantline.quantize.fp16_overflow import at_risk
-from quantline.quantize.plan import Choices, NodePlan, Plan, Precision
+from quantline.quantize.plan import Choices, NodePlan, Precision
+from quantline.quantize.planner import plan_for
 from quantline.quantize.quantized_graph import QuantizedGraph
 from quantline.targets.schema import Target
 
@@ -22,7 +23,7 @@ def tensors_that_may_overflow(model: ir.Model, number_format: str) -> dict[str, 
     """Return the tensors to calibrate. Only fp16 has a range that real data can pass."""
     if number_format != "fp16":
         return {}
-    values = [*model.graph.inputs, *(v for node in model.graph for v in node.outputs)]
+    values = activations_of(model.graph)
     return {name_of(v): [] for v in values if v.name and v.type == ir.TensorType(FLOAT)}
 
 
@@ -33,11 +34,8 @@ def export_float_format(
     precision, model = _PRECISIONS[number_format], prepared.clone()
     if precision == "bfp16":
         model = with_opset(model, BFP_OPSET)
-    excluded = choices.nodes
-    reasons = {
-        node: excluded[name_of(node)].reason for node in model.graph if node.name in excluded
-    }
-    reasons = dict.fromkeys(size_arithmetic(model), "it works on sizes") | reasons
+    reasons = dict.fromkeys(size_arithmetic(model), "it works on sizes")
+    reasons |= {n: choices.nodes[name_of(n)].reason for n in model.graph if n.name in choices.nodes}
     if precision == "float16":
         peaks = {name: max(-seen.low, seen.high) for name, seen in statistics.items()}
         reasons = at_risk(model, peaks) | reasons
@@ -47,29 +45,13 @@ def export_float_format(
     else:
         changed, _ = round_to_blocks(model, reasons)
 
-    why_not, done = (
-        {node.name: reason for node, reason in reasons.items()},
-        set(map(name_of, changed)),
-    )
-    nodes = {
-        name_of(node): NodePlan(
-            op_type=node.op_type, precision=precision, reason="as the config asks"
-        )
-        if node.name in done
-        else NodePlan(
-            op_type=node.op_type,
-            precision="float32",
-            reason=why_not.get(node.name, f"{precision} does not apply to it"),
-        )
-        for node in prepared.graph
-    }
-    activations = target.activations
-    plan = Plan(
-        target=target.name,
-        activation_dtype=activations.dtype,
-        symmetric=activations.symmetric,
-        choices=choices,
-        nodes=nodes,
-        tensors={},
-    )
+    why_not = {node.name: reason for node, reason in reasons.items()}
+    done, nodes = set(map(name_of, changed)), {}
+    for node in prepared.graph:
+        planned = NodePlan(op_type=node.op_type, precision=precision, reason="as the config asks")
+        if node.name not in done:
+            reason = why_not.get(node.name, f"{precision} does not apply to it")
+            planned = planned.but(precision="float32", reason=reason)
+        nodes[name_of(node)] = planned
+    plan = plan_for(target, choices, nodes, {})
     return QuantizedGraph(prepared, target, plan, {}), Exported(model, {}, {})

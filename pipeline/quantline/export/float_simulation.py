@@ -7,6 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from quantline.export import float_functions as functions
+from quantline.graph import editing
 from quantline.graph.editing import Builder, attribute, constant, is_op, name_of, sole_consumer
 from quantline.graph.operands import FLOAT, is_setting, size_arithmetic, subgraphs_of
 from quantline.graph.retype import narrowed
@@ -34,33 +35,29 @@ def round_to_bfloat16(
     """In place. Returns the nodes whose operands are rounded, and the number of tensors."""
     infer_shapes(model)
     exact = {*keep, *size_arithmetic(model)}
-    nodes = [
-        node for node in model.graph.all_nodes() if node not in exact and not subgraphs_of(node)
-    ]
+    nodes = [n for n in model.graph.all_nodes() if n not in exact and not subgraphs_of(n)]
     domain = {"vitisqdq": functions.VITIS, "customqdq": functions.QUARK}.get(form)
     if domain:
         functions.add_pair_functions(model, domain)
-        one, zero = (
-            Builder(model).constant(f"bfloat16_{name}", np.array(number, dtype.numpy()))
-            for name, number, dtype in (("scale", 1, FLOAT), ("zero_point", 0, BFLOAT16))
-        )
+        one = Builder(model).constant("bfloat16_scale", 1, np.float32)
+        zero = Builder(model).constant("bfloat16_zero_point", 0, BFLOAT16.numpy())
 
     def rounded(value: ir.Value, _: int, builder: Builder) -> ir.Value:
         name, array = name_of(value), constant(value)
         if array is not None and form == "simulate_bf16":
-            return builder.constant(f"{name}_bf16", narrowed(array, BFLOAT16).astype(np.float32))
+            return builder.constant(f"{name}_bf16", narrowed(array, BFLOAT16), np.float32)
         if form == "simulate_bf16" and value not in model.graph.inputs:
             return value
         if array is not None and form == "stored":
             stored = builder.constant(f"{name}_bf16", narrowed(array, BFLOAT16))
             return builder.op("Cast", [stored], f"{name}_rounded", to=FLOAT)
         if array is not None and _would_overflow(array):
-            value = builder.constant(f"{name}_finite", narrowed(array, BFLOAT16).astype(np.float32))
+            value = builder.constant(f"{name}_finite", narrowed(array, BFLOAT16), np.float32)
         if domain is None:
             narrow = builder.op("Cast", [value], f"{name}_bf16", to=BFLOAT16)
             return builder.op("Cast", [narrow], f"{name}_rounded", to=FLOAT)
         for op_type, suffix in zip(functions.PAIR_NAMES[domain], ("bf16", "rounded"), strict=True):
-            value = _custom(builder, domain, op_type, [value, one, zero], f"{name}_{suffix}")
+            value = _custom(builder.node(op_type, [value, one, zero], f"{name}_{suffix}"), domain)
         return value
 
     return _round_operands(model, nodes, rounded, lambda node, position: 0)
@@ -77,9 +74,8 @@ def round_to_blocks(model: ir.Model, keep: Collection[ir.Node] = ()) -> tuple[li
         if (array := constant(value)) is not None and array.size == 1:
             return value
         settings = {"axis": axis, **functions.BFP_ATTRIBUTES}
-        return _custom(
-            builder, functions.VITIS, functions.BFP_NAME, [value], f"{value.name}_bfp", **settings
-        )
+        name = f"{value.name}_bfp"
+        return _custom(builder.node(functions.BFP_NAME, [value], name, **settings), functions.VITIS)
 
     # Behind a MatMul the channels come last. Along axis 1, one token's outliers would wipe out
     # its neighbours.
@@ -133,14 +129,10 @@ def _round_operands(
                 result = graph.outputs[position] = once(value, axis_of(maker, -1))
                 value.name, result.name = result.name, value.name
     model.graph.sort()
-    for graph in model.graphs():
-        for name in [
-            n for n, v in graph.initializers.items() if not (v.uses() or v.is_graph_output())
-        ]:
-            del graph.initializers[name]
-    return [node for node in nodes if node in touched], sum(
-        value is not result for (value, _), result in made.items()
-    )
+    for value in editing.all_initializers(model):
+        editing.remove_if_unused(value)
+    count = sum(value is not result for (value, _), result in made.items())
+    return [node for node in nodes if node in touched], count
 
 
 def _operands(nodes: list[ir.Node], opset: int) -> Iterator[tuple[ir.Node, int, ir.Value]]:
@@ -162,14 +154,7 @@ def _would_overflow(array: np.ndarray) -> bool:
         return bool((np.isfinite(array) & ~np.isfinite(array.astype(BFLOAT16.numpy()))).any())
 
 
-def _custom(
-    builder: Builder,
-    domain: str,
-    op_type: str,
-    inputs: list[ir.Value],
-    output: str,
-    **attributes: object,
-) -> ir.Value:
-    node = builder.node(op_type, inputs, output, **attributes)
+def _custom(node: ir.Node, domain: str) -> ir.Value:
+    """Move the node into a vendor's domain, and return its result."""
     node.domain = domain
     return node.outputs[0]

@@ -7,6 +7,7 @@ import onnx
 import onnx_ir as ir
 
 from quantline.graph.editing import Builder, constant, take_over
+from quantline.graph.operands import formal_at
 
 _LARGEST = float(np.finfo(np.float16).max)
 
@@ -19,11 +20,10 @@ def float16_positions(node: ir.Node, opset: int) -> list[int]:
     result = schema.outputs[0]
     if node.outputs[0].dtype != ir.DataType.FLOAT or "tensor(float16)" not in result.types:
         return []
-    formal = [schema.inputs[min(i, len(schema.inputs) - 1)] for i in range(len(node.inputs))]
     positions = [
         position
         for position, value in enumerate(node.inputs)
-        if value is not None and formal[position].type_str == result.type_str
+        if value is not None and formal_at(schema.inputs, position).type_str == result.type_str
     ]
     arrays = [array for p in positions if (array := constant(node.inputs[p])) is not None]
     return [] if any(np.abs(a).max(initial=0) > _LARGEST for a in arrays) else positions
@@ -47,7 +47,7 @@ def compute_in_float16(nodes: Sequence[ir.Node], builder: Builder) -> None:
             node.replace_input_with(position, in_fp16[value])
         formal = onnx.defs.get_schema(node.op_type, opset).outputs
         for position, result in enumerate(node.outputs):
-            if formal[min(position, len(formal) - 1)].type_str == formal[0].type_str:
+            if formal_at(formal, position).type_str == formal[0].type_str:
                 cast = builder.node("Cast", [None], f"{result.name}_float16", to=ir.DataType.FLOAT)
                 take_over(result, cast.outputs[0])
                 result.type = ir.TensorType(ir.DataType.FLOAT16)

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from quantline.graph.editing import Builder, is_op, name_of, sole_consumer
+from quantline.graph.editing import Builder, is_op, name_of, operand, sole_consumer
 from quantline.graph.layers import Layer
 from quantline.graph.saturation import clamp_bounds
 from quantline.quantize.grid import real_range
@@ -40,9 +40,7 @@ class FusionGuards:
         readers = [self.plan.nodes.get(name_of(reader)) for reader in result.consumers()]
         if not result.is_graph_output() and all(reader and reader.inputs for reader in readers):
             return
-        low, high = (
-            self.builder.constant(f"{clamp.name}_bound", np.array(b, np.float32)) for b in bounds
-        )
+        low, high = (self.builder.constant(f"{clamp.name}_bound", b, np.float32) for b in bounds)
         operands = [layer.output, low]
         if bounds[1] < math.inf:
             operands = [self.builder.op("Max", operands, f"{result.name}_floored"), high]
@@ -71,22 +69,15 @@ class FusionGuards:
         zero = builder.constant(f"{name}_zeros", np.full(channels, tensor.zero_point, tensor.dtype))
         axis = 0 if layer.node.attributes.get_int("transA", 0) else 1
         inputs = [self.integer[name], scale, zero]
-        layer.node.replace_input_with(
-            0, builder.op("DequantizeLinear", inputs, f"{name}_float", axis=axis)
-        )
+        real = builder.op("DequantizeLinear", inputs, f"{name}_float", axis=axis)
+        layer.node.replace_input_with(0, real)
 
     def keep_operator_float(self, node: ir.Node) -> None:
         """A vendor's tool takes any known operator between pairs for an integer one."""
-        planned = self.plan.nodes.get(name_of(node))
-        if (
-            planned is None
-            or planned.inputs
-            or not node.inputs
-            or node.inputs[0] not in self.dequantized
-        ):
+        planned, source = self.plan.nodes.get(name_of(node)), operand(node, 0)
+        if planned is None or planned.inputs or source not in self.dequantized:
             return
-        assert node.inputs[0] is not None
-        if is_op(node, *_PROPAGATED) and self.stops_pairs(self.dequantized[node.inputs[0]]):
+        if is_op(node, *_PROPAGATED) and self.stops_pairs(self.dequantized[source]):
             self._clip_nothing(node, 0)
             return
         if not self.target.float_is_costly or node.op_type not in self.target.operators:
@@ -100,11 +91,10 @@ class FusionGuards:
         value = node.inputs[position]
         assert value is not None
         name = self.dequantized[value]
-        ends = (np.array(2 * end, np.float32) for end in real_range(self.plan.tensors[name]))
-        bounds = [self.builder.constant(f"{name}_bound", end) for end in ends]
-        node.replace_input_with(
-            position, self.builder.op("Clip", [value, *bounds], f"{name}_float")
-        )
+        ends = real_range(self.plan.tensors[name])
+        bounds = [self.builder.constant(f"{name}_bound", 2 * end, np.float32) for end in ends]
+        clipped = self.builder.op("Clip", [value, *bounds], f"{name}_float")
+        node.replace_input_with(position, clipped)
 
     def split_pairs(self) -> None:
         """A tensor at the boundary keeps one QuantizeLinear, so that this can be peeled off."""
@@ -117,7 +107,6 @@ class FusionGuards:
                 own = integer
                 if quantizer and name not in self.plan.choices.rounded:
                     own = self.builder.op("QuantizeLinear", quantizer.inputs, f"{name}_quantized")
-                copy = self.builder.op(
-                    "DequantizeLinear", [own, *parameters], f"{name}_dequantized"
-                )
+                inputs = [own, *parameters]
+                copy = self.builder.op("DequantizeLinear", inputs, f"{name}_dequantized")
                 node.replace_input_with(position, copy)

@@ -56,9 +56,8 @@ class _Emitter:
         integer_weights = {}
         for name, weight in weights.items():
             if plan.nodes[name].precision in STATIC_PRECISIONS:
-                integer_weights[name] = writer.for_integer_kernel(
-                    layers[name], weight, self.guards.stops_pairs(name_of(layers[name].input))
-                )
+                two_axes = self.guards.stops_pairs(name_of(layers[name].input))
+                integer_weights[name] = writer.for_integer_kernel(layers[name], weight, two_axes)
                 if self.target.runs_in_onnxruntime and not plan.nodes[name].integer_output:
                     self.guards.keep_fusable(layers[name])
         for node in list(graph):
@@ -69,17 +68,16 @@ class _Emitter:
             if value.name in plan.tensors and not self._is_inside_kernel(value):
                 self._add_pair(value)
         for name, layer in layers.items():
-            if plan.nodes[name].precision == "dynamic":
-                integer_weights[name] = writer.for_dynamic_kernel(
-                    layer, weights[name], name in plan.choices.per_row
-                )
-            elif plan.nodes[name].precision not in (*STATIC_PRECISIONS, "float16"):
+            precision, per_row = plan.nodes[name].precision, name in plan.choices.per_row
+            if precision == "dynamic":
+                integer_weights[name] = writer.for_dynamic_kernel(layer, weights[name], per_row)
+            elif precision not in (*STATIC_PRECISIONS, "float16"):
                 self.guards.keep_float(layer)
-            if plan.nodes[name].precision == "int8_weights" and self.target.runs_in_onnxruntime:
+            if precision == "int8_weights" and self.target.runs_in_onnxruntime:
                 writer.for_float_kernel(layer, weights[name])
-            elif plan.nodes[name].precision == "int8_weights":  # other runtimes fold this form
+            elif precision == "int8_weights":  # other runtimes fold this form
                 writer.for_integer_kernel(layer, weights[name])
-            elif plan.nodes[name].precision == "int4_weights":
+            elif precision == "int4_weights":
                 writer.for_block_kernel(layer, weights[name])
                 self.guards.keep_fusable(layer)
         scores, limit = set(plan.score_products), key_limit(plan.choices.limit_pairs)
@@ -119,13 +117,9 @@ class _Emitter:
     def _drop_if_redundant(self, node: ir.Node) -> None:
         """Remove a fused Relu or Clip where quantizing clamps in the same way."""
         bounds, source = clamp_bounds(node), node.inputs[0]
-        is_fused = self.plan.nodes[name_of(node)].fused_into
-        if (
-            is_fused
-            and bounds
-            and source
-            and clamps_like(self.plan.tensors[name_of(node.outputs[0])], *bounds)
-        ):
+        if not (self.plan.nodes[name_of(node)].fused_into and bounds and source):
+            return
+        if clamps_like(self.plan.tensors[name_of(node.outputs[0])], *bounds):
             take_over(node.outputs[0], source)
             self.model.graph.remove(node, safe=True)
 
@@ -134,8 +128,8 @@ class _Emitter:
         tensor = self.plan.tensors[name]
         uses = list(value.uses())
         parameters = [
-            builder.constant(f"{name}_scale", np.array(tensor.scale, np.float32)),
-            builder.constant(f"{name}_zero_point", np.array(tensor.zero_point, tensor.dtype)),
+            builder.constant(f"{name}_scale", tensor.scale, np.float32),
+            builder.constant(f"{name}_zero_point", tensor.zero_point, tensor.dtype),
         ]
         if (array := constant(value)) is not None:
             integer = builder.constant(f"{name}_quantized", quantize(array, tensor))

@@ -27,9 +27,8 @@ class WeightWriter:
         """
         rows, zero_point = self._as_stored(weight)
         stored = self._store(layer.name, layer.from_rows(rows))
-        layer.node.replace_input_with(
-            layer.weight_index, self._dequantize(stored, weight.scale, zero_point, layer.axis)
-        )
+        real = self._dequantize(stored, weight.scale, zero_point, layer.axis)
+        layer.node.replace_input_with(layer.weight_index, real)
         is_batched = layer.node.op_type == "MatMul" and len(layer.input.shape or ()) > 2
         shape = (1, -1) if two_axis_bias and is_batched else (-1,)
         if bias := weight.integer_bias:
@@ -55,15 +54,11 @@ class WeightWriter:
 
     def for_float_kernel(self, layer: Layer, weight: RoundedWeight) -> None:
         """Cast and Mul fold when the model loads; a DequantizeLinear would run every time."""
-        node, builder, stored = (
-            layer.node,
-            self.builder,
-            self._store(layer.name, layer.from_rows(weight.rows)),
-        )
-        scale = weight.scale
+        node, scale = layer.node, weight.scale
+        stored = self._store(layer.name, layer.from_rows(weight.rows))
         if scale.ndim:
             scale = scale.reshape(-1, *[1] * (layer.weight.ndim - layer.axis - 1))
-        factor = builder.constant(f"{layer.name}_weight_scale", scale)
+        factor = self.builder.constant(f"{layer.name}_weight_scale", scale)
         if node.op_type == "Gather":
             self._scale_after_lookup(layer, stored, factor, per_row=bool(scale.ndim))
             return
@@ -78,17 +73,15 @@ class WeightWriter:
             self._dynamic[layer.input, per_row] = self._quantize_at_run_time(layer.input, per_row)
         integers, input_scale, zero_point, *row_peaks = self._dynamic[layer.input, per_row]
         rows, middle = self._as_stored(weight)
-        stored, zeros = (
-            self._store(name, rows.T),
-            builder.constant(f"{name}_weight_zero_point", middle),
-        )
+        stored = self._store(name, rows.T)
+        zeros = builder.constant(f"{name}_weight_zero_point", middle)
         sums = builder.op("MatMulInteger", [integers, stored, zero_point, zeros], f"{name}_sums")
         scales = [input_scale, builder.constant(f"{name}_weight_scale", weight.scale)]
         result = self._times(sums, builder.op("Mul", scales, f"{name}_scale"), name)
         if per_row:
             result = builder.op("Mul", [result, *row_peaks], f"{name}_rescaled")
         if weight.bias is not None:
-            bias = builder.constant(f"{name}_bias", weight.bias.astype(np.float32))
+            bias = builder.constant(f"{name}_bias", weight.bias, np.float32)
             if node.op_type == "Gemm":
                 result = builder.op("Add", [result, bias], f"{name}_biased")
             else:
@@ -104,11 +97,11 @@ class WeightWriter:
         integers, query_scale, zero_point = self._quantize_at_run_time(queries, per_row=False)
         sizes = builder.op("Abs", [keys], f"{name}_key_sizes")
         peak = builder.op("ReduceMax", [sizes], f"{name}_key_peak", keepdims=0)
-        steps = builder.constant(f"{name}_key_limit", np.array(limit, np.float32))
-        tiny = builder.constant(f"{name}_tiny", np.array(MIN_SCALE, np.float32))
+        steps = builder.constant(f"{name}_key_limit", limit, np.float32)
+        tiny = builder.constant(f"{name}_tiny", MIN_SCALE, np.float32)
         step = builder.op("Div", [peak, steps], f"{name}_key_step")
         key_scale = builder.op("Max", [step, tiny], f"{name}_keys_scale")
-        zero = builder.constant(f"{name}_keys_zero_point", np.array(0, np.int8))
+        zero = builder.constant(f"{name}_keys_zero_point", 0, np.int8)
         signed = builder.op("QuantizeLinear", [keys, key_scale, zero], f"{name}_keys_quantized")
         sums = builder.op("MatMulInteger", [integers, signed, zero_point, zero], f"{name}_sums")
         scale = builder.op("Mul", [query_scale, key_scale], f"{name}_scale")
@@ -122,11 +115,11 @@ class WeightWriter:
         if per_row:
             sizes = builder.op("Abs", [source], f"{name}_sizes")
             if builder.graph.opset_imports[""] >= 18:
-                axes = builder.constant(f"{name}_row_axis", np.array([-1], np.int64))
+                axes = builder.constant(f"{name}_row_axis", [-1], np.int64)
                 peak = builder.op("ReduceMax", [sizes, axes], f"{name}_largest")
             else:
                 peak = builder.op("ReduceMax", [sizes], f"{name}_largest", axes=[-1])
-            tiny = builder.constant(f"{name}_tiny", np.array(MIN_SCALE, np.float32))
+            tiny = builder.constant(f"{name}_tiny", MIN_SCALE, np.float32)
             peaks = [builder.op("Add", [peak, tiny], f"{name}_row_peaks")]
             inverse = builder.op("Reciprocal", peaks, f"{name}_row_factors")
             source = builder.op("Mul", [source, inverse], f"{name}_unit_rows")
@@ -157,8 +150,7 @@ class WeightWriter:
         self, layer: Layer, weight: RoundedWeight, shape: tuple[int, ...] = (-1,)
     ) -> None:
         if weight.bias is not None:
-            bias = weight.bias.astype(np.float32).reshape(shape)
-            layer.set_bias(self.builder.constant(f"{layer.name}_bias", bias))
+            layer.set_float_bias(weight.bias.reshape(shape), self.builder)
 
     def _times(self, stored: ir.Value, factor: ir.Value, name: str) -> ir.Value:
         real = self.builder.op("Cast", [stored], f"{name}_float", to=ir.DataType.FLOAT)
@@ -167,11 +159,8 @@ class WeightWriter:
     def _store(self, name: str, weight: Array) -> ir.Value:
         """Layers that share a weight, and round it alike, share its 8-bit form."""
         array = np.ascontiguousarray(weight)
-        key = (
-            array.shape,
-            array.dtype,
-            hashlib.sha1(array.view(np.uint8).data, usedforsecurity=False).digest(),
-        )
+        digest = hashlib.sha1(array.view(np.uint8).data, usedforsecurity=False).digest()
+        key = (array.shape, array.dtype, digest)
         if key not in self._stored:
             self._stored[key] = self.builder.constant(f"{name}_weight_quantized", array)
         return self._stored[key]

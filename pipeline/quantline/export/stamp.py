@@ -14,6 +14,7 @@ from google.protobuf.message import DecodeError, Message
 from quantline import io_quant
 from quantline.errors import QuantlineError
 from quantline.files import replacing, shown
+from quantline.graph.editing import name_of
 from quantline.signature import Array
 
 _INTEGERS = (ir.AttributeType.INT, ir.AttributeType.INTS)
@@ -40,9 +41,8 @@ def write_stamped(source: Path, output: Path, interface: io_quant.Interface) -> 
     del model.metadata_props[:]
     model.metadata_props.extend(kept)
     model.metadata_props.add(key=io_quant.STAMP_KEY, value=io_quant.stamp_text(interface))
-    copies = [
-        copy for name in sorted({*_data_files(model)}) for copy in _copy_of(name, source, output)
-    ]
+    locations = sorted(set(_data_files(model)))
+    copies = [copy for location in locations for copy in _copy_of(location, source, output)]
     for old, new in copies:
         with replacing(new) as temporary:
             shutil.copyfile(old, temporary)
@@ -90,7 +90,7 @@ def _outline(graph: ir.Graph) -> io_quant.Graph:
     outline = io_quant.Graph(inputs=_names(*graph.inputs), outputs=_names(*graph.outputs))
     results = [value for node in graph for value in node.outputs]
     for value in (*graph.inputs, *graph.initializers.values(), *results):
-        name, dtype, maker = value.name or "", value.dtype, value.producer()
+        name, dtype, maker = name_of(value), value.dtype, value.producer()
         is_constant = value.is_initializer() or (maker and maker.op_type == "Constant")
         if is_constant and (tensor := ir.convenience.get_const_tensor(value)) is not None:
             outline.constants[name], dtype = partial(_numbers, tensor), tensor.dtype
@@ -100,20 +100,15 @@ def _outline(graph: ir.Graph) -> io_quant.Graph:
             outline.shapes[name] = [a if isinstance(a, int) else a.value for a in value.shape]
     for node in graph:
         attributes = [a for a in node.attributes.values() if not a.is_ref()]
-        outline.nodes.append(
-            io_quant.Node(
-                node.op_type,
-                _names(*node.inputs),
-                _names(*node.outputs),
-                {a.name: np.asarray(a.value).tolist() for a in attributes if a.type in _INTEGERS},
-                [_outline(a.value) for a in attributes if a.type == ir.AttributeType.GRAPH],
-            )
-        )
+        numbers = {a.name: np.asarray(a.value).tolist() for a in attributes if a.type in _INTEGERS}
+        bodies = [_outline(a.value) for a in attributes if a.type == ir.AttributeType.GRAPH]
+        inputs, outputs = _names(*node.inputs), _names(*node.outputs)
+        outline.nodes.append(io_quant.Node(node.op_type, inputs, outputs, numbers, bodies))
     return outline
 
 
 def _names(*values: ir.Value | None) -> list[str]:
-    return [(value and value.name) or "" for value in values]
+    return list(map(name_of, values))
 
 
 def _numbers(tensor: ir.TensorProtocol) -> Array:

@@ -4,7 +4,9 @@ import copy
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
+from numpy.typing import ArrayLike, DTypeLike
 
 from quantline.signature import Array
 
@@ -30,6 +32,27 @@ def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
 
 def is_op(node: ir.Node | None, *op_types: str) -> bool:
     return node is not None and node.domain == "" and node.op_type in op_types
+
+
+def made_by(value: ir.Value | None, *op_types: str) -> ir.Node | None:
+    node = None if value is None else value.producer()
+    return node if is_op(node, *op_types) else None
+
+
+def activations_of(graph: ir.Graph) -> list[ir.Value]:
+    """Return the graph's inputs, then the outputs of its nodes."""
+    return [*graph.inputs, *(value for node in graph for value in node.outputs)]
+
+
+def all_initializers(model: ir.Model) -> list[ir.Value]:
+    return [value for graph in model.graphs() for value in graph.initializers.values()]
+
+
+def remove_if_unused(initializer: ir.Value) -> bool:
+    if initializer.graph is None or initializer.uses() or initializer.is_graph_output():
+        return False
+    del initializer.graph.initializers[name_of(initializer)]
+    return True
 
 
 def sole_consumer(value: ir.Value) -> ir.Node | None:
@@ -82,8 +105,9 @@ class Builder:
         self._taken.add(name)
         return name
 
-    def constant(self, name: str, array: Array) -> ir.Value:
-        tensor = ir.tensor(array.copy(order="C"), name=self.free_name(name))
+    def constant(self, name: str, values: ArrayLike, dtype: DTypeLike | None = None) -> ir.Value:
+        array = np.array(values, dtype, order="C")
+        tensor = ir.tensor(array, name=self.free_name(name))
         value = ir.val(tensor.name, tensor.dtype, ir.Shape(array.shape), const_value=tensor)
         self.graph.register_initializer(value)
         return value
@@ -101,8 +125,3 @@ class Builder:
         self, op_type: str, inputs: Sequence[ir.Value | None], output: str, **attributes: Any
     ) -> ir.Value:
         return self.node(op_type, inputs, output, **attributes).outputs[0]
-
-
-def made_by(value: ir.Value | None, *op_types: str) -> ir.Node | None:
-    node = None if value is None else value.producer()
-    return node if is_op(node, *op_types) else None

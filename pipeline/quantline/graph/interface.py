@@ -12,6 +12,7 @@ from quantline.graph.qdq import is_dequantizer, is_quantizer
 from quantline.signature import InputSpec
 
 _INTEGER_OPS = ("QLinear", "DynamicQuantize", "QGemm", "QAttention")
+_INTEGER_SUFFIXES = ("Integer", "IntegerToFloat", "NBits")
 
 
 def declared_inputs(model: ir.Model, path: Path) -> list[InputSpec]:
@@ -26,9 +27,7 @@ def declared_inputs(model: ir.Model, path: Path) -> list[InputSpec]:
             )
         shape = None
         if value.shape is not None:
-            shape = tuple(
-                size if isinstance(size, int) and size > 0 else None for size in value.shape
-            )
+            shape = tuple(n if isinstance(n, int) and n > 0 else None for n in value.shape)
         dtype = value.type.dtype.numpy()
         specs.append(InputSpec(name_of(value), dtype, shape, table_rows=_table_rows(value)))
     if not specs:
@@ -39,9 +38,7 @@ def declared_inputs(model: ir.Model, path: Path) -> list[InputSpec]:
 def symbolic_axes(model: ir.Model) -> dict[str, list[str | None]]:
     """For each input, the names of its dynamic axes."""
     return {
-        name_of(value): [
-            None if isinstance(size, int) else size.value for size in value.shape or ()
-        ]
+        name_of(value): [None if isinstance(n, int) else n.value for n in value.shape or ()]
         for value in model.graph.inputs
     }
 
@@ -58,9 +55,7 @@ def _table_rows(value: ir.Value) -> int | None:
 
 def is_integer_operator(node: ir.Node) -> bool:
     """Such as QLinearConv, as opposed to a float operator between Q/DQ pairs."""
-    return node.op_type.startswith(_INTEGER_OPS) or node.op_type.endswith(
-        ("Integer", "IntegerToFloat", "NBits")
-    )
+    return node.op_type.startswith(_INTEGER_OPS) or node.op_type.endswith(_INTEGER_SUFFIXES)
 
 
 def quantized_node(model: ir.Model) -> ir.Node | None:

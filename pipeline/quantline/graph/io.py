@@ -11,7 +11,8 @@ from google.protobuf.message import DecodeError
 from quantline.errors import QuantlineError
 from quantline.files import digest, file_digest, shown, staging, write_atomically
 from quantline.graph import large
-from quantline.graph.large import is_heavy, is_large, without_weights
+from quantline.graph.editing import all_initializers
+from quantline.graph.large import is_heavy, is_large, weight_bytes, without_weights
 from quantline.signature import Detached
 
 _MAX_BYTES = 2**31 - 2**24  # protobuf's limit, less room for the graph
@@ -23,9 +24,8 @@ def load_model(path: Path) -> ir.Model:
     load_attribute_tensors(model)
     is_mapped = is_large(model)
     try:
-        for graph in model.graphs():
-            for value in graph.initializers.values():
-                value.const_value = _loaded(value, stays_mapped=is_mapped and graph is model.graph)
+        for value in all_initializers(model):
+            value.const_value = _loaded(value, is_mapped and value.graph is model.graph)
     except (OSError, ValueError) as error:
         raise QuantlineError(
             f"Cannot read the weights of {shown(path)}: {error}. "
@@ -51,15 +51,13 @@ def weight_files(model: ir.Model) -> list[Path]:
 
 def model_bytes(path: Path) -> int:
     """The size of the model file and its external weights."""
-    return path.stat().st_size + sum(
-        tensor.nbytes for tensor in _external_tensors(open_model(path))
-    )
+    external = _external_tensors(open_model(path))
+    return path.stat().st_size + sum(tensor.nbytes for tensor in external)
 
 
 def serialize(model: ir.Model, expose: Iterable[str] = ()) -> bytes:
     """The model's bytes, with the named inner tensors as further outputs."""
-    tensors = [v.const_value for graph in model.graphs() for v in graph.initializers.values()]
-    if sum(tensor.nbytes for tensor in tensors if tensor is not None) > _MAX_BYTES:
+    if weight_bytes(model) > _MAX_BYTES:
         raise QuantlineError(
             "This step cannot take a model with over 2 GB of weights. Quantize it with "
             "`quantline convert` first, or split it."
@@ -178,6 +176,6 @@ def _external_attributes(model: ir.Model) -> Iterator[tuple[ir.Node, str, ir.Ext
 
 
 def _external_tensors(model: ir.Model) -> list[ir.ExternalTensor]:
-    stored = [v.const_value for graph in model.graphs() for v in graph.initializers.values()]
+    stored = [value.const_value for value in all_initializers(model)]
     external = [tensor for tensor in stored if isinstance(tensor, ir.ExternalTensor)]
     return external + [tensor for _, _, tensor in _external_attributes(model)]

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import onnx
 import onnx_ir as ir
 
-from quantline.graph.editing import name_of
+from quantline.graph.editing import all_initializers, name_of
 from quantline.signature import Array
 
 # Half of protobuf's limit. Below it, copies of a model are cheap enough.
@@ -14,9 +14,12 @@ LARGE_BYTES = 2**30
 _LARGE_TENSOR_BYTES = 2**12
 
 
+def weight_bytes(model: ir.Model) -> int:
+    return sum(v.const_value.nbytes for v in all_initializers(model) if v.const_value is not None)
+
+
 def is_large(model: ir.Model) -> bool:
-    stored = (v.const_value for graph in model.graphs() for v in graph.initializers.values())
-    return sum(tensor.nbytes for tensor in stored if tensor is not None) > LARGE_BYTES
+    return weight_bytes(model) > LARGE_BYTES
 
 
 def is_heavy(array: Array | ir.TensorProtocol) -> bool:
@@ -27,9 +30,8 @@ def is_heavy(array: Array | ir.TensorProtocol) -> bool:
 
 def reference_to(name: str, array: Array) -> onnx.TensorProto:
     """An initializer that has the array's type and shape, and no data."""
-    return ir.serde.serialize_tensor(
-        _placeholder(name, ir.DataType.from_numpy(array.dtype), array.shape)
-    )
+    dtype = ir.DataType.from_numpy(array.dtype)
+    return ir.serde.serialize_tensor(_placeholder(name, dtype, array.shape))
 
 
 @contextmanager

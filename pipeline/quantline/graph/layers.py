@@ -93,6 +93,12 @@ class Layer:
         return any(attribute(self.node, "pads", ())) or (same and max(self.weight.shape[2:]) > 1)
 
     @property
+    def is_plain_product(self) -> bool:
+        """Whether `rows` multiply vectors of an activation, as GPTQ and equalization need."""
+        is_transposed = self.node.op_type == "ConvTranspose"
+        return self.regular and not is_transposed and self.input.const_value is None
+
+    @property
     def channel_axis(self) -> int:
         """Of the input and the output alike."""
         return 1 if self.is_convolution else -1
@@ -112,10 +118,11 @@ class Layer:
         return tiled if self.groups == 1 else np.repeat(tiled, self.channels // self.groups, axis=0)
 
     def set_rows(self, rows: Array, builder: Builder) -> None:
-        weight = self.from_rows(rows.astype(np.float32))
-        self.node.replace_input_with(
-            self.weight_index, builder.constant(f"{self.name}_weight", weight)
-        )
+        weight = builder.constant(f"{self.name}_weight", self.from_rows(rows), np.float32)
+        self.node.replace_input_with(self.weight_index, weight)
+
+    def set_float_bias(self, bias: Array, builder: Builder) -> None:
+        self.set_bias(builder.constant(f"{self.name}_bias", bias, np.float32))
 
     def set_bias(self, bias: ir.Value) -> None:
         assert self.bias_slot is not None
@@ -155,10 +162,10 @@ def as_layer(node: ir.Node) -> Layer | None:
         return None
     first, second = _float_weight(node, 0), _float_weight(node, 1)
     if node.op_type == "Gather":
-        is_table = first is not None and first.ndim == 2 and attribute(node, "axis", 0) in (0, -2)
-        if first is not None and is_table and np.all(np.array(first.shape) >= _MIN_TABLE):
-            return Layer(node, 0, (0, 1), regular=False)
-        return None
+        if first is None or first.ndim != 2 or attribute(node, "axis", 0) not in (0, -2):
+            return None
+        is_table = np.all(np.array(first.shape) >= _MIN_TABLE)
+        return Layer(node, 0, (0, 1), regular=False) if is_table else None
     if second is None:
         on_left = node.op_type == "MatMul" and first is not None and first.ndim == 2
         return Layer(node, 0, (0, 1), regular=False) if on_left else None

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 import onnx_ir as ir
 
-from quantline.graph.editing import Builder, attribute, is_op, name_of, operand
+from quantline.graph.editing import Builder, activations_of, attribute, is_op, name_of, operand
 
 Shapes = Mapping[str, Sequence[int]]
 _LIST_MAKERS = ("SequenceConstruct", "SequenceErase", "SequenceInsert", "SplitToSequence", "Loop")
@@ -16,8 +16,7 @@ def with_shape_outputs(model: ir.Model) -> tuple[ir.Model, dict[str, str]]:
     """A copy that also computes each tensor's shape, and the names of those shapes."""
     model = model.clone()
     builder, names = Builder(model), {}
-    nodes = list(model.graph)
-    for value in [*model.graph.inputs, *(output for node in nodes for output in node.outputs)]:
+    for value in activations_of(model.graph):
         makes_list = is_op(value.producer(), *_LIST_MAKERS)
         if value.name and (isinstance(value.type, ir.TensorType) or not (value.type or makes_list)):
             names[value.name] = name_of(builder.op("Shape", [value], f"{value.name}_shape"))

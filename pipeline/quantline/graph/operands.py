@@ -5,9 +5,10 @@ from collections.abc import Sequence
 import onnx
 import onnx_ir as ir
 
-from quantline.graph.editing import constant, is_op
+from quantline.graph.editing import all_initializers, constant, is_op
 
 FLOAT = ir.DataType.FLOAT
+_Formal = onnx.defs.OpSchema.FormalParameter
 _TYPE_NAMES = {FLOAT: "float", ir.DataType.FLOAT16: "float16", ir.DataType.BFLOAT16: "bfloat16"}
 # Operands of any float type that are not data.
 _SETTINGS = {"Resize": (1, 2), "Dropout": (1,), "Pow": (1,), "OneHot": (0, 1), "Range": (0, 1, 2)}
@@ -20,10 +21,12 @@ def schema_of(node: ir.Node, opset: int) -> onnx.defs.OpSchema | None:
         return None
 
 
-def accepts(
-    formal: Sequence[onnx.defs.OpSchema.FormalParameter], position: int, dtype: ir.DataType
-) -> bool:
-    return f"tensor({_TYPE_NAMES[dtype]})" in formal[min(position, len(formal) - 1)].types
+def formal_at(formal: Sequence[_Formal], position: int) -> _Formal:
+    return formal[min(position, len(formal) - 1)]  # the last one may be variadic
+
+
+def accepts(formal: Sequence[_Formal], position: int, dtype: ir.DataType) -> bool:
+    return f"tensor({_TYPE_NAMES[dtype]})" in formal_at(formal, position).types
 
 
 def is_setting(node: ir.Node, position: int, opset: int) -> bool:
@@ -40,9 +43,8 @@ def size_arithmetic(model: ir.Model) -> set[ir.Node]:
         varying = [v for v in node.inputs if v is not None and constant(v) is None]
         from_sizes = bool(varying) and all(value.producer() in nodes for value in varying)
         fills = is_op(node, "ConstantOfShape", "Expand", "Reshape", "Tile", "If", "Loop")
-        has_table = any(
-            a is not None and a.ndim > 1 and a.dtype.kind == "f" for a in map(constant, node.inputs)
-        )
+        arrays = map(constant, node.inputs)
+        has_table = any(a is not None and a.ndim > 1 and a.dtype.kind == "f" for a in arrays)
         if is_op(node, "Shape", "Size") or (from_sizes and not (fills or has_table)):
             nodes.add(node)
     return nodes
@@ -54,7 +56,7 @@ def subgraphs_of(node: ir.Node) -> list[ir.Graph]:
 
 def float_types(model: ir.Model) -> set[ir.DataType]:
     """Those of its weights; or, if it has none, of its inputs."""
-    constants = [v for graph in model.graphs() for v in graph.initializers.values()]
+    constants = all_initializers(model)
     weights = [value for value in constants if value.shape is not None and len(value.shape) > 1]
     for values in (weights, model.graph.inputs, constants, model.graph.outputs):
         if found := {v.dtype for v in values if v.dtype is not None and v.dtype in _TYPE_NAMES}:

@@ -32,11 +32,8 @@ class Grid:
         if self.scale is None or other.scale is None or self.scale.size != other.scale.size:
             return False
         same_scale = np.allclose(self.scale.ravel(), other.scale.ravel(), rtol=1e-6, atol=0)
-        return (
-            same_scale
-            and self.dtype == other.dtype
-            and bool(np.all(self.zero_point == other.zero_point))
-        )
+        same_zero = bool(np.all(self.zero_point == other.zero_point))
+        return same_scale and same_zero and self.dtype == other.dtype
 
 
 def known(value: ir.Value | None) -> Array | None:
@@ -117,9 +114,8 @@ def real_values(grid: Grid, dtype: DTypeLike = np.float64) -> Array | None:
     if grid.values is None or grid.scale is None:
         return None
     values = grid.values.astype(dtype)
-    zero_point, scale = (
-        spread(p.astype(dtype), grid, values.shape) for p in (grid.zero_point, grid.scale)
-    )
+    zero_point = spread(grid.zero_point.astype(dtype), grid, values.shape)
+    scale = spread(grid.scale.astype(dtype), grid, values.shape)
     return np.asarray((values - zero_point) * scale)
 
 

@@ -7,12 +7,12 @@ import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
-from quantline.graph.editing import Builder, constant, is_op, name_of
+from quantline.graph.editing import Builder, all_initializers, constant, is_op, remove_if_unused
 from quantline.graph.operands import accepts, float_types, schema_of, subgraphs_of
 from quantline.graph.standardize import infer_shapes, opset_of
 from quantline.signature import Array
 
-_TYPE_ATTRIBUTES = {"Cast": "to", "SequenceEmpty": "dtype", "EyeLike": "dtype"}
+_TYPED_BY_ATTRIBUTE = ("Cast", "SequenceEmpty", "EyeLike", "Bernoulli")
 
 
 @dataclass(frozen=True)
@@ -81,10 +81,9 @@ class _Retyper:
         for graph, position, dtype in results:
             self._give(graph, position, dtype)
         self.model.graph.sort()
-        for graph in self.model.graphs():
-            for value in list(graph.initializers.values()):
-                if not (value.uses() or value.is_graph_output()):
-                    self._drop(graph, value)
+        for value in all_initializers(self.model):
+            if remove_if_unused(value) and (twin := self.twins.get(value)):
+                twin.name = value.name
         return Retyped(changed, kept, self.constants, self.casts)
 
     def _touches(self, node: ir.Node) -> bool:
@@ -95,11 +94,8 @@ class _Retyper:
             return True
         schema = schema_of(node, self.opset)
         values = [v for v in (*node.inputs, *node.outputs) if v is not None and v.name]
-        if (
-            schema is None
-            or node in self.keep
-            or not all(isinstance(v.type, ir.TensorType) for v in values)
-        ):
+        are_tensors = all(isinstance(value.type, ir.TensorType) for value in values)
+        if schema is None or node in self.keep or not are_tensors:
             return False
         if is_op(node, "Constant") and "value" not in node.attributes:
             return False
@@ -127,9 +123,8 @@ class _Retyper:
             given = node.attributes.get_tensor("value")
             array = np.zeros(1, np.float32) if given is None else given.numpy()
             node.attributes["value"] = ir.AttrTensor("value", ir.tensor(narrowed(array, self.new)))
-        elif key := _TYPE_ATTRIBUTES.get(
-            node.op_type, "dtype" * node.op_type.startswith(("Random", "Bernoulli"))
-        ):
+        elif node.op_type in _TYPED_BY_ATTRIBUTE or node.op_type.startswith("Random"):
+            key = "to" if node.op_type == "Cast" else "dtype"
             node.attributes[key] = ir.AttrInt64(key, int(self.new))
 
     def _as_type(self, value: ir.Value | None, dtype: ir.DataType | None) -> ir.Value | None:
@@ -142,27 +137,22 @@ class _Retyper:
                 self.twins[value] = builder.constant(name, narrowed(array, dtype))
                 self.constants += 1
             else:
-                twin = self.twins[value] = builder.op("Cast", [value], name, to=dtype)
-                twin.type, twin.shape = ir.TensorType(dtype), value.shape
-                self.casts += 1
+                self.twins[value] = self._cast(builder, value, name, dtype)
         return self.twins[value]
 
     def _give(self, graph: ir.Graph, position: int, dtype: ir.DataType) -> None:
         value = graph.outputs[position]
         if value.dtype != dtype and isinstance(value.type, ir.TensorType):
-            cast = self.builder.within(graph).op("Cast", [value], f"{value.name}_inner", to=dtype)
-            cast.type, cast.shape = ir.TensorType(dtype), value.shape
+            cast = self._cast(self.builder.within(graph), value, f"{value.name}_inner", dtype)
             graph.outputs[position] = cast
-            self.casts += 1
             if graph is self.model.graph:
                 value.name, cast.name = cast.name, value.name
 
-    def _drop(self, graph: ir.Graph, value: ir.Value) -> None:
-        """Its twin takes its name."""
-        name = name_of(value)
-        del graph.initializers[name]
-        if twin := self.twins.get(value):
-            twin.name = name
+    def _cast(self, builder: Builder, value: ir.Value, name: str, dtype: ir.DataType) -> ir.Value:
+        cast = builder.op("Cast", [value], name, to=dtype)
+        cast.type, cast.shape = ir.TensorType(dtype), value.shape
+        self.casts += 1
+        return cast
 
 
 def _with_element(kind: ir.TypeProtocol | None, dtype: ir.DataType) -> ir.TypeProtocol:
@@ -173,7 +163,7 @@ def _with_element(kind: ir.TypeProtocol | None, dtype: ir.DataType) -> ir.TypePr
 
 def widen_float16(model: ir.Model, keep_interface: bool = True) -> bool:
     """Whether the model was a float16 one, which now computes in float32."""
-    is_half = ir.DataType.FLOAT16 in float_types(model)
-    if is_half:
+    is_fp16 = ir.DataType.FLOAT16 in float_types(model)
+    if is_fp16:
         retype(model, ir.DataType.FLOAT16, ir.DataType.FLOAT, keep_interface=keep_interface)
-    return is_half
+    return is_fp16

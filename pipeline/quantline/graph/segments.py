@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from quantline.graph.editing import name_of
 from quantline.graph.large import is_heavy, is_large, reference_to
+from quantline.graph.operands import subgraphs_of
 from quantline.signature import Detached
 
 
@@ -73,8 +74,7 @@ def split_after(model: ir.Model, tensors: Collection[str]) -> list[Segment]:
 
 def _reads(node: ir.Node) -> Iterator[ir.Value]:
     """Its inputs, and what its subgraphs take from the node's own graph."""
-    yield from (value for value in node.inputs if value is not None)
-    for item in node.attributes.values():
-        if item.type == ir.AttributeType.GRAPH:
-            for inner in item.as_graph().all_nodes():
-                yield from (v for v in inner.inputs if v is not None and v.graph is node.graph)
+    yield from filter(None, node.inputs)
+    for graph in subgraphs_of(node):
+        for inner in graph.all_nodes():
+            yield from (v for v in inner.inputs if v is not None and v.graph is node.graph)

@@ -17,14 +17,13 @@ def matches(pattern: str, names: Iterable[str]) -> bool:
 def select_nodes(model: ir.Model, pattern: str, absorbed: Mapping[str, Sequence[str]]) -> list[str]:
     """A fused node also answers to the names of the nodes that it absorbed. Failing all that, a
     node answers to the name of its result. An If, Loop or Scan answers for the layers in it."""
-    return [
-        name_of(node)
-        for node in model.graph
-        if matches(pattern, (name_of(node), node.op_type, *absorbed.get(name_of(node), ())))
-        or matches(
-            pattern, (n for c in body_layers(node).values() for n in (c.name, c.node.op_type))
-        )
-    ] or [name_of(node) for node in model.graph if pattern in map(name_of, node.outputs)]
+    found = []
+    for node in model.graph:
+        names = [name_of(node), node.op_type, *absorbed.get(name_of(node), ())]
+        names += [n for c in body_layers(node).values() for n in (c.name, c.node.op_type)]
+        if matches(pattern, names):
+            found.append(name_of(node))
+    return found or [name_of(node) for node in model.graph if pattern in map(name_of, node.outputs)]
 
 
 def nodes_between(model: ir.Model, starts: Collection[str], ends: Collection[str]) -> list[str]:

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import onnx
 import onnx_ir as ir
+from onnx.shape_inference import InferenceError
 from onnx_ir.passes import common as passes
 
 from quantline.errors import QuantlineError
@@ -68,15 +69,11 @@ def with_opset(model: ir.Model, lowest: int) -> ir.Model:
         return model
     for node in model.graph.all_nodes():
         if is_op(node, "Pad") and attribute(node, "mode", "constant") != "constant":
-            node.attributes.pop("value", None)  # idle, and onnx's converter would leave it behind
+            node.attributes.pop("value", None)  # unused, and onnx's converter would keep it
     try:
         with without_weights(model) as weights:
             proto = onnx.version_converter.convert_version(ir.to_proto(model), lowest)
-    except (
-        RuntimeError,
-        onnx.version_converter.ConvertError,
-        onnx.shape_inference.InferenceError,
-    ) as error:
+    except (RuntimeError, onnx.version_converter.ConvertError, InferenceError) as error:
         raise QuantlineError(
             f"The model's opset {opset_of(model)} could not be raised to {lowest}: {error}. "
             f"Export it again with opset {lowest} or later."
@@ -84,10 +81,8 @@ def with_opset(model: ir.Model, lowest: int) -> ir.Model:
     raised = ir.from_proto(proto)
     put_back(raised, weights)
     raised.metadata_props.update(model.metadata_props)
-    raised.ir_version = max(
-        raised.ir_version,
-        onnx.helper.find_min_ir_version_for(proto.opset_import, ignore_unknown=True),
-    )
+    needed = onnx.helper.find_min_ir_version_for(proto.opset_import, ignore_unknown=True)
+    raised.ir_version = max(raised.ir_version, needed)
     standardize(raised)
     return raised
 

@@ -82,12 +82,9 @@ class Evaluator:
 
     def latencies(self, candidates: Sequence[Candidate], feed: Feed) -> list[float]:
         """Time the candidates in turns, on one thread each. An adapter's work is not counted."""
-        return self.runtime.latencies(
-            [
-                (self._open(c, threads=1), c.adapter.to_inputs(feed) if c.adapter else feed)
-                for c in candidates
-            ]
-        )
+        sessions = [self._open(candidate, threads=1) for candidate in candidates]
+        feeds = [c.adapter.to_inputs(feed) if c.adapter else feed for c in candidates]
+        return self.runtime.latencies(list(zip(sessions, feeds, strict=True)))
 
     def relative_time(self, key: str) -> float:
         """Return a scored candidate's best time over the float model's. Runs overlap, so this is

@@ -14,6 +14,7 @@ import numpy as np
 
 from quantline.data.samples import Item
 from quantline.metrics.metric import Metric
+from quantline.metrics.output_kinds import are_shares
 from quantline.metrics.outputs import judged_outputs
 from quantline.metrics.selections import paired
 from quantline.metrics.signal import LIMIT_DB, aligned, holds_labels
@@ -53,12 +54,9 @@ class _Part:
     slice: Slice
     is_probability: bool = False
 
-    def values(self, reference: Outputs, candidate: Outputs) -> tuple[Array, Array]:
-        expected, actual = aligned(reference[self.output], candidate[self.output])
-        return self.slice.of(expected).ravel(), self.slice.of(actual).ravel()
-
     def energies(self, reference: Outputs, candidate: Outputs) -> tuple[float, float]:
-        expected, actual = self.values(reference, candidate)
+        both = aligned(reference[self.output], candidate[self.output])
+        expected, actual = (self.slice.of(output).ravel() for output in both)
         if not expected.size:
             return 0, 0
         error = actual - expected
@@ -95,10 +93,8 @@ class RelativeNoise(Metric[Array, NoiseScore]):
                 error.add(reference[name], reference[name])
             for part in error.slices():
                 seen = (part.of(np.atleast_1d(reference[name])) for reference in references)
-                in_unit = all(0 <= v.min(initial=0) <= v.max(initial=0) <= 1 for v in seen)
-                self._parts.append(
-                    _Part(name, part, in_unit and not holds_labels(references[0][name]))
-                )
+                in_unit = all(map(are_shares, seen)) and not holds_labels(references[0][name])
+                self._parts.append(_Part(name, part, is_probability=in_unit))
         signals = [
             self._energies(outputs, {p.output: _all_wrong(outputs[p.output]) for p in self._parts})
             for outputs in references

@@ -65,12 +65,8 @@ def _orders(first: Outputs, second: Outputs, axes: Mapping[str, int]) -> list[Ar
     name, axis = next(iter(axes.items()))
     cost = np.zeros((first[name].shape[axis], second[name].shape[axis]))
     for name, axis in axes.items():
-        own, other = (
-            np.nan_to_num(
-                np.moveaxis(o[name], axis, 0).reshape(o[name].shape[axis], -1).astype(float)
-            )
-            for o in (first, second)
-        )
+        items = (np.moveaxis(outputs[name], axis, 0) for outputs in (first, second))
+        own, other = (np.nan_to_num(a.reshape(len(a), -1).astype(float)) for a in items)
         level = np.abs(own).max(axis=0) + 1e-30  # boxes and scores count alike
         if first[name].dtype.kind == "f":
             cost = cost + cdist(own / level, other / level, "sqeuclidean")

@@ -4,7 +4,6 @@ Boxes of up to 640 beside scores of up to 1 make the whole look perfect while ev
 """
 
 from dataclasses import dataclass
-from itertools import groupby
 
 import numpy as np
 
@@ -47,11 +46,8 @@ class OutputError:
             return
         shape = reference.shape
         if self._sums is None:
-            axes = [
-                a
-                for a in range(min(1, len(shape) - 1), len(shape))
-                if 1 < shape[a] <= _MAX_CHANNELS
-            ]
+            first = min(1, len(shape) - 1)  # past the batch axis
+            axes = [a for a in range(first, len(shape)) if 1 < shape[a] <= _MAX_CHANNELS]
             self._sums = {axis: np.zeros((3, shape[axis])) for axis in axes}
             self._extremes = {axis: np.zeros((2, shape[axis])) for axis in axes}
         with np.errstate(over="ignore", invalid="ignore"):
@@ -73,27 +69,18 @@ class OutputError:
             groups, gap = group_by_range(*self._extremes[axis])
             if gap > widest:
                 widest = gap
-                best = [
-                    Slice(
-                        self._label(axis, group),
-                        Energy(*sums[:, group].sum(axis=1).tolist()),
-                        axis,
-                        group,
-                    )
-                    for group in groups
-                ]
+                best = [self._slice(axis, group, sums) for group in groups]
         return best
 
     def worst(self) -> Slice:
         return min(self.slices(), key=lambda item: item.energy.sqnr_db)
 
-    def _label(self, axis: int, channels: Array) -> str:
-        runs = [
-            [channel for _, channel in run]
-            for _, run in groupby(enumerate(sorted(channels)), lambda pair: pair[1] - pair[0])
-        ]
+    def _slice(self, axis: int, channels: Array, sums: Array) -> Slice:
+        ordered = np.sort(channels)
+        runs = np.split(ordered, np.flatnonzero(np.diff(ordered) > 1) + 1)
         spans = " ".join(f"{run[0]}:{run[-1] + 1}" for run in runs[:4])
-        return f"{self.name}[{':, ' * axis}{spans}{' …' if len(runs) > 4 else ''}]"
+        label = f"{self.name}[{':, ' * axis}{spans}{' …' if len(runs) > 4 else ''}]"
+        return Slice(label, Energy(*sums[:, channels].sum(axis=1).tolist()), axis, channels)
 
 
 def group_by_range(depth: Array, height: Array) -> tuple[list[Array], float]:
@@ -106,9 +93,6 @@ def group_by_range(depth: Array, height: Array) -> tuple[list[Array], float]:
     order = np.argsort(-peaks, kind="stable")
     live = peaks[order][peaks[order] > 0]
     gaps = live[:-1] / live[1:]
-    cuts = [
-        cut + 1
-        for cut in np.flatnonzero(gaps >= _GAP)
-        if live.size - cut - 1 >= _MIN_SHARE * peaks.size
-    ]
+    wide = np.flatnonzero(gaps >= _GAP) + 1
+    cuts = [cut for cut in wide if live.size - cut >= _MIN_SHARE * peaks.size]
     return np.split(order, cuts), max((float(gaps[cut - 1]) for cut in cuts), default=0.0)

@@ -13,7 +13,7 @@ from quantline.signature import InputSpec
 
 def add_input_adapters(model: ir.Model, specs: Sequence[InputSpec]) -> dict[str, str]:
     """Returns, for each adapted input, the name of the tensor that now holds its trained form."""
-    builder, trained = Builder(model), {}
+    builder, inner_names = Builder(model), {}
     by_name = {spec.name: spec for spec in specs}
     for position, value in enumerate(list(model.graph.inputs)):
         spec = by_name[name_of(value)]
@@ -27,13 +27,13 @@ def add_input_adapters(model: ir.Model, specs: Sequence[InputSpec]) -> dict[str,
             adapted = _normalized(spec, _in_training_form(spec, outer, builder), builder)
             value.replace_all_uses_with(adapted)
             model.graph.inputs[position] = outer
-            trained[spec.name] = name_of(adapted)
+            inner_names[spec.name] = name_of(adapted)
     model.graph.sort()
-    return trained
+    return inner_names
 
 
-def _runtime_input(spec: InputSpec, trained: ir.Value) -> ir.Value:
-    shape = trained.shape
+def _runtime_input(spec: InputSpec, original: ir.Value) -> ir.Value:
+    shape = original.shape
     if shape is not None and spec.runtime_type == "nv12":
         height, width = shape[2:] if spec.train_layout == "NCHW" else shape[1:3]
         rows = height * 3 // 2 if isinstance(height, int) else f"{spec.name}_rows"
@@ -41,7 +41,7 @@ def _runtime_input(spec: InputSpec, trained: ir.Value) -> ir.Value:
     elif shape is not None and spec.runtime_order:
         shape = ir.Shape([shape[axis] for axis in spec.runtime_order])
     value = ir.val(spec.name, ir.DataType.from_numpy(spec.runtime_dtype), shape)
-    value.doc_string = trained.doc_string
+    value.doc_string = original.doc_string
     return value
 
 
@@ -53,10 +53,9 @@ def _in_training_form(spec: InputSpec, value: ir.Value, builder: Builder) -> ir.
         back = np.argsort(spec.runtime_order).tolist()
         value = builder.op("Transpose", [value], f"{name}_{spec.train_layout.lower()}", perm=back)
     if spec.swaps_colours:
-        order = builder.constant(f"{name}_colour_order", np.array([2, 1, 0], np.int64))
-        value = builder.op(
-            "Gather", [value, order], f"{name}_{spec.train_type}", axis=spec.channel_axis
-        )
+        order = builder.constant(f"{name}_colour_order", [2, 1, 0], np.int64)
+        axis = spec.channel_axis
+        value = builder.op("Gather", [value, order], f"{name}_{spec.train_type}", axis=axis)
     if spec.runtime_dtype != spec.dtype:
         value = builder.op("Cast", [value], f"{name}_float", to=ir.DataType.from_numpy(spec.dtype))
     return value

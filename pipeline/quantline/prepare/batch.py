@@ -29,10 +29,8 @@ def set_batch(model: ir.Model, batch: int) -> None:
         if not is_interface or value.shape is None:
             value.shape = None
         elif len(value.shape):
-            first = value.shape[0]
-            value.shape = ir.Shape(
-                [first * batch if isinstance(first, int) else None, *value.shape[1:]]
-            )
+            first, *rest = value.shape
+            value.shape = ir.Shape([first * batch if isinstance(first, int) else None, *rest])
     model.graph.sort()
 
 

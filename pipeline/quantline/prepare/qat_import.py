@@ -7,7 +7,7 @@ import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
 from quantline.errors import QuantlineError
-from quantline.graph.editing import Builder, is_op, name_of, take_over
+from quantline.graph.editing import Builder, is_op, made_by, name_of, take_over
 from quantline.graph.layers import find_layers
 from quantline.graph.qdq import along, grid_of, is_dequantizer, is_quantizer
 from quantline.prepare.passes.constants import fold_constants
@@ -55,9 +55,8 @@ def import_qat(model: ir.Model) -> QatScales:
     in_steps = model.clone()
     _strip(in_steps, unit_scale=True)
     fold_constants(in_steps)
-    peaks = {
-        name: np.abs(layer.rows()).max(axis=1) for name, layer in find_layers(in_steps).items()
-    }
+    layers = find_layers(in_steps)
+    peaks = {name: np.abs(layer.rows()).max(axis=1) for name, layer in layers.items()}
     tensors = _strip(model, unit_scale=False)
     return QatScales({name_of(value): grid for value, grid in tensors.items()}, peaks)
 
@@ -66,24 +65,17 @@ def _strip(model: ir.Model, unit_scale: bool) -> dict[ir.Value, Scale]:
     builder = Builder(model)
     tensors: dict[ir.Value, Scale] = {}
     for node in list(filter(is_dequantizer, model.graph)):
-        while (cast := node.inputs[0] and node.inputs[0].producer()) and is_op(
-            cast, "Cast", "Identity"
-        ):
+        while cast := made_by(node.inputs[0], "Cast", "Identity"):
             node.replace_input_with(0, cast.inputs[0])
         grid, quantizer = grid_of(node), node.inputs[0] and node.inputs[0].producer()
         source = quantizer.inputs[0] if quantizer and is_quantizer(quantizer) else None
+        is_per_tensor = not grid.is_per_axis and grid.dtype.endswith(("int8", "int16"))
         if grid.scale is not None and grid.values is not None and grid.scale.ndim < 2:
-            scale, zero = (
-                along(a, grid.axis, grid.values.ndim) for a in (grid.scale, grid.zero_point)
-            )
+            scale = along(grid.scale, grid.axis, grid.values.ndim)
+            zero = along(grid.zero_point, grid.axis, grid.values.ndim)
             real = (grid.values.astype(np.float64) - zero) * (1 if unit_scale else scale)
-            result = builder.constant(f"{node.outputs[0].name}_real", np.asarray(real, np.float32))
-        elif (
-            grid.scale is not None
-            and source
-            and not grid.is_per_axis
-            and grid.dtype.endswith(("int8", "int16"))
-        ):
+            result = builder.constant(f"{node.outputs[0].name}_real", real, np.float32)
+        elif grid.scale is not None and source and is_per_tensor:
             found = Scale(grid.dtype, grid.scale.item(), int(grid.zero_point.item()))
             result = _with_implied_clamp(source, found, builder)
             if node.outputs[0].is_graph_output():
@@ -110,5 +102,5 @@ def _with_implied_clamp(source: ir.Value, grid: Scale, builder: Builder) -> ir.V
     if grid.zero_point != limits.min or maker is None or is_op(maker, *_NEVER_CLAMPED):
         return source
     ends = (0, (limits.max - limits.min) * grid.scale)
-    bounds = [builder.constant(f"{source.name}_bound", np.array(end, np.float32)) for end in ends]
+    bounds = [builder.constant(f"{source.name}_bound", end, np.float32) for end in ends]
     return builder.op("Clip", [source, *bounds], f"{source.name}_clamped")

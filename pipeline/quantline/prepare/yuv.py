@@ -3,6 +3,8 @@
 They are element-wise, so they are not taken for a layer and stay exact when the rest is quantized.
 """
 
+from functools import partial
+
 import numpy as np
 import onnx_ir as ir
 
@@ -17,15 +19,14 @@ def decode_yuv(spec: InputSpec, value: ir.Value, builder: Builder) -> ir.Value:
     assert spec.to_yuv
     matrix, offset = spec.to_yuv
     inverse, nodes = np.linalg.inv(matrix), _Nodes(spec.name, builder)
-    planes = (
-        _nv12_planes(value, nodes) if spec.runtime_type == "nv12" else _planes(spec, value, nodes)
-    )
+    is_nv12 = spec.runtime_type == "nv12"
+    planes = _nv12_planes(value, nodes) if is_nv12 else _planes(spec, value, nodes)
     luma, u, v = (
         nodes.op("Mul", nodes.op("Cast", plane, to=ir.DataType.FLOAT), _column(inverse[:, index]))
         for index, plane in enumerate(planes)
     )
     chroma = nodes.op("Sub", nodes.op("Add", u, v), _column(inverse @ offset))
-    if spec.runtime_type == "nv12":
+    if is_nv12:
         nearest = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
         doubled = np.array([1, 1, 2, 2], np.float32)
         chroma = nodes.op("Resize", chroma, None, doubled, mode="nearest", **nearest)
@@ -43,12 +44,8 @@ class _Nodes:
         self.name, self.builder = name, builder
 
     def op(self, op_type: str, *inputs: ir.Value | Array | None, **attributes: object) -> ir.Value:
-        values = [
-            self.builder.constant(f"{self.name}_yuv_constant", item)
-            if isinstance(item, np.ndarray)
-            else item
-            for item in inputs
-        ]
+        constant = partial(self.builder.constant, f"{self.name}_yuv_constant")
+        values = [constant(item) if isinstance(item, np.ndarray) else item for item in inputs]
         return self.builder.op(op_type, values, f"{self.name}_yuv", **attributes)
 
     def slice(self, value: ir.Value, axis: int, start: int, stop: int, step: int = 1) -> ir.Value:

@@ -3,7 +3,7 @@
 Scales only grow, so nothing new is clipped and the loop ends.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -14,7 +14,7 @@ from quantline.quantize.groups import Group
 from quantline.quantize.plan import NodePlan, TensorPlan
 from quantline.quantize.weights import LIMIT
 from quantline.targets.schema import Shifts
-from quantline.targets.shifts import Bound, layer_bound, operator_bounds, position
+from quantline.targets.shifts import layer_bound, operator_bounds, position
 
 _MAX_SCALE = 2.0**64  # x + x in one group can never be mended
 
@@ -36,27 +36,23 @@ def align_shifts(
         if nodes[name].integer_output
     }
 
-    def bounds(node: ir.Node) -> Iterator[tuple[Bound, list[ir.Value]]]:
-        planned, layer = nodes[name_of(node)], layers.get(name_of(node))
-        operands = [value for index in planned.inputs if (value := node.inputs[index])]
+    def tensors_to_coarsen(node: ir.Node) -> list[ir.Value]:
+        layer = layers.get(name_of(node))
+        operands = [value for index in nodes[name_of(node)].inputs if (value := node.inputs[index])]
         operands.append(layer.output if layer else node.outputs[0])
         *inputs, result = (position(tensors[name_of(value)].scale) for value in operands)
         if layer:
-            yield layer_bound(inputs[0] + weights[layer.name], result, shifts), operands
+            bounds = [layer_bound(inputs[0] + weights[layer.name], result, shifts)]
         else:
-            yield from (
-                (b, operands) for b in operator_bounds(node.op_type, inputs, result, shifts)
-            )
+            bounds = operator_bounds(node.op_type, inputs, result, shifts)
+        return [operands[bound.to_coarsen] for bound in bounds if bound.to_coarsen is not None]
 
     rounding = [n for n in model.graph if (p := nodes[name_of(n)]).integer_output and p.inputs]
     changed = True
     while changed:
         changed = False
-        for bound, operands in (found for node in rounding for found in bounds(node)):
-            value = None if bound.to_coarsen is None else operands[bound.to_coarsen]
-            if value is not None and tensors[name_of(value)].source != "fixed":
+        for value in (value for node in rounding for value in tensors_to_coarsen(node)):
+            if tensors[name_of(value)].source != "fixed":
                 for name in map(name_of, group_of[value]):
-                    tensors[name] = tensors[name].model_copy(
-                        update={"scale": 2 * tensors[name].scale}
-                    )
+                    tensors[name] = tensors[name].but(scale=2 * tensors[name].scale)
                 changed = changed or tensors[name_of(value)].scale < _MAX_SCALE

@@ -26,7 +26,9 @@ def for_kernel(
     bias = weight.bias.astype(np.float64)
     if target.weights.bias == "int8":
         return _with_byte_bias(weight, bias, input_scale, result_scale, target)
-    weight = _with_room_for_bias(weight, bias, input_scale)
+    # Coarsen the rows whose bias, at input scale × weight scale, would overflow int32.
+    needed = (np.abs(bias) / (input_scale * _BIAS_LIMIT)).reshape(-1, weight.scale.size)
+    weight = coarsened(weight, needed.max(axis=0).reshape(weight.scale.shape))
     scale = np.float32(input_scale) * weight.scale
     if scale.ndim:  # the groups of a ConvTranspose share their weight scales
         scale = np.tile(scale, bias.size // scale.size)
@@ -52,10 +54,3 @@ def _with_byte_bias(
         scale = max(scale, 2.0 ** (bias_bound(product, result, 0, shifts).low - product))
     stored = IntegerBias(np.rint(bias / scale).astype(np.int8), np.array(scale, np.float32))
     return replace(weight, integer_bias=stored)
-
-
-def _with_room_for_bias(weight: RoundedWeight, bias: Array, input_scale: float) -> RoundedWeight:
-    """Coarsens the rows whose bias, at input scale × weight scale, would overflow int32."""
-    needed = np.abs(bias) / (input_scale * _BIAS_LIMIT)
-    needed = needed.reshape(-1, weight.scale.size).max(axis=0).reshape(weight.scale.shape)
-    return coarsened(weight, needed)

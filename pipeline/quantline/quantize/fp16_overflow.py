@@ -9,18 +9,10 @@ from quantline.graph.editing import constant, is_op, made_by, name_of
 
 _LIMITS = np.finfo(np.float16)
 _HEADROOM = 4  # for data that is louder than the samples
-_GROWING = (
-    "Exp",
-    "Pow",
-    "CumSum",
-    "ReduceL1",
-    "ReduceL2",
-    "ReduceProd",
-    "ReduceSum",
-    "ReduceSumSquare",
-)
+_REDUCTIONS = ("ReduceL1", "ReduceL2", "ReduceProd", "ReduceSum", "ReduceSumSquare")
+_GROWING = ("Exp", "Pow", "CumSum", *_REDUCTIONS)
 # Whatever these read, their result is of a usual size again.
-_CALMING = (
+_NORMALIZING = (
     *("Softmax", "Sigmoid", "Tanh", "Erf", "Log", "Div", "Cos", "Sin", "LayerNormalization"),
     *("Conv", "ConvTranspose", "Gemm", "MatMul"),
 )
@@ -57,7 +49,7 @@ def _extreme_nodes(model: ir.Model, for_float16: bool) -> dict[ir.Node, str]:
             continue
         reasons[node] = reason
         divides = is_op(node, "Mul") and any(made_by(v, "Reciprocal") for v in node.inputs)
-        if not (divides or is_op(node, *_CALMING)):
+        if not (divides or is_op(node, *_NORMALIZING)):
             hot.update(dict.fromkeys(node.outputs, reason))
     return reasons
 

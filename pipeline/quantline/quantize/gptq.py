@@ -38,7 +38,7 @@ def round_gptq(
     integers = np.empty(exact.shape, form.dtype)
     for block in moments.blocks:
         part, factor = centre[:, block.columns], divisor[:, block.columns]
-        hessian = block.moment / moments.count - part[:, :, None] * part[:, None]
+        hessian = block.products / moments.count - part[:, :, None] * part[:, None]
         hessian /= factor[:, :, None] * factor[:, None]
         integers[:, :, block.columns] = _round_block(
             exact[:, :, block.columns], step[:, :, block.columns], hessian, form.limit

@@ -44,18 +44,12 @@ def retyped(tensor: TensorPlan, activations: Activations) -> TensorPlan:
     zero_point = tensor.zero_point - own.min + other.min
     moved = TensorPlan(dtype=activations.dtype, scale=tensor.scale, zero_point=zero_point)
     centred = zero_point == (other.min + other.max + 1) // 2
-    allowed = (centred or not activations.symmetric) and (
-        is_power_of_two(tensor.scale) or not activations.power_of_two
-    )
-    return (
-        moved
-        if own.bits == other.bits and allowed
-        else tensor_plan(*real_range(tensor), activations)
-    )
-
-
-def is_power_of_two(scale: float) -> bool:
-    return math.frexp(scale)[0] == 0.5
+    keeps_zero = centred or not activations.symmetric
+    is_power_of_two = math.frexp(tensor.scale)[0] == 0.5
+    keeps_scale = is_power_of_two or not activations.power_of_two
+    if own.bits == other.bits and keeps_zero and keeps_scale:
+        return moved
+    return tensor_plan(*real_range(tensor), activations)
 
 
 def quantize(values: Array, tensor: TensorPlan) -> Array:

@@ -14,7 +14,7 @@ import onnx_ir as ir
 from quantline.graph.editing import attribute, constant, is_op, name_of, operand, sole_consumer
 from quantline.graph.layers import Layer, body_layers, find_layers
 from quantline.graph.saturation import clamp_bounds
-from quantline.quantize.plan import FLOAT_PRECISIONS, Choices, NodeChoice, NodePlan, Precision
+from quantline.quantize.plan import FLOAT_PRECISIONS, Choices, NodePlan, Precision
 from quantline.signature import Array
 from quantline.targets.schema import LayerRule, OperatorRule, Target
 
@@ -76,7 +76,7 @@ class _Placer:
 
     def _mark_wanted(self, node: ir.Node) -> None:
         if layer := self.layers.get(name_of(node)):
-            if self._layer_choice(layer).precision == "int8":
+            if self._is_int8(layer):
                 self.wanted.add(layer.input)
                 self.result.tensors[layer.input] = None
         elif self.wanted.intersection(node.outputs) or node.name in self.forced:
@@ -85,46 +85,46 @@ class _Placer:
             elif self._is_fusable(node) and (source := node.inputs[0]):
                 self.wanted.add(source)
 
-    def _layer_choice(self, layer: Layer) -> NodeChoice:
-        op_type = layer.node.op_type
+    def _is_int8(self, layer: Layer) -> bool:
+        return self._precision_and_reason(layer)[0] == "int8"
+
+    def _precision_and_reason(self, layer: Layer) -> tuple[Precision, str]:
+        op_type, bits = layer.node.op_type, self.choices.weight_bits.get(layer.name)
         rule = self.target.layers.get(op_type)
         chosen = self.chosen.get(layer.name)
         if chosen and chosen.precision in FLOAT_PRECISIONS:
-            return chosen
-        if chosen and self.choices.weight_bits.get(layer.name) == 16:  # 8 bits would be coarser
-            return NodeChoice(precision="float32", reason=chosen.reason)
+            return chosen.precision, chosen.reason
+        if chosen and bits == 16:  # 8 bits would be coarser
+            return "float32", chosen.reason
         if rule is None:
-            return NodeChoice(precision="float32", reason=self._unsupported(layer.node))
+            return "float32", self._unsupported(layer.node)
         if not np.isfinite(layer.weight).all():
-            return NodeChoice(precision="float32", reason="its weights are not finite")
+            return "float32", "its weights are not finite"
         if not rule.integer_kernel:
             reason = f"{self.target.name} computes {op_type} in float; its weights are 8-bit"
-            return NodeChoice(precision="int8_weights", reason=reason)
+            return "int8_weights", reason
         if not layer.regular or constant(layer.input) is not None:
-            reason = "the integer kernel does not take operands of this form"
-            return NodeChoice(precision="int8_weights", reason=reason)
-        if self.choices.weight_bits.get(layer.name) == 4:
-            return NodeChoice(precision="int4_weights", reason="weight_dtype is int4")
+            return "int8_weights", "the integer kernel does not take operands of this form"
+        if bits == 4:
+            return "int4_weights", "weight_dtype is int4"
         if chosen:
-            return chosen
+            return chosen.precision, chosen.reason
         if layer.name in self.per_row:
-            return NodeChoice(
-                precision="dynamic", reason="finds each input row's range at run time"
-            )
-        has_widths = layer.name in self.choices.widths or layer.name in self.choices.weight_bits
+            return "dynamic", "finds each input row's range at run time"
+        has_widths = layer.name in self.choices.widths or bits is not None
         if self.choices.dynamic and rule.dynamic and not (layer.is_convolution or has_widths):
-            return NodeChoice(precision="dynamic", reason="finds its input's range at run time")
-        return NodeChoice(precision="int8", reason="has an integer kernel")
+            return "dynamic", "finds its input's range at run time"
+        return "int8", "has an integer kernel"
 
     def _place_layer(self, layer: Layer) -> None:
-        choice = self._layer_choice(layer)
-        if choice.precision != "int8":
-            self._set(layer.node, choice.precision, choice.reason)
+        precision, reason = self._precision_and_reason(layer)
+        if precision != "int8":
+            self._set(layer.node, precision, reason)
             return
         rule = self.target.layers[layer.node.op_type]
         last = layer.bias_slot[0] if layer.bias_slot else layer.node
         rounds = self._rounds_result(layer, last, rule)
-        self._set(layer.node, "int8", choice.reason, inputs=(0,), integer_output=rounds)
+        self._set(layer.node, "int8", reason, inputs=(0,), integer_output=rounds)
         if last is not layer.node:
             reason = f"adds the int32 bias of {layer.name}"
             self._set(last, "int8", reason, fused_into=layer.name, integer_output=rounds)
@@ -222,8 +222,8 @@ class _Placer:
         for position, value in enumerate(inputs):
             layer = self.layers.get(name_of(value.producer()))
             if layer and layer.is_convolution and sole_consumer(value) is node:
-                skip, in_integers = inputs[1 - position], self._layer_choice(layer).precision
-                usable = in_integers == "int8" and constant(skip) is None and skip is not value
+                skip = inputs[1 - position]
+                usable = self._is_int8(layer) and constant(skip) is None and skip is not value
                 return 1 - position if usable else None
         return None
 

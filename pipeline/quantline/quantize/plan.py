@@ -1,6 +1,6 @@
 """The plan: all that is decided about a quantized model, as data."""
 
-from typing import Literal
+from typing import Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -12,17 +12,9 @@ FORMAT_VERSION = 1
 
 # int8 and int16 read quantized inputs of that width. dynamic quantizes its input by that input's
 # own range. int8_weights and int4_weights store such weights and compute in float.
-Precision = Literal[
-    "int8",
-    "int16",
-    "dynamic",
-    "int8_weights",
-    "int4_weights",
-    "bfloat16",
-    "bfp16",
-    "float16",
-    "float32",
-]
+_Integer = Literal["int8", "int16", "dynamic"]
+_Float = Literal["bfloat16", "bfp16", "float16", "float32"]
+Precision = Literal[_Integer, "int8_weights", "int4_weights", _Float]
 STATIC_PRECISIONS = ("int8", "int16")
 INTEGER_PRECISIONS = (*STATIC_PRECISIONS, "dynamic")
 FLOAT_PRECISIONS = ("float16", "float32")
@@ -31,6 +23,9 @@ Bits = Literal[8, 16]
 
 class Record(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
+
+    def but(self, **changes: object) -> Self:
+        return self.model_copy(update=changes)
 
 
 class NodeChoice(Record):
@@ -85,9 +80,6 @@ class Choices(Record):
         """A hash that two sets of choices share if they give the same model."""
         return digest(self.model_dump(exclude={"nodes": {"__all__": {"reason", "origin"}}}))
 
-    def but(self, **changes: object) -> "Choices":
-        return self.model_copy(update=changes)
-
 
 class Step(Record):
     """One thing that the search tried, measured on the samples kept for choosing."""
@@ -108,6 +100,10 @@ class NodePlan(Record):
     integer_output: bool = False
     fused_into: str | None = None
 
+    @property
+    def is_integer(self) -> bool:
+        return self.precision in INTEGER_PRECISIONS
+
 
 class Plan(Record):
     format_version: int = FORMAT_VERSION
@@ -122,12 +118,16 @@ class Plan(Record):
     nodes: dict[str, NodePlan]
     tensors: dict[str, TensorPlan]
 
+    def scale_owner(self, tensor: str) -> str:
+        """Return the tensor whose range gives this one its scale."""
+        planned = self.tensors.get(tensor)
+        return (planned and planned.derived_from) or tensor
+
     @property
     def score_products(self) -> list[str]:
         return [n for n in self.choices.integer_scores if self.nodes[n].precision == "dynamic"]
 
     @property
     def needs_wide_types(self) -> bool:
-        return bool(self.choices.weight_bits) or any(
-            bits_of(tensor.dtype) > 8 for tensor in self.tensors.values()
-        )
+        has_16_bits = any(bits_of(tensor.dtype) > 8 for tensor in self.tensors.values())
+        return has_16_bits or bool(self.choices.weight_bits)

@@ -42,10 +42,8 @@ def measured_range(
     low, high = choose_range(method, statistics[name], options)
     # Stay within a fused activation's bounds, and within what the readers can tell apart.
     producer = value.producer()
-    for floor, ceiling in (
-        (clamp_bounds(producer) if producer else None) or OPEN,
-        visible_range(value),
-    ):
+    clamp = clamp_bounds(producer) if producer else None
+    for floor, ceiling in (clamp or OPEN, visible_range(value)):
         low, high = max(low, float(np.min(floor))), min(high, float(np.max(ceiling)))
     if activations.power_of_two and method != "minmax" and statistics[name].samples:
         return _better_power_of_two(tensor_plan(low, high, activations), statistics[name], steps)
@@ -70,11 +68,16 @@ def make_plan(model: ir.Model, statistics: Statistics, target: Target, choices: 
         for value in group:
             root = placement.root(value)
             link = {} if root is value else {"source": "derived", "derived_from": name_of(root)}
-            tensors[name_of(value)] = grid.model_copy(update=link)
+            tensors[name_of(value)] = grid.but(**link)
     if target.shifts:
         align_shifts(model, placement.nodes, groups, tensors, target.shifts)
     nodes = _with_widths(model, placement.nodes, tensors)
-    nodes |= _plan_bodies(model, nodes)
+    return plan_for(target, choices, nodes | _plan_bodies(model, nodes), tensors)
+
+
+def plan_for(
+    target: Target, choices: Choices, nodes: dict[str, NodePlan], tensors: dict[str, TensorPlan]
+) -> Plan:
     return Plan(
         target=target.name,
         activation_dtype=target.activations.dtype,
@@ -94,17 +97,16 @@ def _group_grid(
 ) -> TensorPlan:
     if (array := constant(group[0])) is not None:
         exact = tensor_plan(float(array.min()), float(array.max()), activations)
-        return exact.model_copy(update={"source": "constant"})
+        return exact.but(source="constant")
     roots = [value for value in group if placement.tensors[value] is None]
     for rule in filter(None, map(placement.fixed.get, roots)):
         if fixed := rule.fixed.get(activations.dtype):
             return TensorPlan(dtype=activations.dtype, source="fixed", **fixed.model_dump())
     for value in [*roots, *group]:
         if loaded := choices.loaded_tensors.get(name_of(value)):
-            return retyped(loaded, activations).model_copy(update={"source": "loaded"})
-    lows, highs = zip(
-        *(measured_range(value, statistics, activations, choices) for value in roots), strict=True
-    )
+            return retyped(loaded, activations).but(source="loaded")
+    ranges = [measured_range(value, statistics, activations, choices) for value in roots]
+    lows, highs = zip(*ranges, strict=True)
     return tensor_plan(min(lows), max(highs), activations)
 
 
@@ -120,7 +122,7 @@ def _with_widths(
         if planned.fused_into:
             is_wide = nodes[planned.fused_into].precision == "int16"
         if is_wide:
-            nodes[name_of(node)] = planned.model_copy(update={"precision": "int16"})
+            nodes[name_of(node)] = planned.but(precision="int16")
     return nodes
 
 

@@ -19,13 +19,7 @@ from quantline.quantize.equalization.chains import find_chains
 from quantline.quantize.equalization.rewrite import Equalized, equalize
 from quantline.quantize.gptq import round_gptq
 from quantline.quantize.placement import place
-from quantline.quantize.plan import (
-    FLOAT_PRECISIONS,
-    INTEGER_PRECISIONS,
-    STATIC_PRECISIONS,
-    Choices,
-    Plan,
-)
+from quantline.quantize.plan import FLOAT_PRECISIONS, STATIC_PRECISIONS, Choices, NodePlan, Plan
 from quantline.quantize.planner import make_plan, tensors_to_observe
 from quantline.quantize.quantized_graph import QuantizedGraph
 from quantline.quantize.weights import (
@@ -83,9 +77,8 @@ class Quantizer:
             if plan.nodes[name].precision in STATIC_PRECISIONS:
                 scale = plan.tensors[name_of(layer.input)].scale
                 result = plan.tensors.get(name_of(layer.output))
-                weights[name] = for_kernel(
-                    weights[name], scale, result.scale if result else None, self.target
-                )
+                result_scale = result.scale if result else None
+                weights[name] = for_kernel(weights[name], scale, result_scale, self.target)
         # Nothing is known of the tensors in a body, so its weights are rounded to nearest.
         form = WeightFormat(per_channel=choices.per_channel)
         for node in draft.model.graph:
@@ -94,6 +87,10 @@ class Quantizer:
                     rounded = round_nearest(layer, form.scales(layer.rows()), form)
                     weights[node_id] = replace(rounded, bias=None)
         return QuantizedGraph(draft.model, self.target, plan, weights)
+
+    def place(self, choices: Choices) -> dict[str, NodePlan]:
+        """Return each node's precision under these choices, without computing any scale."""
+        return place(self.model, self.target, choices).nodes
 
     def draft(self, choices: Choices) -> Draft:
         self.observe_equalized(choices)
@@ -118,15 +115,13 @@ class Quantizer:
     def round_weights(self, draft: Draft) -> dict[str, RoundedWeight]:
         choices = draft.plan.choices
         if choices.compensate and self._hessians is None:
-            layers = {c.name: c for c in self.layers.values() if _takes_gptq(c)}
+            layers = {c.name: c for c in self.layers.values() if c.is_plain_product}
             samples = self.samples[:_HESSIAN_SAMPLES]
             self._hessians = collect_hessians(
                 self.runtime, self.model, layers, samples, self.progress
             )
-        layers = find_layers(draft.model)
-        names = [
-            name for name in layers if draft.plan.nodes[name].precision not in FLOAT_PRECISIONS
-        ]
+        layers, nodes = find_layers(draft.model), draft.plan.nodes
+        names = [name for name in layers if nodes[name].precision not in FLOAT_PRECISIONS]
         tracked = self.progress.track(names, len(names), "rounding weights")
         return {name: self._round(layers[name], draft) for name in tracked}
 
@@ -136,9 +131,8 @@ class Quantizer:
 
     def forget_other_roundings(self, choices: Choices) -> None:
         """Each rounding of all layers takes a quarter of the float model's memory."""
-        self._rounded = {
-            key: weight for key, weight in self._rounded.items() if key[1] == _method(choices)
-        }
+        method = _method(choices)
+        self._rounded = {key: weight for key, weight in self._rounded.items() if key[1] == method}
 
     def _statistics_for(self, choices: Choices) -> Statistics:
         statistics = dict(self.statistics)
@@ -153,16 +147,13 @@ class Quantizer:
         equalized, known = self._equalize(choices), self._statistics_for(choices)
         needed = place(equalized.model, self.target, choices).measured()
         if missing := {name: () for name in needed if name not in known}:
-            chain_of = {
-                name: tensor for tensor, names in equalized.changed.items() for name in names
-            }
-            for name, found in collect(
-                self.runtime, equalized.model, missing, self.samples, self.progress
-            ).items():
-                own = (
-                    self._chain_statistics[chain_of[name]] if name in chain_of else self.statistics
-                )
-                own[name] = found
+            found = collect(self.runtime, equalized.model, missing, self.samples, self.progress)
+            chain_of = {n: tensor for tensor, names in equalized.changed.items() for n in names}
+            for name, statistics in found.items():
+                if name in chain_of:
+                    self._chain_statistics[chain_of[name]][name] = statistics
+                else:
+                    self.statistics[name] = statistics
 
     def _equalize(self, choices: Choices) -> Equalized:
         if self._equalized.changed.keys() != choices.equalized.keys():
@@ -192,15 +183,14 @@ class Quantizer:
             weight = round_nearest(layer, scale, form)
             observed = draft.statistics.get(name_of(layer.input))
             if choices.correct_bias and observed and layer.channel_axis in observed.channels:
-                weight = with_corrected_bias(
-                    layer, weight, observed.channels[layer.channel_axis].mean
-                )
+                mean = observed.channels[layer.channel_axis].mean
+                weight = with_corrected_bias(layer, weight, mean)
         self._rounded[key] = weight
         return weight
 
     def _format(self, layer: Layer, draft: Draft) -> WeightFormat:
         choices, precision = draft.plan.choices, draft.plan.nodes[layer.name].precision
-        in_integers = precision in INTEGER_PRECISIONS
+        in_integers = draft.plan.nodes[layer.name].is_integer
         bits = 8 if precision == "int8_weights" else choices.weight_bits.get(layer.name, 8)
         # Depthwise kernels widen to 16 bits before they multiply.
         can_saturate = precision in ("int8", "dynamic") and bits == 8 and not layer.is_depthwise
@@ -216,9 +206,3 @@ class Quantizer:
 
 def _method(choices: Choices) -> tuple[bool, ...]:
     return choices.compensate, choices.correct_bias, choices.per_channel
-
-
-def _takes_gptq(layer: Layer) -> bool:
-    return (
-        layer.regular and layer.node.op_type != "ConvTranspose" and layer.input.const_value is None
-    )

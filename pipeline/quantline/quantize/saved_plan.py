@@ -17,9 +17,8 @@ from quantline.quantize.plan import FLOAT_PRECISIONS, FORMAT_VERSION, Plan
 def graph_digest(model: ir.Model) -> str:
     """Of the structure alone, so that a plan also serves retrained weights."""
     layers = {name: layer.weight.shape for name, layer in find_layers(model).items()}
-    return digest(
-        [(node.name, node.op_type) for node in model.graph], layers, list(find_chains(model))
-    )
+    nodes = [(node.name, node.op_type) for node in model.graph]
+    return digest(nodes, layers, list(find_chains(model)))
 
 
 def read_plan(path: Path) -> Plan:
@@ -42,15 +41,11 @@ def plan_fits(plan: Plan, model: ir.Model) -> bool:
     """The hash tells another graph; the rest catches a plan that was edited."""
     choices, layers, chains = plan.choices, find_layers(model), find_chains(model)
     widths = {tensor: chain.readers[0].input_channels for tensor, chain in chains.items()}
+    precisions = {choice.precision for choice in choices.nodes.values()}
     return (
         plan.graph == graph_digest(model)
-        and all(
-            choice.precision in ("int8_weights", *FLOAT_PRECISIONS)
-            for choice in choices.nodes.values()
-        )
-        and all(
-            widths.get(tensor) == len(f) and min(f) > 0 for tensor, f in choices.equalized.items()
-        )
+        and precisions <= {"int8_weights", *FLOAT_PRECISIONS}
+        and all(widths.get(name) == len(f) and min(f) > 0 for name, f in choices.equalized.items())
         and all(name in layers and not layers[name].is_convolution for name in choices.per_row)
         and find_score_products(model).keys() >= set(choices.integer_scores)
     )

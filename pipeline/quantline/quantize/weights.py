@@ -61,11 +61,8 @@ class WeightFormat:
             return self._block_scales(rows)
         peak = np.maximum(rows.max(axis=1), -rows.min(axis=1))
         if self.limit_pairs and rows.shape[1] > 1:
-            sums = (
-                (rows[:, :-1] + rows[:, 1:])
-                if self.either_pairing
-                else (rows[:, :-1:2] + rows[:, 1::2])
-            )
+            stride = 1 if self.either_pairing else 2
+            sums = rows[:, :-1:stride] + rows[:, 1::stride]
             peak = np.maximum(peak, np.abs(sums).max(axis=1))
         # An all-zero row takes the largest scale, which leaves its bias the most room.
         peak = np.where(peak > 0, peak, peak.max() or 1) if self.per_channel else peak.max() or 1
@@ -101,9 +98,8 @@ def spread_scale(scale: Array, width: int) -> Array:
 def round_nearest(layer: Layer, scale: Array, form: WeightFormat) -> RoundedWeight:
     rows = layer.rows()
     steps = np.rint(rows / spread_scale(scale, rows.shape[1]))
-    return RoundedWeight(
-        np.clip(steps, -form.limit, form.limit).astype(form.dtype), scale, layer.bias
-    )
+    integers = np.clip(steps, -form.limit, form.limit).astype(form.dtype)
+    return RoundedWeight(integers, scale, layer.bias)
 
 
 def with_corrected_bias(layer: Layer, weight: RoundedWeight, input_mean: Array) -> RoundedWeight:

@@ -34,9 +34,8 @@ def _magnitudes(statistics: TensorStatistics, peak: float) -> Array:
         if order.size:
             total = np.cumsum(counts[order])
             knots = np.column_stack([near[order], far[order]]).ravel()
-            below += np.interp(
-                edges, knots, np.column_stack([total - counts[order], total]).ravel()
-            )
+            totals = np.column_stack([total - counts[order], total]).ravel()
+            below += np.interp(edges, knots, totals)
     return np.diff(below)
 
 

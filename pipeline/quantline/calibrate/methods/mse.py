@@ -55,13 +55,12 @@ def _with_unseen_tails(statistics: TensorStatistics) -> tuple[Array, Array]:
     """
     lower, upper, counts = statistics.bins()
     samples = statistics.samples
-    below, above = (
-        extreme + (extreme - float(total / samples)) / math.log(samples + 1) * _TAIL
-        for extreme, total in (
-            (statistics.low, statistics.low_total),
-            (statistics.high, statistics.high_total),
-        )
-    )
+
+    def beyond(extreme: float, mean: float) -> Array:
+        return np.asarray(extreme + (extreme - mean) / math.log(samples + 1) * _TAIL)
+
+    below = beyond(statistics.low, float(statistics.low_total / samples))
+    above = beyond(statistics.high, float(statistics.high_total / samples))
     share = np.full(_TAIL.size, 1 / _TAIL.size)
     values = np.concatenate([below[::-1], (lower + upper) / 2, above])
     return values, np.concatenate([share, counts, share])

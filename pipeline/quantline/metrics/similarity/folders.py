@@ -68,9 +68,8 @@ def compare_folders(baseline: Path, other: Path, progress: Progress) -> Comparis
         )
     only_first, only_second = ([n for n in names if n not in shared] for names in (first, second))
     comparison = Comparison(only_first, only_second)
-    results = ordered_map(
-        lambda name: _score(name, baseline / name, other / name), filter(shared.__contains__, first)
-    )
+    names = [name for name in first if name in shared]
+    results = ordered_map(lambda name: _score(name, baseline / name, other / name), names)
     for result in progress.track(results, len(shared), "files"):
         if isinstance(result, Pair):
             comparison.files.append(result)
@@ -78,9 +77,8 @@ def compare_folders(baseline: Path, other: Path, progress: Progress) -> Comparis
             comparison.skipped.append(result)
     if not comparison.files:
         reasons = [skipped.reason for skipped in comparison.skipped[:5]]
-        raise QuantlineError(
-            "\n".join([f"None of the {len(shared)} pair(s) can be compared.", *reasons])
-        )
+        heading = f"None of the {len(shared)} pair(s) can be compared."
+        raise QuantlineError("\n".join([heading, *reasons]))
     return comparison
 
 

@@ -17,7 +17,6 @@ def choose_metric(config: Config, labels: Labels, outputs: Outputs) -> TaskMetri
     if task.metric and is_reference(task.metric):
         return UserMetric(config, task)
     guess = "detections" if "boxes" in task.kinds.values() and not task.has_label_file else "top1"
-    metric: TaskMetric = import_module(f"{__name__}.{METRICS[task.metric or guess]}").make_metric(
-        task
-    )
+    module = import_module(f"{__name__}.{METRICS[task.metric or guess]}")
+    metric: TaskMetric = module.make_metric(task)
     return metric

@@ -81,9 +81,8 @@ class TaskMetric(Metric[_Row, Evaluation]):
             for one in scores:
                 by_name.setdefault(one.name, []).append(one)
             if sample:
-                changed.append(
-                    (abs(sum(s.loss for s in scores if s.name == scores[0].name)), sample)
-                )
+                loss = sum(score.loss for score in scores if score.name == scores[0].name)
+                changed.append((abs(loss), sample))
                 changed.sort(key=lambda pair: (-pair[0], pair[1].sqnr_db))
                 del changed[_CHANGED_SAMPLES:]
         figures = [figure for scores in by_name.values() if (figure := figure_of(scores))]

@@ -49,12 +49,13 @@ class UserMetric(TaskMetric):
         return self._labels[item.name].text if item.name in self._labels else None
 
     def doubts(self, figures: Sequence[Figure]) -> list[str]:
-        if not figures or self._limit is None or not 0 < (figures[0].float_value or 0) <= 1:
+        value = (figures[0].float_value or 0) if figures else 0
+        if self._limit is None or not 0 < value <= min(1, self._limit):
             return []
         return [
             f"max_accuracy_drop is {self._limit:g} in the unit of {self._reference}, whose whole "
             "value is less. Return True or False, or 0 to 100, to count in percentage points."
-        ] * (self._limit >= (figures[0].float_value or 0))
+        ]
 
     def _call(self, item: Item, outputs: Outputs) -> dict[str, float]:
         copies = {name: o.copy() if is_numeric(o) else o for name, o in outputs.items()}

@@ -7,6 +7,8 @@ import onnx_ir as ir
 from quantline.graph.editing import attribute, is_op, made_by, operand
 from quantline.prepare.passes.matching import Match, as_product, close, plus, scalar
 
+_TANH_GAIN = math.sqrt(2 / math.pi)
+
 
 def match_hard_swish(node: ir.Node) -> Match | None:
     """x · clip(x + 3, 0, 6) / 6"""
@@ -54,9 +56,7 @@ def match_gelu(node: ir.Node) -> Match | None:
         if curve.op_type == "Erf":
             if argument.factors == [x] and close(argument.gain, math.sqrt(0.5)):
                 return Match("Gelu", [x], nodes, 2 * product.gain)
-        elif close(argument.gain, math.sqrt(2 / math.pi)) and (
-            cubic := _cubic(argument.factors, x)
-        ):
+        elif (cubic := _cubic(argument.factors, x)) and close(argument.gain, _TANH_GAIN):
             return Match("Gelu", [x], cubic + nodes, 2 * product.gain, {"approximate": "tanh"})
     return None
 

@@ -13,6 +13,7 @@ from quantline.graph.editing import (
     attribute,
     constant,
     is_op,
+    operand,
     record_absorbed,
     sole_consumer,
     take_over,
@@ -21,7 +22,7 @@ from quantline.graph.layers import Layer, as_layer
 from quantline.prepare.passes.matching import scalar
 from quantline.signature import Array
 
-# Factors further apart than this probably balance the input's channels, which helps int8.
+# Factors further apart than this probably equalize the input's channels, which helps int8.
 _MAX_INPUT_SPREAD = 4
 
 
@@ -58,14 +59,12 @@ def _plain_gemm(node: ir.Node, builder: Builder) -> None:
     if (alpha := attribute(node, "alpha", 1)) != 1:
         layer.set_rows(layer.rows() * alpha, builder)
         del node.attributes["alpha"]
-    bias = constant(node.inputs[2]) if len(node.inputs) > 2 else None
-    if (
-        bias is not None
-        and bias.size in (1, layer.channels)
-        and bias.size == np.atleast_1d(bias).shape[-1]
-    ):
+    bias = constant(operand(node, 2))
+    if bias is None or bias.size != np.atleast_1d(bias).shape[-1]:
+        return
+    if bias.size in (1, layer.channels):
         bias = np.broadcast_to(bias.reshape(-1) * attribute(node, "beta", 1), layer.channels)
-        node.replace_input_with(2, builder.constant(f"{layer.name}_bias", bias.astype(np.float32)))
+        node.replace_input_with(2, builder.constant(f"{layer.name}_bias", bias, np.float32))
         node.attributes.pop("beta", None)
 
 
@@ -97,9 +96,8 @@ def _fold_leader(layer: Layer, builder: Builder) -> bool:
     if not _is_even(affine.factor):
         return False
     rows = layer.rows()
-    bias = (rows * layer.spread(affine.shift)).sum(axis=1) + (
-        0 if layer.bias is None else layer.bias
-    )
+    shift = (rows * layer.spread(affine.shift)).sum(axis=1)
+    bias = shift + (0 if layer.bias is None else layer.bias)
     if not _update(layer, rows * layer.spread(affine.factor), bias, builder):
         return False
     layer.node.replace_input_with(0, affine.source)
@@ -116,12 +114,11 @@ def _fold_factor_behind(layer: Layer, add: ir.Node, shift: Affine, builder: Buil
     if scale is None or scale.shift.any() or not _is_even(scale.factor):
         return False
     moved = shift.shift / scale.factor
-    moved = (
-        moved[0] if (moved == moved[0]).all() else moved.reshape(-1, *[1] * (layer.weight.ndim - 2))
-    )
+    is_uniform = (moved == moved[0]).all()
+    moved = moved[0] if is_uniform else moved.reshape(-1, *[1] * (layer.weight.ndim - 2))
     layer.set_rows(layer.rows() * layer.spread(scale.factor), builder)
     add.replace_input_with(0, scale.source)
-    add.replace_input_with(1, builder.constant(f"{add.name}_shift", np.asarray(moved)))
+    add.replace_input_with(1, builder.constant(f"{add.name}_shift", moved))
     _absorb(layer, producer)
     return True
 
@@ -148,7 +145,7 @@ def _update(layer: Layer, rows: Array, bias: Array, builder: Builder) -> bool:
         return False
     layer.set_rows(rows, builder)
     if bias.any() or layer.bias is not None:
-        layer.set_bias(builder.constant(f"{layer.name}_bias", bias.astype(np.float32)))
+        layer.set_float_bias(bias, builder)
     return True
 
 

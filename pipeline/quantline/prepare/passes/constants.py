@@ -52,8 +52,7 @@ def _is_weight(value: ir.Value) -> bool:
     is_matrix = value.shape is not None and value.shape.rank() == 2
     layers = ("Conv", "ConvTranspose", "Gemm", *["MatMul"] * is_matrix)
     return any(
-        is_op(node, *layers)
-        if index
-        else is_op(node, "Reshape", "Transpose") and _is_weight(node.outputs[0])
+        (index > 0 and is_op(node, *layers))
+        or (index == 0 and is_op(node, "Reshape", "Transpose") and _is_weight(node.outputs[0]))
         for node, index in value.uses()
     )

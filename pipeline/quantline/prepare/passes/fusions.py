@@ -9,12 +9,7 @@ from onnx_ir.passes import common as passes
 from quantline.errors import QuantlineError
 from quantline.graph.editing import Builder, is_op
 from quantline.graph.standardize import opset_of, with_opset
-from quantline.prepare.passes.activations import (
-    match_gelu,
-    match_hard_sigmoid,
-    match_hard_swish,
-    match_times_one,
-)
+from quantline.prepare.passes import activations
 from quantline.prepare.passes.layer_norm import match_layer_norm
 from quantline.prepare.passes.matching import Match
 
@@ -23,11 +18,11 @@ Matcher = Callable[[ir.Node], Match | None]
 
 # Each with the opset that its operator needs.
 _FUSIONS: list[tuple[Matcher, int]] = [
-    (match_times_one, 1),
-    (match_hard_swish, 14),
-    (match_hard_sigmoid, 6),
+    (activations.match_times_one, 1),
+    (activations.match_hard_swish, 14),
+    (activations.match_hard_sigmoid, 6),
     (match_layer_norm, 17),
-    (match_gelu, 20),
+    (activations.match_gelu, 20),
 ]
 
 

@@ -18,11 +18,8 @@ def match_layer_norm(node: ir.Node) -> Match | None:
     if centred is None or root is None or padded is None:
         return None
     inner, epsilon = padded.inputs if scalar(padded.inputs[0]) is None else padded.inputs[::-1]
-    x, mean, variance = (
-        centred.inputs[0],
-        _last_axis_mean(centred.inputs[1]),
-        _last_axis_mean(inner),
-    )
+    x = centred.inputs[0]
+    mean, variance = _last_axis_mean(centred.inputs[1]), _last_axis_mean(inner)
     if x is None or mean is None or variance is None or mean.inputs[0] is not x:
         return None
     square = made_by(variance.inputs[0], "Pow", "Mul")
@@ -42,12 +39,7 @@ def _split_off_vector(
 ) -> tuple[ir.Value | None, ir.Value | None]:
     for value, other in (node.inputs, node.inputs[::-1]) if node and is_op(node, op_type) else ():
         vector = constant(other)
-        if (
-            vector is not None
-            and vector.ndim == 1
-            and vector.size > 1
-            and vector.dtype == np.float32
-        ):
+        if vector is not None and vector.dtype == np.float32 and vector.ndim == 1 < vector.size:
             return value, other
     return None, None
 

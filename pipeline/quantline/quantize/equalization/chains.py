@@ -57,11 +57,7 @@ class Chain:
 
 def find_chains(model: ir.Model) -> dict[str, Chain]:
     """By the name of the tensor that the layers read."""
-    layers = [
-        layer
-        for layer in find_layers(model).values()
-        if layer.regular and layer.node.op_type != "ConvTranspose" and constant(layer.input) is None
-    ]
+    layers = [layer for layer in find_layers(model).values() if layer.is_plain_product]
     by_output = {layer.output: layer for layer in layers}
     by_input: dict[ir.Value, list[Layer]] = defaultdict(list)
     for layer in layers:

@@ -13,16 +13,8 @@ from quantline.signature import Array
 
 # factor = peakᵃ / weightᵇ. With b = 1 − a this is SmoothQuant. Keeping a below 1 leaves a quiet
 # channel headroom for data on which it is louder than on the samples.
-_EXPONENTS = (
-    (0.25, 0),
-    (0.35, 0),
-    (0.5, 0),
-    (0.8, 0),
-    (0.4, 0.3),
-    (0.5, 0.5),
-    (0.65, 0.35),
-    (0.8, 0.2),
-)
+_BY_PEAK = ((0.25, 0), (0.35, 0), (0.5, 0), (0.8, 0))
+_BY_PEAK_AND_WEIGHT = ((0.4, 0.3), (0.5, 0.5), (0.65, 0.35), (0.8, 0.2))
 _MIN_PEAK = 1e-3  # of the largest
 _USUAL_CREST = 10  # peak over root mean square
 _MIN_GAIN = 1.25
@@ -62,7 +54,7 @@ def choose_factors(chain: Chain, statistics: Statistics) -> Equalization | None:
             for noise in noises
         )
 
-    candidates = [peak**a / weight**b for a, b in _EXPONENTS]
+    candidates = [peak**a / weight**b for a, b in _BY_PEAK + _BY_PEAK_AND_WEIGHT]
     # The loudest channel after scaling is as loud as before, so no Clip cuts a seen value.
     candidates = [factors * (peak / factors).max() for factors in candidates]
     if chain.has_ceiling:  # scaled down, a channel would pass what the Clip used to cut
@@ -85,10 +77,8 @@ def _likely_peak(channels: Channels) -> Array:
 
 
 def _step(channels: Channels, factors: Array) -> float:
-    return (
-        float(max((channels.high / factors).max(), 0) - min((channels.low / factors).min(), 0))
-        / 255
-    )
+    low, high = (channels.low / factors).min(), (channels.high / factors).max()
+    return float(max(high, 0) - min(low, 0)) / 255
 
 
 class NoiseModel:
@@ -100,16 +90,15 @@ class NoiseModel:
     def __init__(self, layer: Layer, channels: Channels) -> None:
         stride = 1 if layer.groups > 1 else -(-layer.channels // _MAX_ROWS)
         rows = np.abs(layer.rows()[::stride])
+        groups, width = layer.groups, layer.input_channels // layer.groups
         if layer.node.op_type == "ConvTranspose":  # each row runs through all groups' inputs
-            rows = rows.reshape(len(rows), -1, layer.groups, layer.input_channels // layer.groups)
-            rows = rows.transpose(2, 0, 1, 3).reshape(layer.groups * len(rows), -1)
+            rows = rows.reshape(len(rows), -1, groups, width)
+            rows = rows.transpose(2, 0, 1, 3).reshape(groups * len(rows), -1)
         # [groups, rows, taps, input channels], then without the taps
-        rows = rows.reshape(
-            layer.groups, len(rows) // layer.groups, -1, layer.input_channels // layer.groups
-        )
+        rows = rows.reshape(groups, len(rows) // groups, -1, width)
         self.taps = rows.shape[2]
         self.largest, self.energy = rows.max(axis=2), np.square(rows, dtype=np.float64).sum(axis=2)
-        self.variance = channels.variance.reshape(layer.groups, 1, -1)
+        self.variance = channels.variance.reshape(groups, 1, -1)
         signal = (self.energy * self.variance).sum(axis=2)
         # A depthwise layer's quiet channels count alike, as the next layer may amplify them.
         level = np.maximum(signal, 1e-6 * signal.mean()) if layer.is_depthwise else signal.mean()

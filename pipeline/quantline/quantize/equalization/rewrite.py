@@ -46,7 +46,7 @@ def _divide(chain: Chain, factors: Array, builder: Builder) -> list[str]:
         layer = _current(chain.source)
         layer.set_rows(layer.rows() / factors[:, None], builder)
         if layer.bias is not None:
-            layer.set_bias(builder.constant(f"{layer.name}_bias", layer.bias / factors))
+            layer.set_float_bias(layer.bias / factors, builder)
     else:
         _divide_constants(chain.source, shaped, builder)
     for node in chain.path:
