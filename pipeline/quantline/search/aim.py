@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from quantline.config.overrides import Overrides
 from quantline.config.schema import Config
 from quantline.metrics.signal import LIMIT_DB
-from quantline.search.thresholds import DEFAULT_AIM_DB, LIMIT_MARGIN_DB
+from quantline.search.thresholds import DEFAULT_AIM_DB, LIMIT_MARGIN_DB, MIN_COSINE_AIM
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ def aim_of(config: Config, overrides: Overrides) -> Aim:
     settings = config.quantization_parameters
     method = config.calibration_parameters.calibration_type
     limits = [] if settings.min_sqnr_db is None else [settings.min_sqnr_db]
-    if settings.min_cosine is not None and settings.min_cosine > 0.5:  # less is no aim
+    if settings.min_cosine is not None and settings.min_cosine > MIN_COSINE_AIM:
         # For noise unrelated to the signal, cosine² = signal / (signal + noise).
         noise = 1 / settings.min_cosine**2 - 1
         limits.append(-10 * math.log10(noise) if noise > 0 else LIMIT_DB)

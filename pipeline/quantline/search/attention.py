@@ -1,11 +1,10 @@
 """Spends accuracy above the aim on integer attention scores, which pay on long sequences."""
 
 from quantline.graph.attention import find_score_products
-from quantline.quantize.placement import place
 from quantline.quantize.plan import Choices
 from quantline.search.bisection import first_that, quarters
 from quantline.search.ranking import product_losses
-from quantline.search.thresholds import MIN_ATTENTION_SHARE, TIMING_NOISE
+from quantline.search.thresholds import MIN_ATTENTION_SHARE
 from quantline.search.trials import Trials
 
 
@@ -14,7 +13,7 @@ def try_integer_scores(trials: Trials, choices: Choices, aim_db: float) -> Choic
     rule, products = quantizer.target.layers.get("MatMul"), find_score_products(quantizer.model)
     if not (products and quantizer.target.runs_here and rule and rule.dynamic):
         return choices
-    nodes = place(quantizer.model, quantizer.target, choices).nodes
+    nodes = quantizer.place(choices)
     names = [
         name
         for name in products
@@ -23,21 +22,17 @@ def try_integer_scores(trials: Trials, choices: Choices, aim_db: float) -> Choic
     if sum(macs[name] for name in names) <= MIN_ATTENTION_SHARE * sum(macs.values()):
         return choices
 
-    def pays(candidate: Choices) -> tuple[bool, str]:
-        slowdown = trials.slowdown(candidate, choices)
-        return slowdown * TIMING_NOISE <= 1, f"{slowdown:.2f} of the time"
-
     def holds(count: int) -> bool:
         return trials.sqnr_db(choices.but(integer_scores=names[:count])) >= aim_db
 
     candidate = choices.but(integer_scores=names)
-    kept, reason = pays(candidate)
+    kept, reason = trials.is_faster(candidate, choices)
     if kept and not holds(len(names)):
         losses = product_losses(trials, candidate)
         names = sorted(names, key=lambda name: losses[name] / macs[name])
         if count := first_that([*quarters(len(names))[-2::-1], 0], holds):
             candidate = choices.but(integer_scores=names[:count])
-            kept, reason = pays(candidate)
+            kept, reason = trials.is_faster(candidate, choices)
         else:
             kept, reason = False, f"{aim_db:.1f} dB does not hold with them"
     name = f"integers for {len(candidate.integer_scores)} product(s) of queries and keys"

@@ -18,7 +18,7 @@ def widen_tensors(
     draft = trials.quantizer.draft(choices)
     workload, plan = trials.workload.extended_to(draft.model), draft.plan
     held = {  # the config's own widths stand
-        plan.tensors[value.name].derived_from or value.name
+        plan.scale_owner(value.name)
         for node in draft.model.graph
         if node.name in choices.widths
         for value in (*node.inputs, *node.outputs)
@@ -36,7 +36,7 @@ def widen_tensors(
 
     best = trials.sqnr_db(widened(len(narrow)))
     goal = aim_db if best >= aim_db else best - NEAR_BEST_16_BIT_DB
-    count = first_that(range(len(narrow) + 1), lambda n: trials.sqnr_db(widened(n)) >= goal)
+    count = trials.first_to_reach(goal, range(len(narrow) + 1), widened)
     if count:
         score = trials.score(widened(count), trials.all)
         reason = f"the fewest to reach {goal:.1f} dB"
@@ -55,7 +55,7 @@ def narrow_weights(
         return choices.but(weight_bits=choices.weight_bits | dict.fromkeys(names[:count], 4))
 
     def holds(count: int) -> bool:
-        """Not on fit samples: compensating errors this large flatters those."""
+        # Not on the fit samples, which GPTQ overfits where the errors are this large.
         return trials.score(narrowed(count), trials.held_out).sqnr_db >= aim_db
 
     count = len(names)

@@ -11,8 +11,7 @@ from quantline.calibrate.workload import MACS_PER_VALUE, Workload
 from quantline.export.qdq import OnnxExporter
 from quantline.graph.editing import name_of
 from quantline.graph.layers import Layer, find_layers
-from quantline.quantize.placement import place
-from quantline.quantize.plan import INTEGER_PRECISIONS, Choices
+from quantline.quantize.plan import Choices
 from quantline.quantize.planner import make_plan
 from quantline.quantize.quantized_graph import QuantizedGraph
 from quantline.quantize.quantizer import Quantizer
@@ -35,17 +34,10 @@ class Costs:
 
 def layer_costs(quantizer: Quantizer, choices: Choices, workload: Workload) -> Costs:
     """Time or estimate the layers that these choices run in integers."""
-    model, target = quantizer.model, quantizer.target
-    nodes = place(model, target, choices).nodes
-    layers = {
-        name: layer
-        for name, layer in find_layers(model).items()
-        if nodes[name].precision in INTEGER_PRECISIONS
-    }
-    return _timed(quantizer, layers, workload) if target.runs_here else _estimated(layers, workload)
-
-
-def _estimated(layers: dict[str, Layer], workload: Workload) -> Costs:
+    nodes = quantizer.place(choices)
+    layers = {name: layer for name, layer in quantizer.layers.items() if nodes[name].is_integer}
+    if quantizer.target.runs_here:
+        return _timed(quantizer, layers, workload)
     in_float = {name: float(workload.macs[name]) for name in layers}
     in_integers = {name: cost / ESTIMATED_INT8_SPEEDUP for name, cost in in_float.items()}
     return Costs(in_integers, in_float, MACS_PER_VALUE / 4, 0)

@@ -4,10 +4,9 @@ from collections.abc import Iterable, Mapping
 
 from quantline.graph.editing import name_of
 from quantline.quantize.equalization.factors import Equalization, choose_factors
-from quantline.quantize.placement import place
-from quantline.quantize.plan import INTEGER_PRECISIONS, Choices
+from quantline.quantize.plan import Choices
 from quantline.quantize.quantizer import Quantizer
-from quantline.search.bisection import first_that, quarters
+from quantline.search.bisection import quarters
 from quantline.search.techniques import keep_if_better
 from quantline.search.thresholds import MIN_EQUALIZATION_GAIN_DB, STRONG_EQUALIZATION
 from quantline.search.trials import Trials
@@ -15,24 +14,19 @@ from quantline.search.trials import Trials
 
 def find_equalizations(quantizer: Quantizer, choices: Choices) -> dict[str, Equalization]:
     """Factors for each tensor where they promise a gain."""
-    nodes = place(quantizer.model, quantizer.target, choices).nodes
+    nodes = quantizer.place(choices)
     equalizations = {}
     for tensor, chain in quantizer.chains.items():
         producer = nodes.get(name_of(chain.tensor.producer()))
         # Dividing what an integer kernel has rounded already would restore nothing.
         too_late = chain.source is None and producer is not None and producer.integer_output
-        quantized = all(
-            nodes[layer.name].precision in INTEGER_PRECISIONS for layer in chain.readers
-        )
+        quantized = all(nodes[layer.name].is_integer for layer in chain.readers)
+        excluded = any(layer.name in choices.nodes for layer in chain.layers)
         touched = (chain.start, *(node.outputs[0] for node in chain.path))
-        excluded = any(layer.name in choices.nodes for layer in chain.layers) or any(
-            value.name in choices.rounded for value in touched
-        )
-        if (
-            quantized
-            and not (too_late or excluded)
-            and (found := choose_factors(chain, quantizer.statistics))
-        ):
+        rounded = any(value.name in choices.rounded for value in touched)
+        if too_late or excluded or rounded or not quantized:
+            continue
+        if found := choose_factors(chain, quantizer.statistics):
             equalizations[tensor] = found
     return equalizations
 
@@ -47,9 +41,8 @@ def with_factors(
 def equalize_all(quantizer: Quantizer, choices: Choices) -> Choices:
     """Wherever it promises a gain and needs no further node, without a trial."""
     equalizations = find_equalizations(quantizer, choices)
-    return with_factors(
-        choices, equalizations, (t for t in equalizations if quantizer.chains[t].is_free)
-    )
+    foldable = [tensor for tensor in equalizations if quantizer.chains[tensor].is_free]
+    return with_factors(choices, equalizations, foldable)
 
 
 def try_equalizing(
@@ -70,7 +63,7 @@ def try_equalizing(
     return choices
 
 
-def drop_spare_equalizers(
+def drop_spare_muls(
     trials: Trials,
     choices: Choices,
     equalizations: Mapping[str, Equalization],
@@ -90,8 +83,7 @@ def drop_spare_equalizers(
         spare = paid[count:]
         return choices.but(equalized={t: f for t, f in choices.equalized.items() if t not in spare})
 
-    counts = [0, *quarters(len(paid))]
-    count = first_that(counts, lambda count: trials.sqnr_db(keeping(count)) >= aim_db)
+    count = trials.first_to_reach(aim_db, [0, *quarters(len(paid))], keeping)
     if count < len(paid):
         name = f"no equalizing Mul for {len(paid) - count} tensor(s)"
         score = trials.score(keeping(count), trials.all)

@@ -11,7 +11,7 @@ from quantline.graph.attention import find_score_products
 from quantline.graph.editing import name_of
 from quantline.graph.layers import Layer, find_layers
 from quantline.quantize.grid import MIN_SCALE, dequantize, quantize, tensor_plan
-from quantline.quantize.plan import INTEGER_PRECISIONS, Plan, TensorPlan
+from quantline.quantize.plan import Plan, TensorPlan
 from quantline.quantize.weights import key_limit
 from quantline.search.sensitivity import Change
 from quantline.signature import Array
@@ -38,8 +38,8 @@ def fake_quantizers(model: ir.Model, plan: Plan) -> dict[str, FakeQuantizer]:
     }
     for name, layer in find_layers(model).items():
         if plan.nodes[name].precision == "dynamic":
-            rounder = _by_row if name in plan.choices.per_row else _by_own_range
-            fake_quant.setdefault(name_of(layer.input), rounder)
+            dynamic = _per_token if name in plan.choices.per_row else _by_own_range
+            fake_quant.setdefault(name_of(layer.input), dynamic)
     products = find_score_products(model)
     for name in plan.score_products:
         queries, keys = map(name_of, products[name].inputs)
@@ -62,7 +62,7 @@ def _by_peak(limit: int, array: Array) -> Array:
     return np.asarray(np.rint(array / step) * step)
 
 
-def _by_row(array: Array) -> Array:
+def _per_token(array: Array) -> Array:
     peaks = np.abs(array).max(axis=-1, keepdims=True) + MIN_SCALE
     return np.asarray(_by_own_range(array / peaks) * peaks)
 
@@ -71,10 +71,9 @@ def rounding_change(plan: Plan, value: ir.Value, distort: FakeQuantizer) -> Chan
     nodes = plan.nodes
     producer = nodes.get(name_of(value.producer()))
     readers = [name_of(node) for node in value.consumers()]
-    rounding = [n for n in readers if n in nodes and nodes[n].precision in INTEGER_PRECISIONS]
-    for_all = (producer and producer.integer_output) or (
-        rounding == readers and not value.is_graph_output()
-    )
+    rounding = [n for n in readers if n in nodes and nodes[n].is_integer]
+    has_no_float_reader = rounding == readers and not value.is_graph_output()
+    for_all = has_no_float_reader or (producer and producer.integer_output)
     return Change(name_of(value), distort, None if for_all else frozenset(rounding))
 
 
@@ -82,9 +81,8 @@ def weight_change(layer: Layer, weight: StoredWeight) -> Change:
     """Describe giving one layer of the float model its quantized weight and bias."""
 
     def constants() -> dict[str, Array]:
-        found = {
-            name_of(layer.node.inputs[layer.weight_index]): layer.from_rows(weight.real_rows())
-        }
+        name = name_of(layer.node.inputs[layer.weight_index])
+        found = {name: layer.from_rows(weight.real_rows())}
         if layer.bias_slot and layer.bias is not None and (bias := weight.real_bias()) is not None:
             node, index = layer.bias_slot
             found[name_of(node.inputs[index])] = bias.astype(np.float32)

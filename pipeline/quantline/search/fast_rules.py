@@ -15,20 +15,13 @@ from quantline.metrics.slices import group_by_range
 from quantline.quantize.equalization.factors import NoiseModel
 from quantline.quantize.plan import Choices, NodeChoice
 from quantline.quantize.quantizer import Draft, Quantizer
-from quantline.search.thresholds import (
-    FAST_FIT_MACS,
-    FAST_FIT_SAMPLES,
-    FAST_REPORT_MACS,
-    FAST_REPORT_SAMPLES,
-    MAX_HEAD_SHARE,
-    MIN_LAYER_DB,
-)
+from quantline.search import thresholds
 
 
 def fewer_samples(split: Split, run_cost: float) -> Split:
     """Cut the samples down to what a fast conversion of a heavy model can afford."""
-    fit = affordable(FAST_FIT_MACS, run_cost, FAST_FIT_SAMPLES)
-    report = affordable(FAST_REPORT_MACS, run_cost, FAST_REPORT_SAMPLES)
+    fit = affordable(thresholds.FAST_FIT_MACS, run_cost, thresholds.FAST_FIT_SAMPLES)
+    report = affordable(thresholds.FAST_REPORT_MACS, run_cost, thresholds.FAST_REPORT_SAMPLES)
     return replace(split, fit=split.fit[:fit], report=split.report[:report])
 
 
@@ -52,7 +45,7 @@ def apply_structural_rules(quantizer: Quantizer, choices: Choices, workload: Wor
 
 def find_heads(model: ir.Model, workload: Workload) -> set[str]:
     """The nodes at the end of the graph that do next to no multiplying, and lead to none."""
-    small = MAX_HEAD_SHARE * sum(workload.macs.values())
+    small = thresholds.MAX_HEAD_SHARE * sum(workload.macs.values())
     body = leading_to(model, {name for name, macs in workload.macs.items() if macs > small})
     return {name_of(node) for node in model.graph} - body
 
@@ -64,7 +57,7 @@ def _uneven_input(layer: Layer, draft: Draft) -> str | None:
         return None
     step = draft.plan.tensors[source].scale
     noise = NoiseModel(layer, channels).from_input(np.ones(layer.input_channels), step**2)
-    if noise <= 10 ** (-MIN_LAYER_DB / 10):
+    if noise <= 10 ** (-thresholds.MIN_LAYER_DB / 10):
         return None
     decibels = -10 * math.log10(noise)
     return f"its input joins very different ranges; one scale would leave {decibels:.0f} dB"

@@ -13,9 +13,9 @@ import numpy as np
 import onnx_ir as ir
 
 from quantline.calibrate.workload import Workload
-from quantline.graph.editing import is_op, name_of
+from quantline.graph.editing import activations_of, is_op, name_of
 from quantline.graph.layers import find_layers
-from quantline.quantize.plan import INTEGER_PRECISIONS, Plan
+from quantline.quantize.plan import Plan
 from quantline.search.costs import Costs
 from quantline.search.min_cut import Term, cheapest_labels
 
@@ -50,9 +50,8 @@ class Frontier:
         )
 
     def point(self, floats: frozenset[str]) -> Point:
-        time, loss = (
-            sum(term.cost(floats) for term in terms) for terms in (self._times, self._losses)
-        )
+        time = sum(term.cost(floats) for term in self._times)
+        loss = sum(term.cost(floats) for term in self._losses)
         return Point(floats, self._fixed + time, loss)
 
     def points(self, pinned: Collection[str] = ()) -> list[Point]:
@@ -72,14 +71,14 @@ class Frontier:
     def _unit(self, name: str) -> str | None:
         """The node whose label this one shares; None if it is float in any case."""
         node = self._plan.nodes.get(name)
-        if node is None or node.precision not in INTEGER_PRECISIONS:
+        if node is None or not node.is_integer:
             return None
         return self._unit(node.fused_into) if node.fused_into else name
 
     def _users(self, model: ir.Model) -> Iterator[tuple[str, list[str | None]]]:
         """Each tensor that integer nodes touch, and the units that make and read it."""
         nodes = self._plan.nodes
-        for value in [*model.graph.inputs, *(out for node in model.graph for out in node.outputs)]:
+        for value in activations_of(model.graph):
             maker = name_of(value.producer())
             users = [self._unit(maker) if maker and nodes[maker].integer_output else None]
             for reader, index in value.uses():
@@ -94,11 +93,7 @@ class Frontier:
         for node in model.graph:
             name = name_of(node)
             if name in costs.in_float:
-                yield Term(
-                    (name,),
-                    if_any_integer=costs.in_integers[name],
-                    if_any_float=costs.in_float[name],
-                )
+                yield Term((name,), costs.in_integers[name], costs.in_float[name])
             elif self._unit(name) == name:  # an element-wise operator moves a quarter of the bytes
                 yield Term((name,), if_any_float=costs.per_conversion * _size(node, workload) / 2)
         for name in self._plan.choices.per_row:
@@ -122,8 +117,7 @@ class Frontier:
     def _loss_terms(self, model: ir.Model, losses: Mapping[str, float]) -> Iterator[Term]:
         sharing: dict[str, list[str]] = defaultdict(list)
         for tensor, users in self._users(model):
-            planned = self._plan.tensors.get(tensor)
-            sharing[(planned and planned.derived_from) or tensor] += filter(None, users)
+            sharing[self._plan.scale_owner(tensor)] += filter(None, users)
         for tensor, units in sharing.items():
             yield Term(tuple(dict.fromkeys(units)), if_any_integer=losses.get(tensor, 0))
 

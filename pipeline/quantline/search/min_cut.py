@@ -27,11 +27,8 @@ class Term:
 
     def cost(self, floats: Collection[str]) -> float:
         labels = {node in floats for node in self.nodes}
-        return (
-            self.offset
-            + self.if_any_integer * (False in labels)
-            + self.if_any_float * (True in labels)
-        )
+        any_integer, any_float = False in labels, True in labels
+        return self.offset + self.if_any_integer * any_integer + self.if_any_float * any_float
 
 
 def cheapest_labels(
@@ -52,10 +49,8 @@ def cheapest_labels(
     edges = [(_SOURCE, index[name], ceiling) for name in pinned]
     for term in terms:
         any_integer, any_float, size = size, size + 1, size + 2
-        edges += [
-            (any_integer, _SINK, term.if_any_integer),
-            (_SOURCE, any_float, term.if_any_float),
-        ]
+        edges.append((any_integer, _SINK, term.if_any_integer))
+        edges.append((_SOURCE, any_float, term.if_any_float))
         for name in term.nodes:
             edges += [(index[name], any_integer, ceiling), (any_float, index[name], ceiling)]
     if not edges:

@@ -2,21 +2,15 @@
 
 import math
 from collections.abc import Collection, Mapping
+from functools import partial
 
 from quantline.quantize.equalization.factors import Equalization
 from quantline.quantize.plan import Choices, NodeChoice
-from quantline.search.bisection import first_that
+from quantline.search import thresholds
 from quantline.search.costs import Costs
 from quantline.search.fast_rules import find_heads
 from quantline.search.frontier import Frontier, Point
 from quantline.search.ranking import weight_losses
-from quantline.search.thresholds import (
-    FREE_SLOWDOWN,
-    MAX_SIZE_RATIO,
-    MIN_FREE_FLOAT_GAIN_DB,
-    NEAR_BEST_DB,
-    TIMING_NOISE,
-)
 from quantline.search.trials import Trials
 
 _SLOWER = "int8 is slower than float on this machine"
@@ -38,23 +32,19 @@ class PrecisionSearch:
         self.forced = self.frontier.units_of(choices.forced)
         self.points = self.frontier.points(self.forced)
         # A float skip connection would keep the runtime from fusing the layer before it.
-        skips = [
-            n for n, node in draft.plan.nodes.items() if node.inputs and not node.integer_output
-        ]
+        nodes = draft.plan.nodes
+        skips = [name for name, node in nodes.items() if node.inputs and not node.integer_output]
         self.body = {*costs.in_float, *skips} - find_heads(draft.model, workload)
 
     def float_where_faster(self, choices: Choices) -> Choices:
         fastest = self.points[0]
-        if (
-            not (self.quantizer.target.runs_here and fastest.floats)
-            or fastest.time * TIMING_NOISE > self._point(choices).time
-        ):
+        is_tie = fastest.time * thresholds.TIMING_NOISE > self.predicted_time(choices)
+        if is_tie or not (self.quantizer.target.runs_here and fastest.floats):
             return choices
         candidate = self._with_floats(choices, fastest.floats, _SLOWER)
-        slowdown = self.trials.slowdown(candidate, choices)
-        kept = slowdown * TIMING_NOISE <= 1
+        kept, reason = self.trials.is_faster(candidate, choices)
         name = f"float for {len(fastest.floats)} node(s) that int8 slows down"
-        self.trials.record(name, kept, f"{slowdown:.2f} of the time")
+        self.trials.record(name, kept, reason)
         return candidate if kept else choices
 
     def never_slower(self, choices: Choices) -> Choices:
@@ -62,89 +52,82 @@ class PrecisionSearch:
         if not self.quantizer.target.runs_here or choices == in_float:
             return choices
         slowdown = self.trials.slowdown(choices, None)
-        if slowdown <= TIMING_NOISE:
+        if slowdown <= thresholds.TIMING_NOISE:
             return choices
         reason = f"with integers it took {slowdown:.2f} of the float model's time"
         self.trials.record("float for every node", True, reason)
         return in_float
 
-    def float_where_free(self, choices: Choices) -> Choices:
+    def float_at_no_cost(self, choices: Choices) -> Choices:
         """Only heads and the nodes between layers: a tie in time is no reason to give up int8."""
         if self.quantizer.target.float_is_costly:
             return choices
         trials, point = self.trials, self._point(choices)
         points = self.frontier.points(self.forced | (self.body - point.floats))
-        free = [other for other in points if other.time <= FREE_SLOWDOWN * point.time]
+        free = [other for other in points if other.time <= thresholds.FREE_SLOWDOWN * point.time]
         floats = min(free, key=lambda other: other.loss, default=point).floats - point.floats
         if not floats:
             return choices
-        candidate = self._with_floats(
-            choices, floats, "float gains accuracy here and costs no time"
-        )
+        reason = "float gains accuracy here and costs no time"
+        candidate = self._with_floats(choices, floats, reason)
         gain = trials.gain(candidate, choices).db
         score = trials.score(candidate, trials.held_out)
-        kept, reason = gain >= MIN_FREE_FLOAT_GAIN_DB, f"{gain:+.2f} dB"
+        kept, reason = gain >= thresholds.MIN_FREE_FLOAT_GAIN_DB, f"{gain:+.2f} dB"
         if kept and self.quantizer.target.runs_here:
             slowdown = trials.slowdown(candidate, choices)
-            kept, reason = slowdown <= TIMING_NOISE, f"{reason}, for {slowdown:.2f} of the time"
+            kept = slowdown <= thresholds.TIMING_NOISE
+            reason += f", for {slowdown:.2f} of the time"
         trials.record(f"float for {len(floats)} node(s) that cost no time", kept, reason, score)
         return candidate if kept else choices
 
     def reach(self, choices: Choices, aim_db: float, required: bool) -> Choices:
         """With `required`, the aim comes before the file's size, and before a near miss."""
-        point, reason = self._point(choices), f"raised to float to reach {aim_db:.1f} dB"
+        trials, point = self.trials, self._point(choices)
+        reason = f"raised to float to reach {aim_db:.1f} dB"
         further = [other for other in self.points if other.loss < point.loss] or self.points[-1:]
         ceiling = self._with_floats(choices, further[-1].floats, reason)
-        if self.trials.sqnr_db(ceiling) < aim_db + NEAR_BEST_DB:
-            choices = self._raise_weights(choices, ceiling, aim_db + NEAR_BEST_DB, required)
-            best = self.trials.sqnr_db(self._with_floats(choices, further[-1].floats, reason))
-            if best < aim_db + NEAR_BEST_DB and not (required and best >= aim_db):
+        if trials.sqnr_db(ceiling) < (with_margin := aim_db + thresholds.NEAR_BEST_DB):
+            choices = self._raise_weights(choices, ceiling, with_margin, required)
+            best = trials.sqnr_db(self._with_floats(choices, further[-1].floats, reason))
+            if best < with_margin and not (required and best >= aim_db):
                 limit = "float" if required else "float, within the size limit,"
-                self.trials.record(
-                    f"reach {aim_db:.1f} dB", False, f"even {limit} gives {best:.1f} dB"
-                )
-                aim_db = best - NEAR_BEST_DB
-                if self.trials.sqnr_db(choices) >= aim_db:
+                trials.record(f"reach {aim_db:.1f} dB", False, f"even {limit} gives {best:.1f} dB")
+                aim_db = best - thresholds.NEAR_BEST_DB
+                if trials.sqnr_db(choices) >= aim_db:
                     return choices
         options = [self._with_floats(choices, other.floats, reason) for other in further]
-        found = first_that(
-            range(len(options)), lambda index: self.trials.sqnr_db(options[index]) >= aim_db
-        )
+        found = trials.first_to_reach(aim_db, range(len(options)), lambda index: options[index])
         cost = f"the cheapest set to reach {aim_db:.1f} dB; "
         cost += f"predicted to take {further[found].time / point.time:.2f} of the time"
-        score = self.trials.score(options[found], self.trials.all)
-        self.trials.record(f"float for {len(further[found].floats)} node(s)", True, cost, score)
+        score = trials.score(options[found], trials.all)
+        trials.record(f"float for {len(further[found].floats)} node(s)", True, cost, score)
         return options[found]
 
     def _raise_weights(
         self, choices: Choices, ceiling: Choices, aim_db: float, required: bool
     ) -> Choices:
         """8-bit weights alone miss the aim: keep in float32 those with the most loss a byte."""
-        layers, losses = self.quantizer.layers, weight_losses(self.trials, ceiling)
-        free = [name for name in losses if name not in self.forced]
-        ranked = sorted(free, key=lambda name: -losses[name] / layers[name].weight.size)
-        room = sum(layers[name].weight.size for name in ranked) * (MAX_SIZE_RATIO - 0.25) / 0.75
-        room = math.inf if required else room
+        trials, losses = self.trials, weight_losses(self.trials, ceiling)
+        sizes = {n: self.quantizer.layers[n].weight.size for n in losses if n not in self.forced}
+        # An 8-bit weight takes 0.25 of its float size, and raising it adds the other 0.75.
+        spare = sum(sizes.values()) * (thresholds.MAX_SIZE_RATIO - 0.25) / 0.75
+        room = math.inf if required else spare
         allowed = []
-        for name in ranked:
-            if layers[name].weight.size <= room:
+        for name in sorted(sizes, key=lambda name: -losses[name] / sizes[name]):
+            if sizes[name] <= room:
                 allowed.append(name)
-                room -= layers[name].weight.size
+                room -= sizes[name]
         choice = NodeChoice(precision="float32", reason="8-bit weights cost too much accuracy here")
 
         def raised(base: Choices, count: int) -> Choices:
             return base.but(nodes=base.nodes | dict.fromkeys(allowed[:count], choice))
 
-        best = self.trials.sqnr_db(raised(ceiling, len(allowed)))
-        goal = aim_db if best >= aim_db else best - NEAR_BEST_DB / 2
-        count = first_that(
-            range(len(allowed) + 1), lambda n: self.trials.sqnr_db(raised(ceiling, n)) >= goal
-        )
+        best = trials.sqnr_db(raised(ceiling, len(allowed)))
+        goal = aim_db if best >= aim_db else best - thresholds.NEAR_BEST_WEIGHTS_DB
+        count = trials.first_to_reach(goal, range(len(allowed) + 1), partial(raised, ceiling))
         if count:
-            reason = (
-                f"with 8-bit weights everywhere, {self.trials.sqnr_db(ceiling):.1f} dB is the most"
-            )
-            self.trials.record(f"float32 weights for {count} layer(s)", True, reason)
+            reason = f"with 8-bit weights everywhere, {trials.sqnr_db(ceiling):.1f} dB is the most"
+            trials.record(f"float32 weights for {count} layer(s)", True, reason)
         return raised(choices, count)
 
     def predicted_time(self, choices: Choices) -> float:
@@ -155,13 +138,10 @@ class PrecisionSearch:
 
     def _with_floats(self, choices: Choices, floats: Collection[str], reason: str) -> Choices:
         layers, chains = self.quantizer.layers, self.quantizer.chains
-        added = {
-            name: NodeChoice(
-                precision="int8_weights" if name in layers else "float32", reason=reason
-            )
-            for name in sorted(floats)
-        }
-        nodes = added | choices.nodes
+        operator = NodeChoice(precision="float32", reason=reason)
+        layer = operator.but(precision="int8_weights")
+        nodes = {name: layer if name in layers else operator for name in sorted(floats)}
+        nodes |= choices.nodes
         equalized = {
             tensor: factors
             for tensor, factors in choices.equalized.items()

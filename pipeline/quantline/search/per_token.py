@@ -6,13 +6,13 @@ from quantline.graph.editing import name_of
 from quantline.graph.layers import find_layers
 from quantline.quantize.placement import place
 from quantline.quantize.plan import Choices
-from quantline.search.bisection import first_that, quarters
+from quantline.search.bisection import quarters
 from quantline.search.techniques import keep_if_better
 from quantline.search.thresholds import MIN_PER_TOKEN_GAIN_DB
 from quantline.search.trials import Trials
 
 
-def try_row_ranges(
+def try_per_token(
     trials: Trials, choices: Choices, losses: Mapping[str, float], aim_db: float
 ) -> Choices:
     """A range for each row keeps one token's outliers from coarsening all the other tokens."""
@@ -29,6 +29,6 @@ def try_row_ranges(
     def with_rows(count: int) -> Choices:
         return choices.but(per_row=[name for tensor in ranked[:count] for name in readers[tensor]])
 
-    count = first_that(quarters(len(ranked)), lambda n: trials.sqnr_db(with_rows(n)) >= aim_db)
+    count = trials.first_to_reach(aim_db, quarters(len(ranked)), with_rows)
     name = f"per-token ranges for {count} tensor(s)"
     return keep_if_better(trials, name, choices, with_rows(count), MIN_PER_TOKEN_GAIN_DB)

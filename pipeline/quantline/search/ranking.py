@@ -12,64 +12,48 @@ from quantline.graph.attention import find_score_products
 from quantline.graph.editing import name_of
 from quantline.graph.layers import find_layers
 from quantline.quantize.grid import tensor_plan
-from quantline.quantize.plan import INTEGER_PRECISIONS, Choices
+from quantline.quantize.plan import Choices
 from quantline.quantize.planner import measured_range
 from quantline.quantize.quantizer import Draft
-from quantline.search.fake_quantization import (
-    fake_quantizers,
-    on_grid,
-    rounding_change,
-    weight_change,
-)
+from quantline.search import fake_quantization as fake
+from quantline.search import thresholds
 from quantline.search.fast_rules import find_heads
 from quantline.search.sensitivity import Change, estimate_changes, measure_changes
 from quantline.search.techniques import keep_if_better
-from quantline.search.thresholds import (
-    MAX_SENSITIVITY_SAMPLES,
-    MIN_SENSITIVITY_RUNS,
-    OWN_RANGE_METHOD_LOSS,
-)
 from quantline.search.trials import Trials
 from quantline.signature import Array
 
 
-def tensor_losses(trials: Trials, choices: Choices, only_free: bool) -> dict[str, float]:
+def tensor_losses(trials: Trials, choices: Choices, outside_body: bool) -> dict[str, float]:
     """For each tensor that is rounded on a scale of its own.
 
-    `only_free` leaves out those that a layer of the model's body makes or reads.
+    `outside_body` leaves out those that a layer of the model's body makes or reads.
     """
     draft = trials.quantizer.draft(choices)
     plan, layers = draft.plan, find_layers(draft.model)
     values = ir.convenience.create_value_mapping(draft.model.graph)
-    fake_quant = fake_quantizers(draft.model, plan)
+    fake_quant = fake.fake_quantizers(draft.model, plan)
     heads = find_heads(draft.model, trials.workload)
-    for name, layer in layers.items() if only_free else ():
-        if name not in heads and plan.nodes[name].precision in INTEGER_PRECISIONS:
+    for name, layer in layers.items() if outside_body else ():
+        if name not in heads and plan.nodes[name].is_integer:
             for tensor in map(name_of, (layer.input, layer.output)):
-                planned = plan.tensors.get(tensor)
-                fake_quant.pop((planned and planned.derived_from) or tensor, None)
-    changes = [
-        rounding_change(draft.plan, values[name], rounder) for name, rounder in fake_quant.items()
-    ]
-    budget = trials.effort.sensitivity / (8 if only_free else 1)
-    return dict(
-        zip(fake_quant, _measure(trials, draft, changes, budget, least=1).tolist(), strict=True)
-    )
+                fake_quant.pop(plan.scale_owner(tensor), None)
+    changes = [fake.rounding_change(plan, values[name], f) for name, f in fake_quant.items()]
+    losses = _measure(trials, draft, changes, thresholds.BUDGET_OUTSIDE_BODY if outside_body else 1)
+    return dict(zip(fake_quant, losses.tolist(), strict=True))
 
 
 def product_losses(trials: Trials, choices: Choices) -> dict[str, float]:
     """For each integer product of queries and keys."""
     draft = trials.quantizer.draft(choices)
-    products, fake_quant = (
-        find_score_products(draft.model),
-        fake_quantizers(draft.model, draft.plan),
-    )
+    products = find_score_products(draft.model)
+    fake_quant = fake.fake_quantizers(draft.model, draft.plan)
     changes = [
         Change(tensor, fake_quant[tensor], frozenset([name]))
         for name in choices.integer_scores
         for tensor in map(name_of, products[name].inputs)
     ]
-    losses = _measure(trials, draft, changes, trials.effort.sensitivity / 4, least=1)
+    losses = _measure(trials, draft, changes, thresholds.BUDGET_ATTENTION)
     return dict(zip(choices.integer_scores, losses.reshape(-1, 2).sum(1).tolist(), strict=True))
 
 
@@ -81,53 +65,47 @@ def try_mixed_ranges(trials: Trials, choices: Choices, tensors: Iterable[str]) -
     measured = {name for name, tensor in draft.plan.tensors.items() if tensor.source == "measured"}
     names = [name for name in tensors if name in measured]
     changes = []
-    for value in (values[name] for name in names):
+    for name in names:
+        value = values[name]
+        activations = target.activations.preferring(draft.plan.tensors[name].dtype)
         for method in methods:
-            activations = target.activations.preferring(draft.plan.tensors[name_of(value)].dtype)
             trial = choices.but(range_method=method)
-            grid = tensor_plan(
-                *measured_range(value, draft.statistics, activations, trial), activations
-            )
-            changes.append(rounding_change(draft.plan, value, partial(on_grid, grid)))
-    losses = _measure(trials, draft, changes, trials.effort.sensitivity / 2, least=2)
+            low, high = measured_range(value, draft.statistics, activations, trial)
+            grid = tensor_plan(low, high, activations)
+            changes.append(fake.rounding_change(draft.plan, value, partial(fake.on_grid, grid)))
+    losses = _measure(trials, draft, changes, thresholds.BUDGET_RANGES, least=2)
     picked = {
         name: methods[int(row.argmin())]
         for name, row in zip(names, losses.reshape(-1, len(methods)), strict=True)
-        if row.min() < OWN_RANGE_METHOD_LOSS * row[0]
+        if row.min() < thresholds.OWN_RANGE_METHOD_LOSS * row[0]
     }
     name = f"a range method of their own for {len(picked)} tensor(s)"
     candidate = choices.but(tensor_methods=choices.tensor_methods | picked)
-    return keep_if_better(trials, name, choices, candidate, doubted=True)
+    return keep_if_better(trials, name, choices, candidate, speculative=True)
 
 
 def weight_losses(trials: Trials, choices: Choices) -> dict[str, float]:
     """For each layer with 8-bit weights."""
     draft = trials.quantizer.draft(choices)
     layers, rounded = find_layers(draft.model), trials.quantizer.round_weights(draft)
-    changes = [weight_change(layers[name], weight) for name, weight in rounded.items()]
-    losses = _measure(trials, draft, changes, trials.effort.sensitivity / 2, least=1)
+    changes = [fake.weight_change(layers[name], weight) for name, weight in rounded.items()]
+    losses = _measure(trials, draft, changes, thresholds.BUDGET_WEIGHTS)
     return dict(zip(rounded, losses.tolist(), strict=True))
 
 
 def _measure(
-    trials: Trials, draft: Draft, changes: Sequence[Change], budget: float, least: int
+    trials: Trials, draft: Draft, changes: Sequence[Change], share: float, least: int = 1
 ) -> Array:
+    """Return each change's loss, within that share of the budget but on `least` samples."""
     if not changes:
         return np.zeros(0)
     cost = trials.workload.total / 2  # on average half the model runs again
-    noise_metric, runtime, progress = (
-        trials.noise_metric,
-        trials.quantizer.runtime,
-        trials.quantizer.progress,
-    )
-    if len(changes) > (runs := affordable(budget, cost, MIN_SENSITIVITY_RUNS)):
-        return estimate_changes(
-            runtime, draft.model, changes, trials.all[0], noise_metric, progress, runs
-        )
-    samples = trials.all[
-        : min(affordable(budget, cost * len(changes), least), MAX_SENSITIVITY_SAMPLES)
-    ]
-    losses = measure_changes(runtime, draft.model, changes, samples, noise_metric, progress)
+    budget, metric = share * trials.effort.sensitivity, trials.noise_metric
+    runtime, progress, model = trials.quantizer.runtime, trials.quantizer.progress, draft.model
+    if len(changes) > (runs := affordable(budget, cost, thresholds.MIN_SENSITIVITY_RUNS)):
+        return estimate_changes(runtime, model, changes, trials.all[0], metric, progress, runs)
+    count = min(affordable(budget, cost * len(changes), least), thresholds.MAX_SENSITIVITY_SAMPLES)
+    losses = measure_changes(runtime, model, changes, trials.all[:count], metric, progress)
     # A sample on which the model is unstable reacts to any change; it counts as a typical one.
     totals = losses.sum(axis=0) + 1e-30
     return np.asarray((losses * np.minimum(1, np.median(totals) / totals)).mean(axis=1))

@@ -12,7 +12,7 @@ import numpy as np
 import onnx_ir as ir
 
 from quantline.data.samples import Sample
-from quantline.graph.editing import name_of
+from quantline.graph.editing import constant, name_of
 from quantline.graph.segments import Segment, split_after
 from quantline.metrics.noise import RelativeNoise
 from quantline.parallel import ordered_map
@@ -102,24 +102,16 @@ def estimate_changes(
 
 class _SegmentRunner:
     def __init__(
-        self,
-        runtime: Runtime,
-        model: ir.Model,
-        changes: Sequence[Change],
-        noise_metric: RelativeNoise,
+        self, runtime: Runtime, model: ir.Model, changes: Sequence[Change], metric: RelativeNoise
     ) -> None:
         cuts = {change.tensor for change in changes}
         readers = {name for change in changes for name in change.readers or ()}
         cuts |= {name_of(node.outputs[0]) for node in model.graph if node.name in readers}
-        self.segments, self.noise_metric = split_after(model, cuts), noise_metric
+        self.runtime, self.segments, self.metric = runtime, split_after(model, cuts), metric
         self.outputs = [name_of(value) for value in model.graph.outputs]
-        self.runtime = runtime
         self.sessions: list[Session] = []
-        self.constants = {
-            name_of(value): value.const_value.numpy()
-            for value in model.graph.outputs
-            if value.const_value is not None
-        }
+        arrays = {name_of(value): constant(value) for value in model.graph.outputs}
+        self.constants = {name: array for name, array in arrays.items() if array is not None}
 
     def run(self, sample: Sample) -> dict[str, Array]:
         """Every tensor that crosses a cut."""
@@ -152,7 +144,7 @@ class _SegmentRunner:
                 tensors |= self._open(segment, inputs, weights).run(inputs)
             elif any(array is not clean[name] for name, array in inputs.items()):
                 tensors |= session.run(inputs)
-        return self.noise_metric.noise(clean, {name: read(name, ()) for name in self.outputs})
+        return self.metric.noise(clean, {name: read(name, ()) for name in self.outputs})
 
     def _open(self, segment: Segment, examples: Feed, weights: Feed) -> Session:
         content = segment.runnable(examples, weights)

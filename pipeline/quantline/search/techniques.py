@@ -1,13 +1,7 @@
 """Techniques that recover accuracy without leaving integers. Each stays only if it gains."""
 
-from quantline.quantize.placement import place
 from quantline.quantize.plan import Choices, NodeChoice
-from quantline.search.thresholds import (
-    MIN_DYNAMIC_GAIN_DB,
-    MIN_DYNAMIC_SHARE,
-    MIN_GAIN_DB,
-    MIN_VALUES_SEEN,
-)
+from quantline.search import thresholds
 from quantline.search.trials import Trials
 
 
@@ -16,14 +10,14 @@ def keep_if_better(
     name: str,
     current: Choices,
     candidate: Choices,
-    needed: float = MIN_GAIN_DB,
-    doubted: bool = False,
+    needed: float = thresholds.MIN_GAIN_DB,
+    speculative: bool = False,
 ) -> Choices:
-    """A `doubted` candidate has no theory behind it, so its gain must exceed the error too."""
+    """A `speculative` candidate has no theory behind it, so its gain must exceed the error too."""
     if candidate == current:
         return current
     gain, error, samples = trials.gain(candidate, current)
-    kept = gain >= needed + error * doubted
+    kept = gain >= needed + error * speculative
     changed = next(key for key, value in candidate if getattr(current, key) != value)
     reason = f"{gain:+.2f} ± {error:.2f} dB"
     if len(samples) > len(trials.held_out):
@@ -35,7 +29,11 @@ def keep_if_better(
 def thin_tensors(trials: Trials, choices: Choices) -> set[str]:
     """For these, a tighter range wins on a few held-out samples, and clips on many."""
     count, tensors = len(trials.quantizer.samples), trials.quantizer.draft(choices).plan.tensors
-    return {name for name in tensors if 0 < trials.workload.size(name) * count < MIN_VALUES_SEEN}
+    return {
+        name
+        for name in tensors
+        if 0 < trials.workload.size(name) * count < thresholds.MIN_VALUES_SEEN
+    }
 
 
 def try_range_methods(trials: Trials, choices: Choices) -> Choices:
@@ -43,30 +41,31 @@ def try_range_methods(trials: Trials, choices: Choices) -> Choices:
     if len(spared) < len(trials.quantizer.draft(choices).plan.tensors):
         for method in trials.effort.range_methods:
             candidate = choices.but(range_method=method, tensor_methods=spared)
-            choices = keep_if_better(trials, f"{method} ranges", choices, candidate, doubted=True)
+            name = f"{method} ranges"
+            choices = keep_if_better(trials, name, choices, candidate, speculative=True)
     return choices
 
 
 def try_dynamic_ranges(trials: Trials, choices: Choices) -> Choices:
-    quantizer, candidate = trials.quantizer, choices.but(dynamic=True)
-    nodes = place(quantizer.model, quantizer.target, candidate).nodes
-    macs = trials.workload.macs
+    candidate = choices.but(dynamic=True)
+    nodes, macs = trials.quantizer.place(candidate), trials.workload.macs
     share = sum(macs[name] for name, node in nodes.items() if node.precision == "dynamic")
-    if share < MIN_DYNAMIC_SHARE * sum(macs.values()):
+    if share < thresholds.MIN_DYNAMIC_SHARE * sum(macs.values()):
         return choices
-    return keep_if_better(trials, "dynamic ranges", choices, candidate, MIN_DYNAMIC_GAIN_DB)
+    needed = thresholds.MIN_DYNAMIC_GAIN_DB
+    return keep_if_better(trials, "dynamic ranges", choices, candidate, needed)
 
 
 def try_rounding(trials: Trials, choices: Choices, choose_correction: bool) -> Choices:
     """GPTQ corrects the bias too, so that is tried alone only if it fails."""
     name, candidate = "GPTQ", choices.but(compensate=True)
     gain, error, _ = trials.gain(candidate, choices)
-    if gain < MIN_GAIN_DB < gain + 2 * error:
+    if gain < thresholds.MIN_GAIN_DB < gain + thresholds.HIDDEN_GAIN_ERRORS * error:
         # The activations' noise hides the answer, so ask with the weights alone rounded.
         alone = NodeChoice(precision="int8_weights", reason="")
         plain = choices.but(nodes=dict.fromkeys(trials.quantizer.layers, alone) | choices.nodes)
         name += ", judged on the weights alone"
-        better = keep_if_better(trials, name, plain, plain.but(compensate=True), doubted=True)
+        better = keep_if_better(trials, name, plain, plain.but(compensate=True), speculative=True)
         choices = candidate if better.compensate else choices
     else:
         choices = keep_if_better(trials, name, choices, candidate)

@@ -9,9 +9,11 @@ from dataclasses import dataclass
 DEFAULT_AIM_DB = 25.5  # new data scores up to 3 dB lower, and must still be `good` (20 dB)
 INT4_AIM_DB = 21.5  # 4-bit weights were asked for, so it is enough to stay `good`
 LIMIT_MARGIN_DB = 1.0  # the config's limit is judged on other samples than the search sees
+MIN_COSINE_AIM = 0.5  # a `min_cosine` up to this allows more noise than signal, so it sets no aim
 CLEARLY_ABOVE_AIM_DB = 6.0  # with this margin on the held-out samples, no others need to run
-NEAR_AIM_DB = 3.0  # this little above the aim, a technique that costs no time is still tried
-NEAR_BEST_DB = 1.0  # for an aim out of reach: the last dB costs the most speed, so stop short
+NEAR_AIM_DB = 3.0  # with more to spare, dynamic ranges and mild equalization are not worth a risk
+NEAR_BEST_DB = 1.0  # the last dB that float can give costs the most speed, so stop short of it
+NEAR_BEST_WEIGHTS_DB = 0.5  # the same for float32 weights, which cost size
 NEAR_BEST_16_BIT_DB = 0.5  # the same for 16-bit tensors, which cost less than float ones
 MAX_SIZE_RATIO = 0.38  # of the float weights; past it, the default aim would undo the size gain
 
@@ -24,9 +26,14 @@ MIN_EQUALIZATION_GAIN_DB = 0.75  # it takes headroom from quiet channels, which 
 STRONG_EQUALIZATION = 4  # a predicted noise ratio of 6 dB, which is worth that risk at any margin
 OWN_RANGE_METHOD_LOSS = 0.8  # of a tensor's loss under the common method; less gain may be luck
 
+# A gain in standard errors.
+CLEAR_GAIN_ERRORS = 3  # a larger gain or loss needs no more samples, however vague it is
+HIDDEN_GAIN_ERRORS = 2  # this near to being kept, GPTQ's gain may hide in the activations' noise
+
 # What is too small to be worth a trial.
 MIN_DYNAMIC_SHARE = 0.01  # of the MACs; so little can as well go to float
 MIN_ATTENTION_SHARE = 0.015  # of the MACs; less cannot save more than the timing's noise
+MAX_HEAD_SHARE = 0.005  # of the MACs; a last layer this small costs no time in float
 MIN_VALUES_SEEN = 20_000  # of a tensor; with fewer, a tight range wins here and clips new data
 
 # Time.
@@ -40,15 +47,17 @@ ESTIMATED_INT8_SPEEDUP = 4  # where nothing can be timed: four int8 values fill 
 MIN_TRIAL_SAMPLES = 10  # however heavy the model; fewer give no usable standard error
 MAX_TRIAL_SAMPLES = 128  # however light the model; more hardly narrow that error
 MAX_TRIAL_OUTPUT_BYTES = 2**28  # of float outputs, which are held in memory for all trials
-VAGUE_ERROR_DB = 0.5  # a standard error above this, and above a third of the gain, needs more data
+VAGUE_ERROR_DB = 0.5  # a standard error above this needs more samples, unless the gain is clear
 VALUES_PER_WEIGHT = 10  # with fewer in the fit samples, GPTQ could overfit them
 MAX_SENSITIVITY_SAMPLES = 32  # a ranking only needs the order, which settles early
 MIN_SENSITIVITY_RUNS = 256  # however heavy the model; more tensors than runs are ranked in groups
 
+# The shares of `Effort.sensitivity` for rankings that cover less than all tensors.
+BUDGET_OUTSIDE_BODY, BUDGET_ATTENTION, BUDGET_RANGES, BUDGET_WEIGHTS = 1 / 8, 1 / 4, 1 / 2, 1 / 2
+
 # The rules of `effort: fast`.
 MIN_LAYER_DB = 20.0  # a layer that is not `good` on its own cannot be part of a good model
-MAX_HEAD_SHARE = 0.005  # of the MACs; a last layer this small costs no time in float
-FAST_FIT_MACS, FAST_FIT_SAMPLES = 1.8e11, 32  # 32 samples give usable ranges for a heavy model
+FAST_FIT_MACS, FAST_FIT_SAMPLES = 1.8e11, 32  # the budget, and the fewest that give usable ranges
 FAST_REPORT_MACS, FAST_REPORT_SAMPLES = 4.5e10, 8  # a quarter of that, for the report
 
 

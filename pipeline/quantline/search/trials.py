@@ -1,7 +1,7 @@
 """Scores and times choices by running the real quantized model, and keeps an account."""
 
 import logging
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -13,14 +13,9 @@ from quantline.metrics.noise import NoiseScore, RelativeNoise
 from quantline.metrics.selections import find_selections
 from quantline.quantize.plan import Choices, Step
 from quantline.quantize.quantizer import Quantizer
-from quantline.search.thresholds import (
-    MAX_TRIAL_OUTPUT_BYTES,
-    MAX_TRIAL_SAMPLES,
-    MIN_TRIAL_SAMPLES,
-    VAGUE_ERROR_DB,
-    VALUES_PER_WEIGHT,
-    Effort,
-)
+from quantline.search import thresholds
+from quantline.search.bisection import first_that
+from quantline.search.thresholds import Effort
 
 _LOG = logging.getLogger(__name__)
 
@@ -39,21 +34,20 @@ class Trials:
     def __init__(
         self, quantizer: Quantizer, split: Split, workload: Workload, effort: Effort
     ) -> None:
-        self.quantizer, self.effort = quantizer, effort
+        self.quantizer, self.workload, self.effort = quantizer, workload, effort
         self.steps: list[Step] = []
-        self.workload = workload
-        output_bytes = 4 * sum(
-            self.workload.size(v.name or "") for v in quantizer.model.graph.outputs
-        )
+        output_bytes = 4 * sum(workload.size(v.name or "") for v in quantizer.model.graph.outputs)
+        least = thresholds.MIN_TRIAL_SAMPLES
         count = min(
-            affordable(effort.trial, self.workload.total, MIN_TRIAL_SAMPLES),
-            affordable(MAX_TRIAL_OUTPUT_BYTES, output_bytes, MIN_TRIAL_SAMPLES),
-            MAX_TRIAL_SAMPLES,
+            affordable(effort.trial, workload.total, least),
+            affordable(thresholds.MAX_TRIAL_OUTPUT_BYTES, output_bytes, least),
+            thresholds.MAX_TRIAL_SAMPLES,
         )
         self.held_out = split.choose[:count]
         self.all = [*split.choose, *(split.fit if split.held_out else ())][:count]
         weights = sum(layer.weight.size for layer in quantizer.layers.values())
-        self._may_overfit = workload.values * len(split.fit) < VALUES_PER_WEIGHT * weights
+        values = workload.values * len(split.fit)
+        self._may_overfit = values < thresholds.VALUES_PER_WEIGHT * weights
         self._float_model = Candidate(lambda: quantizer.model, "the float model")
         self._evaluator = Evaluator(quantizer.runtime, self._float_model, quantizer.progress)
         self._exporter, self._numbers = OnnxExporter(), dict[str, int]()
@@ -64,9 +58,8 @@ class Trials:
         """Measure the noise that the choices leave. `samples` is `held_out` or `all`."""
         key = choices.key
         trial = f"trial {self._numbers.setdefault(key, len(self._numbers) + 1)}"
-        score = self._evaluator.score(
-            self._candidate(choices, key), samples, self.noise_metric, trial
-        )
+        candidate = self._candidate(choices, key)
+        score = self._evaluator.score(candidate, samples, self.noise_metric, trial)
         return replace(score, relative_time=round(self._evaluator.relative_time(key), 3))
 
     def gain(self, choices: Choices, baseline: Choices) -> Gain:
@@ -78,18 +71,29 @@ class Trials:
             return Gain(*own.gain_over(other), samples)
 
         first = on(self.held_out)
-        is_open = first.error > VAGUE_ERROR_DB and abs(first.db) < 3 * first.error
+        is_small = abs(first.db) < thresholds.CLEAR_GAIN_ERRORS * first.error
+        is_open = is_small and first.error > thresholds.VAGUE_ERROR_DB
         return on(self.all) if is_open and not self._may_overfit else first
 
     def sqnr_db(self, choices: Choices) -> float:
         return self.score(choices, self.all).sqnr_db
 
+    def first_to_reach(
+        self, aim_db: float, counts: Sequence[int], choices_for: Callable[[int], Choices]
+    ) -> int:
+        """Bisect for the first count whose choices reach the aim; else return the last."""
+        return first_that(counts, lambda count: self.sqnr_db(choices_for(count)) >= aim_db)
+
+    def is_faster(self, choices: Choices, baseline: Choices) -> tuple[bool, str]:
+        """Tell whether the choices save more time than timings vary by, and give the reason."""
+        slowdown = self.slowdown(choices, baseline)
+        return slowdown * thresholds.TIMING_NOISE <= 1, f"{slowdown:.2f} of the time"
+
     def slowdown(self, choices: Choices, baseline: Choices | None) -> float:
         """Its latency over the baseline's, or over the float model's."""
         other = self._candidate(baseline) if baseline else self._float_model
-        own, others = self._evaluator.latencies(
-            [self._candidate(choices), other], self.workload.feed
-        )
+        candidates = [self._candidate(choices), other]
+        own, others = self._evaluator.latencies(candidates, self.workload.feed)
         return own / others
 
     def record(
@@ -100,24 +104,16 @@ class Trials:
         score: NoiseScore | None = None,
         choice: str = "nodes",
     ) -> None:
-        sqnr_db = None if score is None else round(score.sqnr_db, 2)
-        relative_time = None if score is None else score.relative_time
-        self.steps.append(
-            Step(
-                name=name,
-                kept=kept,
-                reason=reason,
-                sqnr_db=sqnr_db,
-                relative_time=relative_time,
-                choice=choice,
-            )
-        )
-        _LOG.info("%s %s: %s; %s dB", "Kept" if kept else "Dropped", name, reason, sqnr_db)
+        step = Step(name=name, kept=kept, reason=reason, choice=choice)
+        if score is not None:
+            step = step.but(sqnr_db=round(score.sqnr_db, 2), relative_time=score.relative_time)
+        self.steps.append(step)
+        _LOG.info("%s %s: %s; %s dB", "Kept" if kept else "Dropped", name, reason, step.sqnr_db)
 
     def withdraw(self, steps: slice, reason: str, choices: Collection[str] | None = None) -> None:
         """Marks the kept steps as undone; with `choices`, only those that set one of them."""
         self.steps[steps] = [
-            step.model_copy(update={"kept": False, "reason": f"{step.reason}; but {reason}"})
+            step.but(kept=False, reason=f"{step.reason}; but {reason}")
             if step.kept and (choices is None or step.choice in choices)
             else step
             for step in self.steps[steps]
