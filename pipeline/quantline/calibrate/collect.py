@@ -26,7 +26,7 @@ def observe_samples(
     samples: Sequence[Sample],
     reduce: Callable[[Sample, Mapping[str, Array]], _Reduced],
 ) -> Iterator[_Reduced]:
-    """Each sample's tensors, reduced on the thread that computed them."""
+    """Yield each sample's tensors, reduced on the thread that computed them."""
     inputs = {value.name for value in model.graph.inputs}
     inner = [name for name in dict.fromkeys(tensors) if name not in inputs]
     session = runtime.open(model, "the float model", expose=inner)
@@ -48,7 +48,7 @@ def collect(
     samples: Sequence[Sample],
     progress: Progress,
 ) -> Statistics:
-    """Statistics of the named tensors as their readers see them, also along the given axes."""
+    """Gather statistics of the tensors as their readers see them, also along the given axes."""
     values = ir.convenience.create_value_mapping(model.graph)
     bounds = {name: visible_range(values[name]) for name in channel_axes}
 

@@ -1,4 +1,4 @@
-"""The second hessians of the input vectors that each layer multiplies, for compensated rounding."""
+"""Estimates each layer's Hessian for GPTQ, from a sample of the vectors that it multiplies."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -84,7 +84,7 @@ def collect_hessians(
 
 
 def draw_patches(layer: Layer, tensor: Array, count: int, random: np.random.Generator) -> Array:
-    """Up to `count` finite vectors that the rows multiply: [groups, count, width]."""
+    """Draw up to `count` finite input vectors of the layer: [groups, count, width]."""
     if layer.is_convolution:
         vectors = _windows(layer, tensor, count, random)
     else:
@@ -97,7 +97,7 @@ def draw_patches(layer: Layer, tensor: Array, count: int, random: np.random.Gene
 
 
 def _windows(layer: Layer, tensor: Array, count: int, random: np.random.Generator) -> Array:
-    """[count, taps, channels], with zeros where a window reaches into the padding."""
+    """Draw convolution windows, with zeros for the padding: [count, taps, channels]."""
     kernel, size = np.array(layer.weight.shape[2:]), np.array(tensor.shape[2:])
     stride = np.array(attribute(layer.node, "strides", 1))
     dilation = np.array(attribute(layer.node, "dilations", 1))

@@ -16,14 +16,14 @@ _SIGN = 1 << 15
 
 @dataclass(frozen=True)
 class Histogram:
-    """Only the bins that are in use."""
+    """The counts of the bins that are in use."""
 
     keys: Array
     counts: Array
 
     @classmethod
     def of(cls, values: Array, weight: int = 1) -> "Histogram":
-        """Of finite float32 values, each counted `weight` times."""
+        """Count finite float32 values, each `weight` times."""
         once = cls._sparse(np.bincount(values.view(np.uint32) >> 16))
         return cls(once.keys, once.counts * weight)
 
@@ -39,7 +39,7 @@ class Histogram:
         return self._sparse(dense)
 
     def bins(self, low: float, high: float) -> tuple[Array, Array, Array]:
-        """Lower edges, upper edges and counts in ascending order, cut to the exact extremes."""
+        """Return ascending lower edges, upper edges and counts, cut to the exact extremes."""
         magnitude = self.keys.astype(np.uint32) & (_SIGN - 1)
         inner = (magnitude << 16).view(np.float32).astype(np.float64)
         outer = ((magnitude << 16) | 0xFFFF).view(np.float32) * (magnitude > 0)

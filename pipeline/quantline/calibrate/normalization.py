@@ -49,7 +49,7 @@ def normalization_warnings(
 
 
 def _spread(images: Array) -> float:
-    """The standard deviation within a channel."""
+    """Return the standard deviation within a channel."""
     return float(np.sqrt(images.var(axis=(0, 2, 3), dtype=np.float64).mean())) if images.size else 0
 
 

@@ -81,7 +81,7 @@ Statistics = dict[str, TensorStatistics]
 
 
 def summarize(tensor: Array, channel_axes: Iterable[int] = ()) -> TensorStatistics:
-    """The statistics of one sample. NaN and infinities are left out, and flagged."""
+    """Return the statistics of one sample. NaN and infinities are left out, and flagged."""
     values = np.asarray(tensor, np.float32).reshape(-1)
     if not values.size:
         zero = Fraction(0)
@@ -108,7 +108,7 @@ def _by_channel(tensor: Array, axis: int) -> Channels:
 
 
 def stride_for(size: int, wanted: int) -> int:
-    """Sharing no factor with the size, it visits all rows, columns and channels alike."""
+    """Return a stride coprime to the size, which visits all rows, columns and channels alike."""
     stride = -(-size // wanted)
     while math.gcd(stride, size) > 1:
         stride += 1

@@ -30,7 +30,7 @@ class Workload:
         return math.prod(self.shapes.get(tensor, (0,)))
 
     def extended_to(self, model: ir.Model) -> "Workload":
-        """For a copy with further element-wise nodes, each shaped like its first input."""
+        """Add a copy's further element-wise nodes, each shaped like its first input."""
         shapes = dict(self.shapes)
         for node in model.graph:
             if node.inputs and (shape := shapes.get(name_of(node.inputs[0]))) is not None:
@@ -39,13 +39,13 @@ class Workload:
 
     @property
     def total(self) -> int:
-        """One run, in multiply-accumulates. Budgets count in these, so no clock steers them."""
+        """The cost of one run in multiply-accumulates, the unit of every budget."""
         overhead = MACS_PER_VALUE * self.values + _MACS_PER_TENSOR * len(self.shapes)
         return sum(self.macs.values()) + overhead
 
 
 def measure_workload(runtime: Runtime, model: ir.Model, samples: Sequence[Sample]) -> Workload:
-    """On the first sample that gives every layer work; a filter in the model may pass nothing."""
+    """Measure on the first sample that gives every layer work; a filter may pass nothing."""
     probe, outputs = with_shape_outputs(model)
     session = runtime.open(
         probe, "the float model", expose=outputs.values(), threads=CORES, optimize=False

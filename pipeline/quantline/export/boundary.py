@@ -24,7 +24,7 @@ class Peeled:
 
 
 def leading_nodes(value: ir.Value, wanted: Wanted) -> Iterator[ir.Node]:
-    """The wanted nodes in a row from a graph input."""
+    """Yield the wanted nodes in a row from a graph input."""
     while (node := sole_consumer(value)) and _can_peel(node, wanted):
         value = node.outputs[0]
         if value.is_graph_output() or not _is_described(value):
@@ -33,7 +33,7 @@ def leading_nodes(value: ir.Value, wanted: Wanted) -> Iterator[ir.Node]:
 
 
 def trailing_nodes(value: ir.Value, wanted: Wanted) -> Iterator[ir.Node]:
-    """The wanted nodes in a row from a graph output, backwards."""
+    """Yield the wanted nodes in a row from a graph output, backwards."""
     while (node := value.producer()) and _can_peel(node, wanted):
         source = node.inputs[0]
         if source is None or source.producer() is None or source.is_graph_output():
@@ -47,7 +47,7 @@ def trailing_nodes(value: ir.Value, wanted: Wanted) -> Iterator[ir.Node]:
 
 
 def peel(model: ir.Model, leading: Wanted, trailing: Wanted) -> Peeled:
-    """Inputs and outputs keep their names."""
+    """Remove the wanted nodes at both ends, in place. Inputs and outputs keep their names."""
     infer_shapes(model)
     graph = model.graph
     results = {node: name_of(node.outputs[0]) for node in graph}

@@ -32,7 +32,7 @@ _Round = Callable[[ir.Value, int, Builder], ir.Value]  # of a value, along an ax
 def round_to_bfloat16(
     model: ir.Model, form: Form, keep: Collection[ir.Node] = ()
 ) -> tuple[list[ir.Node], int]:
-    """In place. Returns the nodes whose operands are rounded, and the number of tensors."""
+    """Round in place. Return the nodes whose operands are rounded, and the number of tensors."""
     infer_shapes(model)
     exact = {*keep, *size_arithmetic(model)}
     nodes = [n for n in model.graph.all_nodes() if n not in exact and not subgraphs_of(n)]
@@ -64,7 +64,7 @@ def round_to_bfloat16(
 
 
 def round_to_blocks(model: ir.Model, keep: Collection[ir.Node] = ()) -> tuple[list[ir.Node], int]:
-    """As `round_to_bfloat16`, for BFP16. A mask would wipe out its block, so it stays exact."""
+    """Round in place to BFP16. A mask stays exact, as it would wipe out its block."""
     infer_shapes(model)
     exact = {*keep, *size_arithmetic(model), *masked_nodes(model)}
     nodes = [n for n in model.graph.all_nodes() if is_op(n, *_BLOCK_OPERATORS) and n not in exact]
@@ -93,7 +93,7 @@ def round_to_blocks(model: ir.Model, keep: Collection[ir.Node] = ()) -> tuple[li
 
 
 def _block_axis(node: ir.Node, position: int, otherwise: int) -> int:
-    """The axis that the node sums over, where it has one. Position −1 is its result."""
+    """Return the axis that the node sums over, where it has one. Position −1 is its result."""
     if is_op(node, "MatMul"):
         return -2 if position == 1 else -1
     if is_op(node, "Gemm") and position in (0, 1):

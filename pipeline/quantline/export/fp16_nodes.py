@@ -13,7 +13,7 @@ _LARGEST = float(np.finfo(np.float16).max)
 
 
 def float16_positions(node: ir.Node, opset: int) -> list[int]:
-    """The inputs that share the result's type; none if the node cannot compute in float16."""
+    """Return the inputs that share the result's type; none if the node cannot compute in fp16."""
     if node.domain != "" or not onnx.defs.has(node.op_type) or not node.outputs:
         return []
     schema = onnx.defs.get_schema(node.op_type, opset)
@@ -30,7 +30,7 @@ def float16_positions(node: ir.Node, opset: int) -> list[int]:
 
 
 def compute_in_float16(nodes: Sequence[ir.Node], builder: Builder) -> None:
-    """Constants are stored in float16, and neighbours among the nodes need no Cast."""
+    """Convert the nodes and their constants to fp16, with no Cast between neighbours."""
     in_fp16: dict[ir.Value, ir.Value] = {}
     opset = builder.graph.opset_imports[""]
     for node in nodes:

@@ -16,7 +16,7 @@ _PROPAGATED = ("MaxPool", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze
 
 
 class FusionGuards:
-    """The emitter fills `integer` and `dequantized` as it adds pairs."""
+    """Steers a runtime's fusions. The emitter fills in `integer` and `dequantized`."""
 
     def __init__(self, builder: Builder, plan: Plan, target: Target) -> None:
         self.builder, self.plan, self.target = builder, plan, target
@@ -24,14 +24,19 @@ class FusionGuards:
         self.dequantized: dict[ir.Value, str] = {}
 
     def stops_pairs(self, tensor: str) -> bool:
-        """onnxruntime carries a pair past data movement, also past the Reshape that it puts
-        before a MatMul with a one-axis bias. From opset 21, that breaks an int8 pair."""
+        """Tell whether onnxruntime must be kept from moving the tensor's Q/DQ pair.
+
+        It carries a pair past data movement, also past the Reshape that it puts before a MatMul
+        with a one-axis bias. From opset 21, that breaks an int8 pair.
+        """
         is_late = self.builder.graph.opset_imports[""] >= WIDE_TYPES_OPSET
         return is_late and self.plan.tensors[tensor].dtype == "int8"
 
     def keep_fusable(self, layer: Layer) -> None:
-        """onnxruntime gives a layer no integer kernel if a Relu or Clip follows it and no
-        QuantizeLinear follows that. Max and Min compute the same, and do not have that effect."""
+        """Write a Relu or Clip with a float result as Max and Min, which compute the same.
+
+        onnxruntime would otherwise give the layer before it no integer kernel.
+        """
         clamp = sole_consumer(layer.output)
         bounds = clamp_bounds(clamp) if clamp else None
         if clamp is None or bounds is None:
@@ -50,9 +55,11 @@ class FusionGuards:
             clamp.replace_input_with(index, value)
 
     def keep_float(self, layer: Layer) -> None:
-        """onnxruntime quantizes by itself a float layer that reads a per-tensor DequantizeLinear
-        and feeds a QuantizeLinear. The same scale, repeated for each channel, prevents that. So
-        does a Clip that cuts nothing, which costs time but which other runtimes accept."""
+        """Keep onnxruntime from quantizing a float layer that stands between per-tensor pairs.
+
+        The same scale, repeated for each channel, prevents that. So does a Clip that cuts nothing,
+        which costs time but which other runtimes accept.
+        """
         name = self.dequantized.get(layer.input)
         if name is None:
             return
@@ -73,7 +80,7 @@ class FusionGuards:
         layer.node.replace_input_with(0, real)
 
     def keep_operator_float(self, node: ir.Node) -> None:
-        """A vendor's tool takes any known operator between pairs for an integer one."""
+        """Keep a vendor's tool from taking a float operator between pairs for an integer one."""
         planned, source = self.plan.nodes.get(name_of(node)), operand(node, 0)
         if planned is None or planned.inputs or source not in self.dequantized:
             return
@@ -97,7 +104,7 @@ class FusionGuards:
         node.replace_input_with(position, clipped)
 
     def split_pairs(self) -> None:
-        """A tensor at the boundary keeps one QuantizeLinear, so that this can be peeled off."""
+        """Give each reader its own pair. A boundary keeps one QuantizeLinear, to be peeled off."""
         for real, name in self.dequantized.items():
             dequantizer = real.producer()
             assert dequantizer is not None

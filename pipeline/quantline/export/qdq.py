@@ -29,7 +29,7 @@ class Exported:
 
 
 class OnnxExporter:
-    """One exporter can write many graphs of a model, and raises that model's opset only once."""
+    """Writes many quantized graphs of one model, and raises that model's opset only once."""
 
     def __init__(self) -> None:
         self._raised: tuple[ir.Model, ir.Model] | None = None
@@ -99,7 +99,7 @@ class _Emitter:
     def _write_body_weights(
         self, node: ir.Node, weights: Mapping[str, RoundedWeight], writer: WeightWriter
     ) -> None:
-        """They are dequantized in the outer graph: once, and not in every turn of a loop."""
+        """Dequantize a body's weights in the outer graph: once, not in every turn of a loop."""
         for node_id, layer in body_layers(node).items():
             if node_id not in weights:
                 continue
@@ -109,7 +109,7 @@ class _Emitter:
                 del old.graph.initializers[name_of(old)]  # the clean-up pass skips bodies
 
     def _is_inside_kernel(self, value: ir.Value) -> bool:
-        """Before a fused activation, only onnxruntime needs a pair to find its kernel."""
+        """Tell whether to omit the pair before a fused activation; only onnxruntime needs it."""
         reader = self.plan.nodes.get(name_of(sole_consumer(value)))
         is_fused = reader is not None and reader.fused_into is not None and bool(reader.inputs)
         return is_fused and not self.target.runs_in_onnxruntime

@@ -42,7 +42,7 @@ class WeightWriter:
         return name_of(stored)
 
     def for_block_kernel(self, layer: Layer, weight: RoundedWeight) -> None:
-        """4-bit blocks along the summed axis, which onnxruntime fuses into MatMulNBits."""
+        """Write 4-bit blocks along the summed axis, which onnxruntime fuses into MatMulNBits."""
         stored = self._store(layer.name, weight.rows.T.astype(ir.DataType.INT4.numpy()))
         scale = self.builder.constant(f"{layer.name}_weight_scale", weight.scale.T)
         real = self.builder.op(
@@ -53,7 +53,7 @@ class WeightWriter:
         self._set_float_bias(layer, weight)
 
     def for_float_kernel(self, layer: Layer, weight: RoundedWeight) -> None:
-        """Cast and Mul fold when the model loads; a DequantizeLinear would run every time."""
+        """Dequantize by Cast and Mul, which fold on loading; DequantizeLinear would always run."""
         node, scale = layer.node, weight.scale
         stored = self._store(layer.name, layer.from_rows(weight.rows))
         if scale.ndim:
@@ -67,7 +67,7 @@ class WeightWriter:
         self._set_float_bias(layer, weight)
 
     def for_dynamic_kernel(self, layer: Layer, weight: RoundedWeight, per_row: bool) -> str:
-        """Spells the layer out as onnxruntime fuses it; returns the int8 weight's name."""
+        """Write the layer in the form that onnxruntime fuses; return the int8 weight's name."""
         node, builder, name = layer.node, self.builder, layer.name
         if (layer.input, per_row) not in self._dynamic:
             self._dynamic[layer.input, per_row] = self._quantize_at_run_time(layer.input, per_row)
@@ -90,8 +90,10 @@ class WeightWriter:
         return name_of(stored)
 
     def for_score_product(self, node: ir.Node, limit: int) -> str:
-        """The keys take the weight's part. They are int8, as onnxruntime uses VNNI for no other
-        type, on a scale found at run time. Returns their name."""
+        """Quantize a product of queries and keys dynamically, and return the keys' name.
+
+        The keys take the weight's part. They are int8, as onnxruntime uses VNNI for no other type.
+        """
         builder, name, (queries, keys) = self.builder, name_of(node), node.inputs
         assert queries is not None
         integers, query_scale, zero_point = self._quantize_at_run_time(queries, per_row=False)
@@ -109,7 +111,7 @@ class WeightWriter:
         return name_of(signed)
 
     def _quantize_at_run_time(self, source: ir.Value, per_row: bool) -> list[ir.Value]:
-        """The integers, their scale and their zero point; then what each row was divided by."""
+        """Return the integers, their scale and zero point, and any per-token divisors."""
         builder, name = self.builder, name_of(source)
         peaks = []
         if per_row:
@@ -129,7 +131,7 @@ class WeightWriter:
     def _scale_after_lookup(
         self, layer: Layer, table: ir.Value, factor: ir.Value, per_row: bool
     ) -> None:
-        """Only the rows that are looked up become float, so the table stays small in memory."""
+        """Dequantize only the rows that are looked up, so the table stays small in memory."""
         node, rows = layer.node, layer.node.outputs[0]
         if per_row:
             factor = self.builder.op("Gather", [factor, layer.input], f"{layer.name}_row_scales")
@@ -140,7 +142,7 @@ class WeightWriter:
         cast.replace_input_with(0, rows)
 
     def _as_stored(self, weight: RoundedWeight) -> tuple[Array, Array]:
-        """The rows and their zero points."""
+        """Return the rows and their zero points."""
         if self.unsigned and weight.rows.dtype == np.int8:
             rows = (weight.rows.astype(np.int16) + 128).astype(np.uint8)
             return rows, np.full(weight.scale.shape, 128, np.uint8)
@@ -157,7 +159,7 @@ class WeightWriter:
         return self.builder.op("Mul", [real, factor], f"{name}_dequantized")
 
     def _store(self, name: str, weight: Array) -> ir.Value:
-        """Layers that share a weight, and round it alike, share its 8-bit form."""
+        """Add the integer weight, once for all layers that share it and round it alike."""
         array = np.ascontiguousarray(weight)
         digest = hashlib.sha1(array.view(np.uint8).data, usedforsecurity=False).digest()
         key = (array.shape, array.dtype, digest)

@@ -21,7 +21,7 @@ _INTEGERS = (ir.AttributeType.INT, ir.AttributeType.INTS)
 
 
 def stamp(model: ir.Model) -> None:
-    """In place, replacing any earlier stamp. It reads no weights."""
+    """Write the scales into the metadata, replacing any earlier stamp. It reads no weights."""
     try:
         interface = io_quant.trace(_outline(model.graph))
     except io_quant.ModelError as error:
@@ -30,7 +30,7 @@ def stamp(model: ir.Model) -> None:
 
 
 def write_stamped(source: Path, output: Path, interface: io_quant.Interface) -> None:
-    """Only the metadata changes. External data is copied if `output` is in another folder."""
+    """Copy the model with a new stamp, and its external data if `output` is in another folder."""
     try:
         model = onnx.load(source, format="protobuf", load_external_data=False)
     except DecodeError as error:
@@ -53,7 +53,7 @@ def write_stamped(source: Path, output: Path, interface: io_quant.Interface) -> 
 
 
 def _copy_of(location: str, source: Path, output: Path) -> Iterator[tuple[Path, Path]]:
-    """The copy that the data file needs, if any."""
+    """Yield the copy that the data file needs, if any."""
     old, new = source.parent / location, output.parent / location
     if output.resolve() in (old.resolve(), new.resolve()):
         raise QuantlineError(f"{shown(output)} is the model's data file. Choose another with -o.")
@@ -112,6 +112,6 @@ def _names(*values: ir.Value | None) -> list[str]:
 
 
 def _numbers(tensor: ir.TensorProtocol) -> Array:
-    """In a type of numpy's own."""
+    """Return the values in a type of numpy's own."""
     values = tensor.numpy()
     return values if values.dtype.isbuiltin == 1 else values.astype(np.float32)

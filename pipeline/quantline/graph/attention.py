@@ -1,4 +1,4 @@
-"""Finds the products of queries and keys."""
+"""Finds the attention scores of a graph: the products of queries and keys."""
 
 import onnx_ir as ir
 
@@ -8,7 +8,7 @@ _BEFORE_SOFTMAX = ("Add", "Div", "Mul", "Reshape", "Sub", "Where")  # scaling an
 
 
 def find_score_products(model: ir.Model) -> dict[str, ir.Node]:
-    """The MatMuls of two float32 activations whose result only a Softmax reads."""
+    """Return the MatMuls of two float32 activations whose result only a Softmax reads."""
     return {
         name_of(node): node
         for node in model.graph

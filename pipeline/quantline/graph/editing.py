@@ -1,4 +1,4 @@
-"""Small questions about a graph, and small changes to it."""
+"""Helpers that read a graph's nodes and values, and a builder that adds new ones."""
 
 import copy
 from collections.abc import Iterable, Sequence
@@ -22,7 +22,7 @@ def operand(node: ir.Node, index: int) -> ir.Value | None:
 
 
 def constant(value: ir.Value | None) -> Array | None:
-    """The value's content, if it is an initializer."""
+    """Return the value's content, if it is an initializer."""
     return None if value is None or value.const_value is None else value.const_value.numpy()
 
 
@@ -56,7 +56,7 @@ def remove_if_unused(initializer: ir.Value) -> bool:
 
 
 def sole_consumer(value: ir.Value) -> ir.Node | None:
-    """The one node of the same graph that reads the value, if nothing else sees it."""
+    """Return the one node of the same graph that reads the value, if nothing else sees it."""
     consumers = value.consumers()
     if len(consumers) != 1 or value.is_graph_output() or consumers[0].graph is not value.graph:
         return None
@@ -64,7 +64,7 @@ def sole_consumer(value: ir.Value) -> ir.Node | None:
 
 
 def absorbed_names(node: ir.Node) -> list[str]:
-    """The names of the nodes that were fused into this one."""
+    """Return the names of the nodes that were fused into this one."""
     return list(node.meta.get(_ABSORBED, []))
 
 
@@ -92,7 +92,7 @@ class Builder:
                 self._taken.update([name_of(node), *map(name_of, node.outputs)])
 
     def within(self, graph: ir.Graph) -> "Builder":
-        """For a subgraph of the same model."""
+        """Return a builder for a subgraph of the same model."""
         builder = copy.copy(self)
         builder.graph = graph
         return builder

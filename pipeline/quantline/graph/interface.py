@@ -36,7 +36,7 @@ def declared_inputs(model: ir.Model, path: Path) -> list[InputSpec]:
 
 
 def symbolic_axes(model: ir.Model) -> dict[str, list[str | None]]:
-    """For each input, the names of its dynamic axes."""
+    """Return the names of each input's dynamic axes."""
     return {
         name_of(value): [None if isinstance(n, int) else n.value for n in value.shape or ()]
         for value in model.graph.inputs
@@ -54,7 +54,7 @@ def _table_rows(value: ir.Value) -> int | None:
 
 
 def is_integer_operator(node: ir.Node) -> bool:
-    """Such as QLinearConv, as opposed to a float operator between Q/DQ pairs."""
+    """Tell whether the node is an integer operator such as QLinearConv, not a QDQ float one."""
     return node.op_type.startswith(_INTEGER_OPS) or node.op_type.endswith(_INTEGER_SUFFIXES)
 
 

@@ -1,4 +1,4 @@
-"""Models to and from files."""
+"""Loads, saves, serializes and hashes models."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -19,7 +19,7 @@ _MAX_BYTES = 2**31 - 2**24  # protobuf's limit, less room for the graph
 
 
 def load_model(path: Path) -> ir.Model:
-    """With its weights in memory; those of a large model stay mapped from their files."""
+    """Load a model with its weights; those of a large model stay mapped from their files."""
     model = open_model(path)
     load_attribute_tensors(model)
     is_mapped = is_large(model)
@@ -35,12 +35,12 @@ def load_model(path: Path) -> ir.Model:
 
 
 def model_digest(path: Path) -> str:
-    """A hash of the model file and its external weights."""
+    """Hash the model file and its external weights."""
     return digest([file_digest(file) for file in (path, *weight_files(open_model(path)))])
 
 
 def output_digest(path: Path) -> str:
-    """Of a file that we wrote, with the weights that `save_model` may have put beside it."""
+    """Hash a file that we wrote, with any weights that `save_model` put beside it."""
     data = data_file(path)
     return digest([file_digest(file) for file in (path, data)[: 1 + data.is_file()]])
 
@@ -50,13 +50,13 @@ def weight_files(model: ir.Model) -> list[Path]:
 
 
 def model_bytes(path: Path) -> int:
-    """The size of the model file and its external weights."""
+    """Return the size of the model file and its external weights."""
     external = _external_tensors(open_model(path))
     return path.stat().st_size + sum(tensor.nbytes for tensor in external)
 
 
 def serialize(model: ir.Model, expose: Iterable[str] = ()) -> bytes:
-    """The model's bytes, with the named inner tensors as further outputs."""
+    """Return the model's bytes, with the named inner tensors as further outputs."""
     if weight_bytes(model) > _MAX_BYTES:
         raise QuantlineError(
             "This step cannot take a model with over 2 GB of weights. Quantize it with "
@@ -66,7 +66,7 @@ def serialize(model: ir.Model, expose: Iterable[str] = ()) -> bytes:
 
 
 def runnable(model: ir.Model, expose: Iterable[str] = ()) -> bytes | Detached:
-    """As `serialize`, for a session. A large model's weights are shared and not copied."""
+    """Serialize for a session. A large model's weights are shared and not copied."""
     with without_weights(model) as weights:
         content = _as_bytes(model, expose)
     return Detached(content, {n: t.numpy() for n, t in weights.items()}) if weights else content
@@ -77,7 +77,7 @@ def runnable_file(path: Path) -> Path | bytes | Detached:
 
 
 def save_model(model: ir.Model, path: Path, external: bool = False) -> None:
-    """With `external`, and for a large model, the weights go to `<path>.data`."""
+    """Save the model. With `external`, or if it is large, the weights go to `<path>.data`."""
     if not (external or is_large(model)):
         write_atomically(path, serialize(model))
         return
@@ -113,7 +113,7 @@ def _as_bytes(model: ir.Model, expose: Iterable[str]) -> bytes:
 
 
 def open_model(path: Path) -> ir.Model:
-    """External weights are read only when they are used."""
+    """Read a model's graph, leaving external weights unread until they are used."""
     remedy = "Export the model to ONNX again, or download it again if it was cut short."
     try:
         model = ir.load(path, format="protobuf")
@@ -131,7 +131,7 @@ def open_model(path: Path) -> ir.Model:
 
 
 def _require_inside(model: ir.Model, path: Path) -> None:
-    """A model from a stranger must not make us read, and then copy, any other file."""
+    """Refuse weights outside the model's folder, or a model could make us copy any file."""
     folder = path.absolute().parent
     for tensor in _external_tensors(model):
         tensor.base_dir = folder
@@ -156,7 +156,7 @@ def _loaded(value: ir.Value, stays_mapped: bool) -> ir.TensorProtocol | None:
 
 
 def load_attribute_tensors(model: ir.Model) -> None:
-    """Such as a Constant's value. Saving would otherwise still refer to the source's file."""
+    """Load external attributes, such as a Constant's value, so that saving includes them."""
     for node, name, tensor in list(_external_attributes(model)):
         try:
             node.attributes[name] = ir.AttrTensor(name, ir.tensor(tensor.numpy().copy()))

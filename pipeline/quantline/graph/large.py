@@ -23,20 +23,20 @@ def is_large(model: ir.Model) -> bool:
 
 
 def is_heavy(array: Array | ir.TensorProtocol) -> bool:
-    """onnxruntime takes only numpy's own types by reference."""
+    """Tell whether to pass it by reference, which onnxruntime allows for numpy's own types."""
     dtype = array.dtype.numpy() if isinstance(array.dtype, ir.DataType) else array.dtype
     return array.nbytes > _LARGE_TENSOR_BYTES and dtype.isbuiltin == 1
 
 
 def reference_to(name: str, array: Array) -> onnx.TensorProto:
-    """An initializer that has the array's type and shape, and no data."""
+    """Return an initializer that has the array's type and shape, and no data."""
     dtype = ir.DataType.from_numpy(array.dtype)
     return ir.serde.serialize_tensor(_placeholder(name, dtype, array.shape))
 
 
 @contextmanager
 def without_weights(model: ir.Model) -> Iterator[dict[str, ir.TensorProtocol]]:
-    """For the block, a large model's heavy weights are references. Yields them by name."""
+    """Swap a large model's heavy weights for references in the block, and yield them by name."""
     heavy = {
         value: value.const_value
         for value in (model.graph.initializers.values() if is_large(model) else ())
@@ -52,7 +52,7 @@ def without_weights(model: ir.Model) -> Iterator[dict[str, ir.TensorProtocol]]:
 
 
 def put_back(model: ir.Model, weights: Mapping[str, ir.TensorProtocol]) -> None:
-    """Into a model that was made from one without its weights."""
+    """Restore the weights in a model that was derived from one without them."""
     for name, tensor in weights.items():
         if name in model.graph.initializers:
             model.graph.initializers[name].const_value = tensor

@@ -24,7 +24,9 @@ _MIN_TABLE = (16, 8)
 
 @dataclass(frozen=True)
 class Layer:
-    """`order` transposes the weight to output channels, then the kernel's order of summing.
+    """A convolution, matrix product or embedding lookup with a constant weight.
+
+    `order` transposes the weight to output channels, then the kernel's order of summing.
 
     A regular layer computes `input · weight + bias` with one bias value a channel, or none.
     The bias of a MatMul is the constant of the Add behind it.
@@ -100,7 +102,7 @@ class Layer:
 
     @property
     def channel_axis(self) -> int:
-        """Of the input and the output alike."""
+        """The axis of the channels, in the input and the output alike."""
         return 1 if self.is_convolution else -1
 
     def rows(self) -> Array:
@@ -111,7 +113,7 @@ class Layer:
         return moved.transpose(np.argsort(self.order))
 
     def spread(self, per_input_channel: Array) -> Array:
-        """For each element of `rows`, the value of the input channel that it multiplies."""
+        """Give each element of `rows` the value of the input channel that it multiplies."""
         by_group = per_input_channel.reshape(self.groups, -1)
         taps = self.weight.size // self.channels // by_group.shape[1]
         tiled = np.tile(by_group, (1, taps))
@@ -181,7 +183,7 @@ def as_layer(node: ir.Node) -> Layer | None:
 
 
 def weight_order(node: ir.Node, op_type: str, rank: int) -> tuple[int, ...]:
-    """`Layer.order` for a weight in second place."""
+    """Return `Layer.order` for a weight that is the node's second input."""
     if op_type == "MatMul":
         return rank - 1, *range(rank - 1)
     if op_type == "Gemm":

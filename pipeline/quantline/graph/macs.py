@@ -1,4 +1,4 @@
-"""How many multiply-accumulates each node does."""
+"""Counts each node's multiply-accumulates."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -13,7 +13,7 @@ _PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul", "LSTM", "GRU", "RNN", "E
 
 
 def with_shape_outputs(model: ir.Model) -> tuple[ir.Model, dict[str, str]]:
-    """A copy that also computes each tensor's shape, and the names of those shapes."""
+    """Return a copy that also computes each tensor's shape, and the names of those shapes."""
     model = model.clone()
     builder, names = Builder(model), {}
     for value in activations_of(model.graph):
@@ -24,7 +24,7 @@ def with_shape_outputs(model: ir.Model) -> tuple[ir.Model, dict[str, str]]:
 
 
 def count_macs(model: ir.Model, shapes: Shapes) -> dict[str, int]:
-    """For one sample. The bodies of If, Loop and Scan are not counted."""
+    """Count for one sample, leaving out the bodies of If, Loop and Scan."""
     return {name_of(node): _macs(node, shapes) for node in model.graph if is_op(node, *_PRODUCTS)}
 
 
@@ -44,7 +44,7 @@ def _macs(node: ir.Node, shapes: Shapes) -> int:
 
 
 def _einsum_macs(node: ir.Node, shapes: Shapes) -> int:
-    """The product of the sizes of all distinct axes."""
+    """Multiply the sizes of all distinct axes."""
     terms = attribute(node, "equation").replace(" ", "").partition("->")[0].split(",")
     sizes: dict[str, int] = {}
     for term, value in zip(terms, node.inputs, strict=True):

@@ -1,4 +1,4 @@
-"""Which float tensors are data, and which are sizes and settings that must stay exact."""
+"""Tells the float tensors that are data from the sizes and settings that must stay exact."""
 
 from collections.abc import Sequence
 
@@ -37,7 +37,7 @@ def is_setting(node: ir.Node, position: int, opset: int) -> bool:
 
 
 def size_arithmetic(model: ir.Model) -> set[ir.Node]:
-    """The nodes that compute with tensors' sizes alone. bfloat16 cannot even hold 257."""
+    """Return the nodes that compute with tensors' sizes alone. bfloat16 cannot even hold 257."""
     nodes: set[ir.Node] = set()
     for node in model.graph.all_nodes():
         varying = [v for v in node.inputs if v is not None and constant(v) is None]
@@ -55,7 +55,7 @@ def subgraphs_of(node: ir.Node) -> list[ir.Graph]:
 
 
 def float_types(model: ir.Model) -> set[ir.DataType]:
-    """Those of its weights; or, if it has none, of its inputs."""
+    """Return the float types of the model's weights or, if it has none, of its inputs."""
     constants = all_initializers(model)
     weights = [value for value in constants if value.shape is not None and len(value.shape) > 1]
     for values in (weights, model.graph.inputs, constants, model.graph.outputs):

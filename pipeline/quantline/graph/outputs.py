@@ -1,4 +1,4 @@
-"""Changing which tensors a model gives."""
+"""Changes which tensors are a model's outputs."""
 
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -10,7 +10,7 @@ from quantline.graph.editing import name_of
 
 
 def cut_at(model: ir.Model, names: Sequence[str]) -> None:
-    """The results of the named nodes, or the named tensors, become the only outputs."""
+    """Make the named tensors, or the results of the named nodes, the only outputs."""
     results = {name_of(value): [value] for node in model.graph for value in node.outputs}
     results |= {name_of(node): [v for v in node.outputs if v.name] for node in model.graph}
     model.graph.outputs[:] = list(dict.fromkeys(v for name in names for v in results[name]))
@@ -27,7 +27,6 @@ def declare_outputs(model: ir.Model, examples: Mapping[str, object]) -> None:
 
 
 def expose(model: ir.Model, names: Iterable[str]) -> None:
-    """Adds the inner tensors to the outputs."""
     values = ir.convenience.create_value_mapping(model.graph)
     for value in (values[name] for name in dict.fromkeys(names) if name in values):
         if value.producer() is not None and not value.is_graph_output():

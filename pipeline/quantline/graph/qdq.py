@@ -12,7 +12,7 @@ from quantline.signature import Array
 
 @dataclass(frozen=True)
 class Grid:
-    """What one QuantizeLinear or DequantizeLinear says. An unknown scale is None."""
+    """The parameters of one QuantizeLinear or DequantizeLinear. An unknown scale is None."""
 
     node: ir.Node
     dtype: str
@@ -37,7 +37,7 @@ class Grid:
 
 
 def known(value: ir.Value | None) -> Array | None:
-    """A constant's content: an initializer or a Constant, perhaps behind Identity or Cast."""
+    """Return the content of an initializer or a Constant, perhaps behind Identity or Cast."""
     if value is None:
         return None
     node = value.producer()
@@ -51,7 +51,7 @@ def known(value: ir.Value | None) -> Array | None:
 
 
 def is_quantizer(node: ir.Node | None) -> bool:
-    """Also in onnxruntime's own domain, which had 16-bit types first."""
+    """Match QuantizeLinear in any domain, as onnxruntime's own had 16-bit types first."""
     return node is not None and node.op_type == "QuantizeLinear"
 
 
@@ -81,13 +81,13 @@ def grid_of(node: ir.Node) -> Grid:
 
 
 def grid_before(value: ir.Value | None) -> Grid | None:
-    """Of the DequantizeLinear that makes the value."""
+    """Return the grid of the DequantizeLinear that makes the value."""
     node = value.producer() if value else None
     return grid_of(node) if node and is_dequantizer(node) else None
 
 
 def grid_after(value: ir.Value, through: tuple[str, ...] = ()) -> Grid | None:
-    """Of the QuantizeLinear nodes that alone read the value, perhaps behind one of `through`."""
+    """Return the grid of the quantizers that alone read the value, perhaps behind `through`."""
     readers = value.consumers()
     if len(readers) == 1 and is_op(readers[0], *through):
         return grid_after(readers[0].outputs[0])
@@ -95,14 +95,14 @@ def grid_after(value: ir.Value, through: tuple[str, ...] = ()) -> Grid | None:
 
 
 def along(parameter: Array, axis: int, rank: int) -> Array:
-    """A scale or zero point, shaped to broadcast over its tensor."""
+    """Reshape a scale or zero point to broadcast over its tensor."""
     if parameter.size == 1:
         return parameter.reshape(())
     return parameter.reshape([-1 if a == axis % rank else 1 for a in range(rank)])
 
 
 def spread(parameter: Array, grid: Grid, shape: tuple[int, ...]) -> Array:
-    """As `along`, for a grid that may also be by block."""
+    """Reshape as `along` does, for a grid that may also be blockwise."""
     block = attribute(grid.node, "block_size", 0)
     if block and parameter.size > 1:
         return np.asarray(parameter.take(np.arange(shape[grid.axis]) // block, grid.axis))
@@ -110,7 +110,7 @@ def spread(parameter: Array, grid: Grid, shape: tuple[int, ...]) -> Array:
 
 
 def real_values(grid: Grid, dtype: DTypeLike = np.float64) -> Array | None:
-    """What the grid's constant integers stand for."""
+    """Dequantize the grid's constant integers."""
     if grid.values is None or grid.scale is None:
         return None
     values = grid.values.astype(dtype)

@@ -30,13 +30,13 @@ def retype(
     keep: Collection[ir.Node] = (),
     keep_interface: bool = True,
 ) -> Retyped:
-    """In place, subgraphs included. A node that has no form in the new type keeps the old."""
+    """Convert in place, subgraphs included. A node that lacks the new type keeps the old."""
     infer_shapes(model)
     return _Retyper(model, old, new, keep).run(keep_interface)
 
 
 def narrowed(array: Array, dtype: ir.DataType) -> Array:
-    """To nearest, ties to even; but a finite value stays finite, as a mask times 0 must be 0."""
+    """Round to nearest even, but keep finite values finite, as a mask times 0 must be 0."""
     largest = float(ml_dtypes.finfo(dtype.numpy()).max)
     if array.dtype.itemsize > dtype.itemsize:
         array = np.where(np.isfinite(array), np.clip(array, -largest, largest), array)
@@ -162,7 +162,7 @@ def _with_element(kind: ir.TypeProtocol | None, dtype: ir.DataType) -> ir.TypePr
 
 
 def widen_float16(model: ir.Model, keep_interface: bool = True) -> bool:
-    """Whether the model was a float16 one, which now computes in float32."""
+    """Convert an fp16 model to float32 in place, and tell whether it was one."""
     is_fp16 = ir.DataType.FLOAT16 in float_types(model)
     if is_fp16:
         retype(model, ir.DataType.FLOAT16, ir.DataType.FLOAT, keep_interface=keep_interface)

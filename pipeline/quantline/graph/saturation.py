@@ -1,4 +1,4 @@
-"""The range outside which a tensor's readers cannot tell values apart."""
+"""Finds the range outside which a tensor's readers saturate."""
 
 import math
 
@@ -21,7 +21,7 @@ _FLAT_OUTSIDE: dict[str, Bounds] = {
 
 
 def clamp_bounds(node: ir.Node) -> tuple[float, float] | None:
-    """The constant bounds of a Relu or Clip."""
+    """Return the constant bounds of a Relu or Clip."""
     if is_op(node, "Relu"):
         return 0.0, math.inf
     if not is_op(node, "Clip"):
@@ -49,7 +49,7 @@ def visible_range(value: ir.Value) -> Bounds:
 
 
 def self_gate(value: ir.Value) -> tuple[ir.Node, ir.Node] | None:
-    """The first node of the gate and the Mul, if the value is read only as in x · sigmoid(k·x)."""
+    """Return the gate's first node and the Mul, if the value is only x in x · sigmoid(k·x)."""
     readers = value.consumers()
     for first, product in (readers, readers[::-1]) if len(readers) == 2 else ():
         gate: ir.Node | None = first

@@ -25,8 +25,11 @@ class Segment:
     def runnable(
         self, examples: Mapping[str, object], replaced: Mapping[str, np.ndarray]
     ) -> bytes | Detached:
-        """As a model of its own. Inputs take their types from `examples`, as inference may have
-        left them unknown; `replaced` gives some constants other values."""
+        """Serialize the segment as a model of its own.
+
+        Inputs take their types from `examples`, as inference may have left them unknown. `replaced`
+        gives some constants other values.
+        """
         graph = onnx.GraphProto(name="segment")
         graph.node.extend(map(ir.serde.serialize_node, self.nodes))
         graph.output.extend(onnx.ValueInfoProto(name=name) for name in self.outputs)
@@ -52,7 +55,7 @@ class Segment:
 
 
 def split_after(model: ir.Model, tensors: Collection[str]) -> list[Segment]:
-    """Each of the tensors ends a segment, so all its readers are in later ones."""
+    """Cut the graph after each of the tensors, so that all its readers are in later segments."""
     groups: list[list[ir.Node]] = [[]]
     for node in model.graph:
         groups[-1].append(node)
@@ -73,7 +76,7 @@ def split_after(model: ir.Model, tensors: Collection[str]) -> list[Segment]:
 
 
 def _reads(node: ir.Node) -> Iterator[ir.Value]:
-    """Its inputs, and what its subgraphs take from the node's own graph."""
+    """Yield the node's inputs, and what its subgraphs take from the node's own graph."""
     yield from filter(None, node.inputs)
     for graph in subgraphs_of(node):
         for inner in graph.all_nodes():

@@ -10,13 +10,16 @@ from quantline.graph.layers import body_layers
 
 
 def matches(pattern: str, names: Iterable[str]) -> bool:
-    """A name such as `blocks[0]` matches itself, although it is also a glob."""
+    """Tell whether a name fits the glob, or equals it, as `blocks[0]` may."""
     return any(name == pattern or fnmatchcase(name, pattern) for name in names)
 
 
 def select_nodes(model: ir.Model, pattern: str, absorbed: Mapping[str, Sequence[str]]) -> list[str]:
-    """A fused node also answers to the names of the nodes that it absorbed. Failing all that, a
-    node answers to the name of its result. An If, Loop or Scan answers for the layers in it."""
+    """Return the nodes whose name or type matches or, failing that, whose result is so named.
+
+    A fused node also answers for the nodes that it absorbed, and an If, Loop or Scan for its
+    layers.
+    """
     found = []
     for node in model.graph:
         names = [name_of(node), node.op_type, *absorbed.get(name_of(node), ())]
@@ -27,7 +30,7 @@ def select_nodes(model: ir.Model, pattern: str, absorbed: Mapping[str, Sequence[
 
 
 def nodes_between(model: ir.Model, starts: Collection[str], ends: Collection[str]) -> list[str]:
-    """Those on a path from a start to an end, both included."""
+    """Return the nodes on a path from a start to an end, both included."""
     after, before = set(starts), leading_to(model, ends)
     for node in model.graph:
         if any(value and name_of(value.producer()) in after for value in node.inputs):
@@ -36,7 +39,7 @@ def nodes_between(model: ir.Model, starts: Collection[str], ends: Collection[str
 
 
 def leading_to(model: ir.Model, names: Collection[str]) -> set[str]:
-    """The named nodes, and all that they depend on."""
+    """Return the named nodes, and all that they depend on."""
     found = set(names)
     for node in reversed(model.graph):
         if node.name in found:

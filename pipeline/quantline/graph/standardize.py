@@ -50,7 +50,7 @@ def name_nodes(model: ir.Model) -> None:
 
 
 def as_runnable(model: ir.Model, path: Path) -> Path | bytes | Detached:
-    """The model's own file, unless it is large, or repeats names, which onnxruntime refuses."""
+    """Return the file, or a copy if it is large or repeats names, which onnxruntime refuses."""
     names = [node.name for node in model.graph.all_nodes() if node.name]
     if len(set(names)) == len(names) and not is_large(model):
         return path
@@ -64,7 +64,7 @@ def opset_of(model: ir.Model) -> int:
 
 
 def with_opset(model: ir.Model, lowest: int) -> ir.Model:
-    """The model at opset `lowest` or above."""
+    """Return the model at opset `lowest` or above."""
     if opset_of(model) >= lowest:
         return model
     for node in model.graph.all_nodes():

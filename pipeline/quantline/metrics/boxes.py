@@ -17,7 +17,7 @@ Form = Literal["v5", "v8", "final"]
 
 @dataclass(frozen=True)
 class Boxes:
-    """The best first."""
+    """The objects found in one image, the best first."""
 
     corners: Array  # [boxes, 4]: left, top, right, bottom
     scores: Array
@@ -28,7 +28,7 @@ class Boxes:
 
 
 def form_of(output: Array) -> Form | None:
-    """v5 is [N, 5 + C], v8 is [4 + C, N], and final is [N, 6]; each may have a batch axis."""
+    """Guess the layout of one image or a batch: v5 [N, 5 + C], v8 [4 + C, N] or final [N, 6]."""
     if output.ndim not in (2, 3) or output.dtype.kind != "f":
         return None
     rows, columns = output.shape[-2:]
@@ -46,7 +46,7 @@ def form_of(output: Array) -> Form | None:
 
 
 def looks_like_boxes(output: Array) -> bool:
-    """Stricter than `form_of`, for when the user has not said so: it wants pixel coordinates."""
+    """Guess whether the output holds boxes. Unlike `form_of`, this wants pixel coordinates."""
     form = form_of(output)
     if form is None or (form != "final" and output.ndim != 3):
         return False
@@ -55,7 +55,7 @@ def looks_like_boxes(output: Array) -> bool:
 
 
 def detect(output: Array, form: Form) -> list[Boxes]:
-    """The objects in each image of the batch."""
+    """Return the objects in each image of the batch."""
     return [_detect(image, form) for image in (output if output.ndim == 3 else output[None])]
 
 
@@ -80,7 +80,7 @@ def _detect(output: Array, form: Form) -> Boxes:
 
 
 def count_matches(wanted: Boxes, found: Boxes) -> int:
-    """Each wanted box takes the free box of its class that overlaps it most."""
+    """Count the wanted boxes that are found, each by the best free box of its class."""
     free = np.ones(len(found), bool)
     for corners, wanted_class in zip(wanted.corners, wanted.classes, strict=True):
         overlaps = _iou(corners, found.corners) * (free & (found.classes == wanted_class))

@@ -87,8 +87,10 @@ class Evaluator:
         return self.runtime.latencies(list(zip(sessions, feeds, strict=True)))
 
     def relative_time(self, key: str) -> float:
-        """Return a scored candidate's best time over the float model's. Runs overlap, so this is
-        good enough to show, and too rough to steer by."""
+        """Return a scored candidate's best time over the float model's.
+
+        Runs overlap, so this is good enough to show, and too rough to steer by.
+        """
         return self._fastest[key] / self._fastest[None]
 
     def _run(

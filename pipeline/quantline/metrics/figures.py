@@ -38,7 +38,9 @@ class Evaluation(BaseModel):
 
 @dataclass(frozen=True, slots=True)
 class Score:
-    """`correct`: each model is right (1) or wrong (0). `own`: each has a value in the user's unit.
+    """One item's result for both models. Its `kind` says what the two numbers mean.
+
+    `correct`: each model is right (1) or wrong (0). `own`: each has a value in the user's unit.
 
     `share`: `value` of `reference` things agree. `likeness`: `value` is 1 for equal outputs.
     """
@@ -54,7 +56,7 @@ class Score:
 
 
 def figure_of(scores: Sequence[Score]) -> Figure | None:
-    """None if there was nothing to count."""
+    """Add the scores up to a figure, or return None if there was nothing to count."""
     name, kind = scores[0].name, scores[0].kind
     reference, values = np.array([(score.reference, score.value) for score in scores], float).T
     if kind in ("share", "likeness"):

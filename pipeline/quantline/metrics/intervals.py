@@ -11,7 +11,7 @@ _Z = 1.959964
 
 
 def wilson(share: float, count: float) -> Interval:
-    """Unlike share ± 1.96 σ, it keeps a width when every sample is right."""
+    """Return Wilson's interval, which keeps a width when every sample is right."""
     centre = share + _Z**2 / (2 * count)
     spread = _Z * math.sqrt(share * (1 - share) / count + (_Z / (2 * count)) ** 2)
     scale = 1 + _Z**2 / count
@@ -19,15 +19,17 @@ def wilson(share: float, count: float) -> Interval:
 
 
 def paired_shares(lost: int, gained: int, count: int) -> Interval:
-    """For (lost − gained) / count. One more of each keeps a width when no answer changed."""
+    """Bound (lost − gained) / count. One more of each keeps a width when no answer changed."""
     loss, gain = (lost + 1) / (count + 2), (gained + 1) / (count + 2)
     spread = _Z * math.sqrt((loss + gain - (loss - gain) ** 2) / (count + 2))
     return max(-1.0, loss - gain - spread), min(1.0, loss - gain + spread)
 
 
 def pooled_share(hits: Array, totals: Array) -> Interval:
-    """For Σ hits / Σ totals. One sample's boxes or pixels fail together, so they count for less:
-    as the number of independent trials that would have the ratio's variance.
+    """Return the interval of Σ hits / Σ totals.
+
+    One sample's boxes or pixels fail together, so they count for less: as the number of independent
+    trials that would have the ratio's variance.
     """
     total, samples = float(totals.sum()), int(np.count_nonzero(totals))
     share = float(hits.sum()) / total
@@ -38,7 +40,7 @@ def pooled_share(hits: Array, totals: Array) -> Interval:
 
 
 def mean_interval(values: Array) -> Interval:
-    """Student's t."""
+    """Return Student's t interval of the mean."""
     from scipy.special import stdtrit  # slow to import
 
     mean, freedom = float(values.mean()), len(values) - 1

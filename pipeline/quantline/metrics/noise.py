@@ -33,11 +33,11 @@ class NoiseScore:
 
     @property
     def sqnr_db(self) -> float:
-        """Of the worst slice."""
+        """The SQNR of the worst slice."""
         return -10 * math.log10(self.noise[:, :, 0].mean(axis=0).max() + _FLOOR)
 
     def gain_over(self, other: "NoiseScore") -> tuple[float, float]:
-        """The gain in dB, and its standard error.
+        """Return the gain in dB, and its standard error.
 
         The gain in total noise can hang on one sample, and the mean of the samples' own gains can
         miss a rare disaster, so this blends them.
@@ -75,12 +75,12 @@ def _log_odds(probabilities: Array) -> Array:
 
 
 def _all_wrong(output: Array) -> Array:
-    """A result whose error is as large as the signal."""
+    """Return a result whose error is as large as the signal."""
     return np.full(output.shape, np.nan if holds_labels(output) else 0.0)
 
 
 class RelativeNoise(Metric[Array, NoiseScore]):
-    """`references` are the float outputs, which give the slices and the signal of each."""
+    """Each slice's noise over its signal, both defined by the float outputs in `references`."""
 
     def __init__(
         self, references: Sequence[Outputs], selections: Sequence[Sequence[str]] = ()
@@ -109,7 +109,7 @@ class RelativeNoise(Metric[Array, NoiseScore]):
         return NoiseScore(np.array(list(rows)))
 
     def noise(self, reference: Outputs, candidate: Outputs) -> Array:
-        """One sample's row of a `NoiseScore`."""
+        """Return one sample's row of a `NoiseScore`."""
         worst = 1 / _FLOOR
         relative = self._energies(*paired(reference, candidate, self._selections)) / self._signal
         return np.asarray(np.minimum(np.nan_to_num(relative, nan=worst), worst))

@@ -19,7 +19,7 @@ _MASK_NAME = re.compile(r"mask|seg", re.IGNORECASE)
 
 
 def class_scores(output: Array) -> Array | None:
-    """As [rows, classes], if it has that shape but for axes of size 1."""
+    """Return the output as [rows, classes], if it has that shape but for axes of size 1."""
     if holds_labels(output) or not output.size or not output.ndim:
         return None
     output = np.atleast_2d(output)
@@ -29,7 +29,7 @@ def class_scores(output: Array) -> Array | None:
 
 
 def channel_axis(output: Array) -> int:
-    """1 or -1, for four axes. There may be more classes than pixels along a side."""
+    """Guess 1 or -1 for four axes. There may be more classes than pixels along a side."""
     _, first, middle, last = output.shape
     if (first == middle) != (middle == last):  # one reading leaves a square
         return 1 if middle == last else -1
@@ -42,7 +42,7 @@ def channel_axis(output: Array) -> int:
 
 
 def kind_of(name: str, output: Array) -> Kind:
-    """A guess from its name, its shape and one sample's values."""
+    """Guess what an output is from its name, its shape and one sample's values."""
     if holds_labels(output):
         return "labels"
     if looks_like_boxes(output):
@@ -74,12 +74,12 @@ def are_shares(output: Array) -> bool:
 
 
 def top_classes(scores: Array, count: int) -> Array:
-    """The best first; a tie goes to the lower index, as with argmax."""
+    """Return the best classes first; a tie goes to the lower index, as with argmax."""
     return np.argsort(-scores.astype(np.float64), axis=-1, kind="stable")[..., :count]
 
 
 def probabilities(scores: Array) -> Array:
-    """Logits go through softmax. Scores that are 0–1 already stay as they are."""
+    """Apply softmax to logits, and leave scores that are 0–1 already as they are."""
     if scores.min() >= 0 and scores.max() <= 1.01:
         return scores
     with np.errstate(invalid="ignore"):

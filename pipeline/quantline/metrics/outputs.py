@@ -17,7 +17,7 @@ def is_numeric(output: object) -> bool:
 
 
 def judged_outputs(outputs: Mapping[str, Array]) -> list[str]:
-    """Labels flip on near ties, so they count only in a model that gives nothing else."""
+    """Return the numeric outputs. Labels flip on near ties, so they count only if alone."""
     numeric = [name for name, output in outputs.items() if is_numeric(output)]
     return [name for name in numeric if not holds_labels(outputs[name])] or numeric
 

@@ -15,7 +15,7 @@ _MAX_PAIRS = 4_000_000
 
 
 def find_selections(model: ir.Model) -> list[list[str]]:
-    """The outputs that follow from one NonMaxSuppression, NonZero or TopK, for each such node."""
+    """Group the outputs by the NonMaxSuppression, NonZero or TopK that they follow from."""
     latest: dict[ir.Value | None, ir.Node] = {}
     for node in model.graph:
         selects = is_op(node, "NonMaxSuppression", "NonZero", "TopK", "Compress")
@@ -33,7 +33,7 @@ def find_selections(model: ir.Model) -> list[list[str]]:
 def paired(
     expected: Mapping[str, Array], actual: Mapping[str, Array], selections: Sequence[Sequence[str]]
 ) -> tuple[Outputs, Outputs]:
-    """Both, reordered so that like items share a place, and those without a partner come last."""
+    """Reorder both so that like items share a place, and those without a partner come last."""
     first, second = dict(expected), dict(actual)
     for names in selections:
         axes = {name: _item_axis(first[name], second[name]) for name in names}
@@ -47,7 +47,7 @@ def paired(
 
 
 def _item_axis(first: object, second: object) -> int | None:
-    """The axis whose length differs, or else the first that is longer than 1."""
+    """Return the axis whose length differs, or else the first that is longer than 1."""
     if not (isinstance(first, np.ndarray) and isinstance(second, np.ndarray)):
         return None
     if first.ndim != second.ndim or first.dtype.kind not in "biuf":

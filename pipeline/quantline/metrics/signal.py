@@ -16,7 +16,7 @@ LIMIT_DB = 150.0  # float32 resolves no more; it also keeps the figures finite f
 
 @dataclass(frozen=True)
 class Energy:
-    """Σ reference², Σ candidate² and Σ (candidate − reference)²."""
+    """The sums Σ reference², Σ candidate² and Σ (candidate − reference)²."""
 
     signal: float = 0.0
     candidate: float = 0.0
@@ -50,7 +50,7 @@ class Energy:
 
 
 def sqnr_interval(samples: Sequence[Energy]) -> tuple[float, float] | None:
-    """Where the SQNR of more such data lies, with 95% confidence: Student's t on the jackknife."""
+    """Return the SQNR's 95% confidence interval, by Student's t on the jackknife."""
     from scipy.special import stdtrit
 
     signal, noise = (np.array([getattr(e, part) for e in samples]) for part in ("signal", "noise"))
@@ -66,12 +66,12 @@ def sqnr_interval(samples: Sequence[Energy]) -> tuple[float, float] | None:
 
 
 def holds_labels(output: Array) -> bool:
-    """Indices, classes and flags are right or wrong; their distance means nothing."""
+    """Tell whether it holds indices, classes or flags, whose distance means nothing."""
     return output.dtype.kind == "b" or (output.dtype.kind in "iu" and output.dtype.itemsize >= 4)
 
 
 def aligned(reference: Array, candidate: Array) -> tuple[Array, Array]:
-    """Both as float64 arrays of one shape.
+    """Return both as float64 arrays of one shape.
 
     What one lacks (fewer detections, say) counts as 0. Where both hold the same NaN or infinity,
     that is no error of quantizing, and counts as 0 too. Labels become 1 where they agree, else 0.

@@ -29,7 +29,7 @@ class Slice:
 
 
 class OutputError:
-    """Running sums for each index of each axis; of each sample, only three numbers stay."""
+    """One output's error, as running sums for each index of each axis and for each sample."""
 
     def __init__(self, name: str, judged: bool = True) -> None:
         self.name, self.judged = name, judged
@@ -62,7 +62,7 @@ class OutputError:
             self._extremes[axis] = np.maximum(self._extremes[axis], extremes)
 
     def slices(self) -> list[Slice]:
-        """The groups along the axis with the widest gap in range; else the whole output."""
+        """Return the groups along the axis with the widest gap in range; else the whole output."""
         best: list[Slice] = [Slice(self.name, self.total)]
         widest = 0.0
         for axis, sums in (self._sums or {}).items():
@@ -84,7 +84,7 @@ class OutputError:
 
 
 def group_by_range(depth: Array, height: Array) -> tuple[list[Array], float]:
-    """Cut the channels, sorted by peak, at each wide gap. Returns the groups and the widest gap."""
+    """Cut the channels, sorted by peak, at each wide gap. Return the groups and the widest gap."""
     peaks = np.maximum(depth, height)
     # Probabilities are one kind of value, however rare a class is.
     probabilities = (depth <= 0) & (height <= 1)

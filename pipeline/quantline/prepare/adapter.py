@@ -12,7 +12,7 @@ from quantline.signature import InputSpec
 
 
 def add_input_adapters(model: ir.Model, specs: Sequence[InputSpec]) -> dict[str, str]:
-    """Returns, for each adapted input, the name of the tensor that now holds its trained form."""
+    """Add the adapters, and map each adapted input to the tensor that the old graph now reads."""
     builder, inner_names = Builder(model), {}
     by_name = {spec.name: spec for spec in specs}
     for position, value in enumerate(list(model.graph.inputs)):

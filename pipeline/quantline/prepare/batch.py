@@ -10,7 +10,7 @@ _SIZE_OPERANDS = {"Reshape": 1, "Resize": 3}
 
 
 def set_batch(model: ir.Model, batch: int) -> None:
-    """Rewrites the constants in which exporters bake a batch of 1. Check the result by running it.
+    """Rewrite the constants in which exporters bake a batch of 1. Check the result by running it.
 
     The model's inputs must have the shapes of one sample.
     """
@@ -42,7 +42,7 @@ def _scale_sizes(node: ir.Node, position: int, batch: int, builder: Builder) -> 
 
 
 def _repeat_constants(node: ir.Node, batched: set[ir.Value], batch: int, builder: Builder) -> None:
-    """Such as a class token."""
+    """Repeat a Concat's constants, such as a class token, for each sample."""
     for position, value in enumerate(node.inputs):
         array = constant(value)
         if value not in batched and array is not None and array.ndim > 1:

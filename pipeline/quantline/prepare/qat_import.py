@@ -1,4 +1,4 @@
-"""Takes the Q/DQ pairs out of a model trained with them, and keeps what they say."""
+"""QAT import: removes a model's Q/DQ pairs, and keeps their scales."""
 
 from dataclasses import dataclass
 
@@ -34,7 +34,7 @@ class QatScales:
     row_peaks: dict[str, Array]
 
     def weight_scales(self, model: ir.Model) -> dict[str, list[float]]:
-        """For the layers whose weights still lie on a symmetric 8-bit grid."""
+        """Return the scales of the layers whose weights still lie on a symmetric 8-bit grid."""
         scales = {}
         for name, layer in find_layers(model).items():
             peaks, rows = self.row_peaks.get(name), layer.rows()
@@ -51,7 +51,7 @@ class QatScales:
 
 
 def import_qat(model: ir.Model) -> QatScales:
-    """Leaves the float model, with the weights as their integers stand for them."""
+    """Turn the model into a float one with dequantized weights, and return its scales."""
     in_steps = model.clone()
     _strip(in_steps, unit_scale=True)
     fold_constants(in_steps)
@@ -96,7 +96,7 @@ def _strip(model: ir.Model, unit_scale: bool) -> dict[ir.Value, Scale]:
 
 
 def _with_implied_clamp(source: ir.Value, grid: Scale, builder: Builder) -> ir.Value:
-    """Quantizers drop a Relu or Clip where a grid that starts at 0 does the same."""
+    """Restore the Relu or Clip that a quantizer may have dropped for a grid that starts at 0."""
     limits = np.iinfo(grid.dtype)
     maker = source.producer()
     if grid.zero_point != limits.min or maker is None or is_op(maker, *_NEVER_CLAMPED):

@@ -15,7 +15,7 @@ from quantline.prepare.passes.padding import fold_padding
 
 
 def simplified(model: ir.Model, max_opset: int, keep: Iterable[str] = ()) -> ir.Model:
-    """A cleaned-up copy. A fused node keeps the name of its main part.
+    """Return a cleaned-up copy. A fused node keeps the name of its main part.
 
     The tensors in `keep` hold the same values under the same names afterwards.
     """

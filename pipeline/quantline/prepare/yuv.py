@@ -15,7 +15,7 @@ _END = np.iinfo(np.int64).max
 
 
 def decode_yuv(spec: InputSpec, value: ir.Value, builder: Builder) -> ir.Value:
-    """pixels = clip(M⁻¹ · (yuv − offset), 0, 255), in the training layout and element type."""
+    """Build clip(M⁻¹ · (yuv − offset), 0, 255), in the training layout and element type."""
     assert spec.to_yuv
     matrix, offset = spec.to_yuv
     inverse, nodes = np.linalg.inv(matrix), _Nodes(spec.name, builder)
@@ -59,7 +59,7 @@ def _planes(spec: InputSpec, value: ir.Value, nodes: _Nodes) -> list[ir.Value]:
 
 
 def _nv12_planes(value: ir.Value, nodes: _Nodes) -> list[ir.Value]:
-    """Two thirds of the rows are luma. Splitting them by a Reshape needs no fixed size."""
+    """Split off the luma, two thirds of the rows, by a Reshape, which needs no fixed size."""
     thirds = nodes.op("Reshape", nodes.op("Unsqueeze", value, _integers(1)), _integers(0, 3, -1, 0))
     luma = nodes.op("Reshape", nodes.slice(thirds, 1, 0, 2), _integers(0, 1, -1, 0))
     chroma = nodes.slice(thirds, 1, 2, 3)

@@ -26,7 +26,7 @@ def align_shifts(
     tensors: dict[str, TensorPlan],
     shifts: Shifts,
 ) -> None:
-    """Changes `tensors` in place. Weights and biases are mended when they are stored."""
+    """Coarsen `tensors` in place. Weights and biases are adjusted when they are stored."""
     group_of = {value: group for group in groups for value in group}
     layers = find_layers(model)
     # The position at which the largest weight just fits; rounding picks that or a finer one.

@@ -43,7 +43,7 @@ def _with_byte_bias(
     result_scale: float | None,
     target: Target,
 ) -> RoundedWeight:
-    """The bias has a scale of its own, which the kernel shifts to that of the products."""
+    """Add an int8 bias on a scale of its own, which the kernel shifts to that of the products."""
     scale = max(float(np.abs(bias).max()) / LIMIT, MIN_SCALE)
     if target.weights.power_of_two:
         scale = 2.0 ** math.ceil(math.log2(scale))

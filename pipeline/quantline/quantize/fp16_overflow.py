@@ -19,7 +19,7 @@ _NORMALIZING = (
 
 
 def at_risk(model: ir.Model, peaks: Mapping[str, float]) -> dict[ir.Node, str]:
-    """With the reason for each. `peaks` are the largest sizes seen in tensors, if any were run."""
+    """Return the nodes that fp16 may break, with reasons. `peaks` holds any max |x| seen."""
     risky: dict[ir.Node, str] = {}
     for node, reason in _extreme_nodes(model, for_float16=True).items():
         risky[node] = reason
@@ -35,7 +35,7 @@ def at_risk(model: ir.Model, peaks: Mapping[str, float]) -> dict[ir.Node, str]:
 
 
 def masked_nodes(model: ir.Model) -> set[ir.Node]:
-    """Those that carry a huge constant, such as an attention mask, until it has done its job."""
+    """Return the nodes that carry a huge constant, such as an attention mask."""
     return set(_extreme_nodes(model, for_float16=False))
 
 

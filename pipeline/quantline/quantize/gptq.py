@@ -1,6 +1,6 @@
-"""Error-compensated rounding: each weight's rounding error is made up by those still to come.
+"""GPTQ: rounds weights so that those still to come make up for each rounding error.
 
-The error of a row is e·H·eᵀ, with H the second moment of the layer's input. With H = U·D·Uᵀ and
+The error of a row is e·H·eᵀ, with the Hessian H = E[x·xᵀ] of its input x. With H = U·D·Uᵀ and
 U unit upper triangular, rounding wⱼ + Σᵢ<ⱼ eᵢ·Uᵢⱼ in turn leaves only the small terms D. This is
 GPTQ (Frantar et al., 2022) in a form that needs one Cholesky factor and no inverse.
 """
@@ -25,7 +25,7 @@ def round_gptq(
     form: WeightFormat,
     correct_bias: bool = True,
 ) -> RoundedWeight:
-    """`input_factors` are what each input channel was divided by after `moments` were taken."""
+    """Round with GPTQ. `input_factors` are equalization's, applied after the Hessian was taken."""
     groups = layer.groups
     divisor = layer.spread(input_factors.astype(np.float32))[:: layer.channels // groups]
     mean = moments.total / moments.count
@@ -53,7 +53,7 @@ def round_gptq(
 
 
 def _round_block(weights: Array, steps: Array, hessian: Array, limit: int) -> Array:
-    """weights and their steps: [groups, rows, columns]. hessian: [groups, columns, columns]."""
+    """Round [groups, rows, columns] weights, given a [groups, columns, columns] Hessian."""
     size = weights.shape[2]
     diagonal = np.maximum(np.einsum("gii->gi", hessian), 0)
     # An input that was quiet on the samples may not stay so; it must not soak up all the error.
@@ -85,7 +85,7 @@ def _round_block(weights: Array, steps: Array, hessian: Array, limit: int) -> Ar
 
 
 def _pull_pairs_in(rows: Array) -> None:
-    """Compensation can push a pair a step or two past the limit that its scale was chosen for."""
+    """Bring back the pairs that GPTQ pushed past the limit that their scale was chosen for."""
     first, second = rows[:, :-1:2], rows[:, 1::2]
     total = first.astype(np.int16) + second
     excess = total - np.clip(total, -LIMIT - 1, LIMIT + 1)

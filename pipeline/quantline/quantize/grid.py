@@ -39,7 +39,7 @@ def real_range(tensor: TensorPlan) -> tuple[float, float]:
 
 
 def retyped(tensor: TensorPlan, activations: Activations) -> TensorPlan:
-    """The same real values in the type of `activations`; else a new grid over the same range."""
+    """Move the grid to the type of `activations`, exactly if possible, else over the same range."""
     own, other = np.iinfo(tensor.dtype), np.iinfo(activations.dtype)
     zero_point = tensor.zero_point - own.min + other.min
     moved = TensorPlan(dtype=activations.dtype, scale=tensor.scale, zero_point=zero_point)
@@ -64,6 +64,6 @@ def dequantize(values: Array, tensor: TensorPlan) -> Array:
 
 
 def clamps_like(tensor: TensorPlan, low: float, high: float) -> bool:
-    """Whether quantizing gives the same integers with and without clipping to [low, high]."""
+    """Tell whether quantizing gives the same integers with and without clipping to the range."""
     limits = np.iinfo(tensor.dtype)
     return bool((quantize(np.array([low, high]), tensor) == [limits.min, limits.max]).all())

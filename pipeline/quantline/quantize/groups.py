@@ -26,8 +26,11 @@ def scale_groups(placement: Placement) -> list[Group]:
 def group_bits(
     groups: Sequence[Group], placement: Placement, choices: Choices, default: int
 ) -> list[int]:
-    """The widest that is asked for. A reader that asks for nothing takes the default, unless the
-    producer asks. A result that only float nodes read is as wide as what it is made from."""
+    """Return each group's bits: the widest that is asked for.
+
+    A reader that asks for nothing takes the default, unless the producer asks. A result that only
+    float nodes read is as wide as what it is made from.
+    """
     bits = [
         8 if placement.narrow.intersection(group) else _asked(group, placement, choices, default)
         for group in groups
@@ -74,7 +77,7 @@ def _widths(node: ir.Node | None, choices: Choices) -> Widths:
 
 
 def _origin(value: ir.Value, placement: Placement) -> ir.Node | None:
-    """The node that computes the value, looking past a bias and an activation fused into it."""
+    """Return the node that computes the value, looking past a fused bias and activation."""
     node = value.producer()
     while node is not None and (host := placement.nodes[name_of(node)].fused_into):
         node = next(v.producer() for v in node.inputs if v and name_of(v.producer()) == host)

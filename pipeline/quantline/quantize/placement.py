@@ -33,12 +33,12 @@ class Placement:
     fixed: dict[ir.Value, OperatorRule] = field(default_factory=dict)
 
     def measured(self) -> list[str]:
-        """The tensors whose statistics the scales come from."""
+        """Return the tensors whose statistics the scales come from."""
         own = (value for value, owner in self.tensors.items() if owner is None)
         return [name_of(value) for value in own if constant(value) is None]
 
     def root(self, value: ir.Value) -> ir.Value:
-        """The tensor whose range gives this one its scale."""
+        """Return the tensor whose range gives this one its scale."""
         while (owner := self.tensors.get(value)) is not None:
             value = owner
         return value
@@ -215,7 +215,7 @@ class _Placer:
         return None
 
     def _skip_position(self, node: ir.Node) -> int | None:
-        """Of a residual Add that the runtime fuses into the convolution on its other branch."""
+        """Find the skip input of a residual Add that the runtime fuses into a convolution."""
         if not (self.target.quantizes_skips and is_op(node, "Add")):
             return None
         inputs = _data_inputs(node, _BOTH)
@@ -277,7 +277,10 @@ def _data_inputs(node: ir.Node, rule: OperatorRule) -> list[ir.Value]:
 
 
 def _pads_off_grid(node: ir.Node) -> bool:
-    """Every grid holds 0. Before a MaxPool, a negative value only has to lose."""
+    """Tell whether a Pad's value may lie outside its input's grid.
+
+    Every grid holds 0. Before a MaxPool, a negative value only has to lose.
+    """
     fill = operand(node, 2) if is_op(node, "Pad") else None
     if fill is None or attribute(node, "mode", "constant") != "constant":
         return False
@@ -289,7 +292,7 @@ def _pads_off_grid(node: ir.Node) -> bool:
 
 
 def _quantizes_well(node: ir.Node, value: ir.Value) -> bool:
-    """Whether the value is a constant that an integer Add or Mul can take without harm."""
+    """Tell whether the value is a constant that an integer Add or Mul can take without harm."""
     array = constant(value)
     if array is None:
         return False

@@ -35,7 +35,7 @@ class NodeChoice(Record):
 
 
 class TensorPlan(Record):
-    """real = (integer − zero_point) · scale"""
+    """A tensor's grid: real = (integer − zero_point) · scale."""
 
     dtype: ActivationType
     scale: float

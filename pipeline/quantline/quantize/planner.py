@@ -1,4 +1,4 @@
-"""plan(graph, statistics, target, choices): placement, then a scale for each quantized tensor."""
+"""Makes a plan from choices: placement, then a scale for each quantized tensor."""
 
 import numpy as np
 import onnx_ir as ir
@@ -19,7 +19,7 @@ from quantline.targets.schema import Activations, Target, bits_of
 
 
 def tensors_to_observe(model: ir.Model, target: Target, choices: Choices) -> dict[str, list[int]]:
-    """The tensors whose statistics a plan may need, with their channel axes beside layers."""
+    """Return the tensors whose statistics a plan may need, with their channel axes."""
     widest = Choices(forced=choices.forced, widths=choices.widths, rounded=choices.rounded)
     placements = (place(model, target, widest), place(model, target, choices))
     axes: dict[str, list[int]] = {name: [] for p in placements for name in p.measured()}
@@ -51,7 +51,7 @@ def measured_range(
 
 
 def _better_power_of_two(grid: TensorPlan, observed: TensorStatistics, steps: int) -> Range:
-    """The power that holds the range may waste nearly a bit; the next one down clips."""
+    """Choose between the power that holds the range and the next one down, which clips."""
     high = grid.scale * steps / np.array([2.0, 4.0])
     best = float(high[np.argmin(squared_error(observed, -high, high, steps))])
     return -best, best
@@ -113,7 +113,7 @@ def _group_grid(
 def _with_widths(
     model: ir.Model, nodes: dict[str, NodePlan], tensors: dict[str, TensorPlan]
 ) -> dict[str, NodePlan]:
-    """A node is int16 if it reads such a tensor; what is fused into it follows."""
+    """Mark as int16 the nodes that read such a tensor, and what is fused into them."""
     nodes = dict(nodes)
     for node in model.graph:
         planned = nodes[name_of(node)]

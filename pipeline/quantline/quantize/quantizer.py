@@ -99,8 +99,10 @@ class Quantizer:
         return Draft(model, statistics, make_plan(model, statistics, self.target, choices))
 
     def observe_equalized(self, choices: Choices) -> None:
-        """Calibrate what the choices' equalization changes. Chains share no tensors, so one pass
-        over many of them serves any subset."""
+        """Calibrate the tensors that the choices' equalization changes.
+
+        Chains share no tensors, so one pass over many of them serves any subset.
+        """
         missing = [tensor for tensor in choices.equalized if tensor not in self._chain_statistics]
         if not missing:
             return
@@ -126,11 +128,11 @@ class Quantizer:
         return {name: self._round(layers[name], draft) for name in tracked}
 
     def changed_with(self, tensor: str) -> list[str]:
-        """The calibrated tensors that equalizing this one changes."""
+        """Return the calibrated tensors that equalizing this one changes."""
         return list(self._chain_statistics[tensor])
 
     def forget_other_roundings(self, choices: Choices) -> None:
-        """Each rounding of all layers takes a quarter of the float model's memory."""
+        """Free the weights of other rounding methods, each a quarter of the float model's size."""
         method = _method(choices)
         self._rounded = {key: weight for key, weight in self._rounded.items() if key[1] == method}
 
@@ -143,7 +145,7 @@ class Quantizer:
         return statistics
 
     def _observe_missing(self, choices: Choices) -> None:
-        """Now and then, a choice gives a scale of its own to a tensor that had none before."""
+        """Calibrate any tensor to which the choices give its first scale of its own."""
         equalized, known = self._equalize(choices), self._statistics_for(choices)
         needed = place(equalized.model, self.target, choices).measured()
         if missing := {name: () for name in needed if name not in known}:

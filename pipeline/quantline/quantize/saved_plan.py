@@ -15,7 +15,7 @@ from quantline.quantize.plan import FLOAT_PRECISIONS, FORMAT_VERSION, Plan
 
 
 def graph_digest(model: ir.Model) -> str:
-    """Of the structure alone, so that a plan also serves retrained weights."""
+    """Hash the structure alone, so that a plan also serves retrained weights."""
     layers = {name: layer.weight.shape for name, layer in find_layers(model).items()}
     nodes = [(node.name, node.op_type) for node in model.graph]
     return digest(nodes, layers, list(find_chains(model)))
@@ -38,7 +38,7 @@ def read_plan(path: Path) -> Plan:
 
 
 def plan_fits(plan: Plan, model: ir.Model) -> bool:
-    """The hash tells another graph; the rest catches a plan that was edited."""
+    """Tell whether the plan is for this graph, and was not edited into an impossible one."""
     choices, layers, chains = plan.choices, find_layers(model), find_chains(model)
     widths = {tensor: chain.readers[0].input_channels for tensor, chain in chains.items()}
     precisions = {choice.precision for choice in choices.nodes.values()}

@@ -51,7 +51,7 @@ class WeightFormat:
         return np.int16 if self.bits > 8 else np.int8
 
     def scales(self, rows: Array) -> Array:
-        """The finest scales that clip nothing, but for blocks and powers of two.
+        """Return the finest scales that clip nothing, but for blocks and powers of two.
 
         Without VNNI, x86 adds neighbouring uint8 × int8 products in 16 bits. That is exact while
         the two weights sum to at most 128 in size, since 255 · 128 < 2¹⁵. Large weights are seldom
@@ -81,7 +81,7 @@ class WeightFormat:
         return self._least_error(blocks, scale, (1, 0.94, 0.88, 0.82))
 
     def _least_error(self, values: Array, scale: Array, factors: Sequence[float]) -> Array:
-        """For each scale, the multiple of it that serves its last axis of `values` best."""
+        """Return the multiple of each scale that rounds its last axis of `values` best."""
         errors = []
         for factor in factors:
             step = np.asarray(scale * np.float32(factor))[..., None]
@@ -91,7 +91,7 @@ class WeightFormat:
 
 
 def spread_scale(scale: Array, width: int) -> Array:
-    """Shaped to broadcast against rows of that width."""
+    """Reshape the scale to broadcast against rows of that width."""
     return scale.repeat(BLOCK, axis=1)[:, :width] if scale.ndim == 2 else scale.reshape(-1, 1)
 
 
@@ -103,7 +103,7 @@ def round_nearest(layer: Layer, scale: Array, form: WeightFormat) -> RoundedWeig
 
 
 def with_corrected_bias(layer: Layer, weight: RoundedWeight, input_mean: Array) -> RoundedWeight:
-    """Adds (W − Wq) · E[x], the mean error that rounding the weights leaves in the output."""
+    """Add (W − Wq) · E[x] to the bias: the mean error that rounding leaves in the output."""
     if not layer.regular or layer.bias_slot is None or layer.node.op_type == "ConvTranspose":
         return weight
     mean = layer.spread(input_mean.astype(np.float32))
@@ -120,5 +120,5 @@ def coarsened(weight: RoundedWeight, least_scale: Array | float) -> RoundedWeigh
 
 
 def key_limit(limit_pairs: bool) -> int:
-    """For attention's keys. Where kernels saturate, two neighbours may sum to 128 at most."""
+    """Return the largest integer for attention's keys; a limited pair may sum to 128 at most."""
     return (LIMIT + 1) // 2 if limit_pairs else LIMIT

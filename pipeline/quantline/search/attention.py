@@ -1,4 +1,4 @@
-"""Spends accuracy above the aim on integer attention scores, which pay on long sequences."""
+"""Runs attention scores in integers, which pays on long sequences, as far as the aim allows."""
 
 from quantline.graph.attention import find_score_products
 from quantline.quantize.plan import Choices

@@ -1,11 +1,11 @@
-"""Finding the least that is enough, in few trials."""
+"""Bisection, to find the smallest change that is enough in few trials."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 
 
 def first_that(numbers: Sequence[int], holds: Callable[[int], bool]) -> int:
-    """The first number for which it holds, given that it holds from there on; else the last."""
+    """Return the first number from which on the test holds; else the last."""
     return numbers[bisect_left(numbers, True, hi=len(numbers) - 1, key=holds)]
 
 

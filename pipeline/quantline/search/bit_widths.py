@@ -14,7 +14,7 @@ from quantline.targets.schema import bits_of
 def widen_tensors(
     trials: Trials, choices: Choices, losses: Mapping[str, float], aim_db: float
 ) -> Choices:
-    """The fewest, by their loss for each value, that reach the aim or come near the best."""
+    """Give 16 bits to the fewest tensors that reach the aim, by their sensitivity per value."""
     draft = trials.quantizer.draft(choices)
     workload, plan = trials.workload.extended_to(draft.model), draft.plan
     held = {  # the config's own widths stand
@@ -47,7 +47,7 @@ def widen_tensors(
 def narrow_weights(
     trials: Trials, choices: Choices, layers: Sequence[str], aim_db: float
 ) -> Choices:
-    """4 bits for as many of the layers as the aim bears, by their loss for each weight."""
+    """Give 4 bits to as many layers as the aim allows, by their sensitivity per weight."""
     known = trials.quantizer.layers
     names = [name for name in layers if choices.nodes[name].precision == "int8_weights"]
 

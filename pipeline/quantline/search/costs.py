@@ -24,7 +24,7 @@ _REORDERS = ("Transpose", "ReorderInput", "ReorderOutput")
 
 @dataclass(frozen=True)
 class Costs:
-    """In any one unit of time."""
+    """The times of layers and conversions, in any one unit."""
 
     in_integers: dict[str, float]
     in_float: dict[str, float]
@@ -44,7 +44,7 @@ def layer_costs(quantizer: Quantizer, choices: Choices, workload: Workload) -> C
 
 
 def _timed(quantizer: Quantizer, layers: dict[str, Layer], workload: Workload) -> Costs:
-    """Times one layer of each distinct shape, alone, under the runtime's profiler."""
+    """Time one layer of each distinct shape, alone, under the runtime's profiler."""
     timed: dict[object, tuple[float, float]] = {}
     in_integers, in_float = {}, {}
     conversions = reorders = 0.0

@@ -13,7 +13,7 @@ from quantline.search.trials import Trials
 
 
 def find_equalizations(quantizer: Quantizer, choices: Choices) -> dict[str, Equalization]:
-    """Factors for each tensor where they promise a gain."""
+    """Return factors for each tensor where they promise a gain."""
     nodes = quantizer.place(choices)
     equalizations = {}
     for tensor, chain in quantizer.chains.items():
@@ -39,7 +39,7 @@ def with_factors(
 
 
 def equalize_all(quantizer: Quantizer, choices: Choices) -> Choices:
-    """Wherever it promises a gain and needs no further node, without a trial."""
+    """Equalize without a trial wherever that promises a gain and adds no node."""
     equalizations = find_equalizations(quantizer, choices)
     foldable = [tensor for tensor in equalizations if quantizer.chains[tensor].is_free]
     return with_factors(choices, equalizations, foldable)
@@ -48,7 +48,10 @@ def equalize_all(quantizer: Quantizer, choices: Choices) -> Choices:
 def try_equalizing(
     trials: Trials, choices: Choices, equalizations: dict[str, Equalization], free: bool
 ) -> Choices:
-    """Those with a strong promise first, so that they do not fall with the doubtful ones."""
+    """Try the tensors that need no Mul (`free`), or the others.
+
+    Strong gains are tried first, so that they are not dropped with the doubtful ones.
+    """
     chains = trials.quantizer.chains
     for strong in (True, False):
         tensors = [
@@ -70,6 +73,7 @@ def drop_spare_muls(
     losses: Mapping[str, float],
     aim_db: float,
 ) -> Choices:
+    """Remove the equalizing Muls that the aim does not need, the least useful first."""
     quantizer = trials.quantizer
 
     def worth(tensor: str) -> float:

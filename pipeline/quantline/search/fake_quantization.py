@@ -1,4 +1,4 @@
-"""What a plan's rounding does to single tensors, as changes to the float model."""
+"""Fake quantization: a plan's rounding of single tensors, as changes to the float model."""
 
 from collections.abc import Callable
 from functools import partial
@@ -30,7 +30,7 @@ class StoredWeight(Protocol):
 
 
 def fake_quantizers(model: ir.Model, plan: Plan) -> dict[str, FakeQuantizer]:
-    """For each tensor that is rounded on a scale of its own."""
+    """Return a fake quantizer for each tensor that has a scale of its own."""
     fake_quant: dict[str, FakeQuantizer] = {
         name: partial(on_grid, tensor)
         for name, tensor in plan.tensors.items()

@@ -44,7 +44,7 @@ def apply_structural_rules(quantizer: Quantizer, choices: Choices, workload: Wor
 
 
 def find_heads(model: ir.Model, workload: Workload) -> set[str]:
-    """The nodes at the end of the graph that do next to no multiplying, and lead to none."""
+    """Return the nodes at the graph's end that do next to no multiplying, and lead to none."""
     small = thresholds.MAX_HEAD_SHARE * sum(workload.macs.values())
     body = leading_to(model, {name for name, macs in workload.macs.items() if macs > small})
     return {name_of(node) for node in model.graph} - body
@@ -64,7 +64,7 @@ def _uneven_input(layer: Layer, draft: Draft) -> str | None:
 
 
 def _needless_rounding(layer: Layer, draft: Draft, is_small: bool) -> str | None:
-    """For a last layer, whose integer kernel would round the model's result to 8 bits."""
+    """Return a reason, if any, not to let a last layer round the model's result to 8 bits."""
     if is_small:
         return "it is a small last layer, and in float its result is not rounded"
     observed = draft.statistics.get(name_of(layer.output))

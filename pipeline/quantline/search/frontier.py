@@ -55,7 +55,7 @@ class Frontier:
         return Point(floats, self._fixed + time, loss)
 
     def points(self, pinned: Collection[str] = ()) -> list[Point]:
-        """Ends with every node in float but the pinned ones, which stay in integers."""
+        """Return the frontier, fastest first. The `pinned` nodes stay in integers throughout."""
         start = self.point(frozenset())
         found = {}
         for price in (0, *(_PRICES * start.time / start.loss if start.loss else ())):
@@ -69,14 +69,14 @@ class Frontier:
         return set(filter(None, map(self._unit, names)))
 
     def _unit(self, name: str) -> str | None:
-        """The node whose label this one shares; None if it is float in any case."""
+        """Return the node whose label this one shares; None if it is float in any case."""
         node = self._plan.nodes.get(name)
         if node is None or not node.is_integer:
             return None
         return self._unit(node.fused_into) if node.fused_into else name
 
     def _users(self, model: ir.Model) -> Iterator[tuple[str, list[str | None]]]:
-        """Each tensor that integer nodes touch, and the units that make and read it."""
+        """Yield each tensor that integer nodes touch, and the units that make and read it."""
         nodes = self._plan.nodes
         for value in activations_of(model.graph):
             maker = name_of(value.producer())

@@ -1,4 +1,4 @@
-"""The order of trying: first what costs no speed, the rest only to reach the aim."""
+"""The search's order of steps: first what costs no speed, the rest only to reach the aim."""
 
 from quantline.quantize.equalization.factors import Equalization
 from quantline.quantize.plan import Choices, NodeChoice
@@ -106,7 +106,7 @@ class _Search:
     def _reach_aim(
         self, choices: Choices, precision: PrecisionSearch, losses: dict[str, float], costs: Costs
     ) -> Choices:
-        """By float alone, or by ranges for each row and then float: whichever is faster."""
+        """Reach the aim by float alone, or by per-token quantization and float: the faster way."""
         trials, aim = self.trials, self.aim
         first = len(trials.steps)
         plain = precision.reach(choices, aim.sqnr_db, aim.is_required)

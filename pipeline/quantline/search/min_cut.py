@@ -18,7 +18,7 @@ class Term:
 
     @classmethod
     def unless_alike(cls, users: Sequence[str | None], cost: float) -> "Term":
-        """Costs if the labels differ. None stands for a node that is always float."""
+        """Make a term that costs if the labels differ. None is a node that is always float."""
         nodes = tuple(dict.fromkeys(filter(None, users)))
         return cls(nodes, cost) if None in users else cls(nodes, cost, cost, -cost)
 
@@ -34,7 +34,7 @@ class Term:
 def cheapest_labels(
     nodes: Sequence[str], terms: Sequence[Term], pinned: Collection[str] = ()
 ) -> frozenset[str]:
-    """The nodes to leave in float. Ties go to integers, and so do the pinned nodes."""
+    """Return the nodes to leave in float. Ties go to integers, and so do the pinned nodes."""
     from scipy.sparse import csgraph, csr_array
 
     # A term with a pinned node is paid in any case. Then floating all others is a cut that holds

@@ -1,4 +1,4 @@
-"""Raises the fewest and cheapest nodes to float until the aim holds, and those slower in int8."""
+"""Mixed precision: moves to float the nodes that int8 slows down, and those that the aim needs."""
 
 import math
 from collections.abc import Collection, Mapping
@@ -59,7 +59,7 @@ class PrecisionSearch:
         return in_float
 
     def float_at_no_cost(self, choices: Choices) -> Choices:
-        """Only heads and the nodes between layers: a tie in time is no reason to give up int8."""
+        """Try float for heads and nodes between layers. A tie in time keeps other layers int8."""
         if self.quantizer.target.float_is_costly:
             return choices
         trials, point = self.trials, self._point(choices)
@@ -81,7 +81,10 @@ class PrecisionSearch:
         return candidate if kept else choices
 
     def reach(self, choices: Choices, aim_db: float, required: bool) -> Choices:
-        """With `required`, the aim comes before the file's size, and before a near miss."""
+        """Move the cheapest set of nodes to float that reaches the aim.
+
+        With `required`, the aim comes before the file's size, and before a near miss.
+        """
         trials, point = self.trials, self._point(choices)
         reason = f"raised to float to reach {aim_db:.1f} dB"
         further = [other for other in self.points if other.loss < point.loss] or self.points[-1:]
@@ -106,7 +109,7 @@ class PrecisionSearch:
     def _raise_weights(
         self, choices: Choices, ceiling: Choices, aim_db: float, required: bool
     ) -> Choices:
-        """8-bit weights alone miss the aim: keep in float32 those with the most loss a byte."""
+        """Keep in float32 the weights with the most loss per byte, where 8 bits miss the aim."""
         trials, losses = self.trials, weight_losses(self.trials, ceiling)
         sizes = {n: self.quantizer.layers[n].weight.size for n in losses if n not in self.forced}
         # An 8-bit weight takes 0.25 of its float size, and raising it adds the other 0.75.

@@ -1,4 +1,4 @@
-"""Techniques that add element-wise nodes. They cost time, so only as many stay as the aim needs."""
+"""Per-token quantization, which keeps one token's outliers from coarsening the others."""
 
 from collections.abc import Mapping
 
@@ -15,7 +15,7 @@ from quantline.search.trials import Trials
 def try_per_token(
     trials: Trials, choices: Choices, losses: Mapping[str, float], aim_db: float
 ) -> Choices:
-    """A range for each row keeps one token's outliers from coarsening all the other tokens."""
+    """Try it on as few layer inputs as the aim needs, since the added nodes cost time."""
     draft = trials.quantizer.draft(choices)
     workload = trials.workload.extended_to(draft.model)
     nodes = place(draft.model, trials.quantizer.target, choices.but(dynamic=True)).nodes

@@ -1,4 +1,4 @@
-"""Ranks tensors and weights by the output error that rounding each one causes."""
+"""Sensitivity analysis of tensors and weights, and the choice of a range method for each tensor."""
 
 from collections.abc import Iterable, Sequence
 from functools import partial
@@ -25,7 +25,7 @@ from quantline.signature import Array
 
 
 def tensor_losses(trials: Trials, choices: Choices, outside_body: bool) -> dict[str, float]:
-    """For each tensor that is rounded on a scale of its own.
+    """Return the sensitivity of each tensor that has a scale of its own.
 
     `outside_body` leaves out those that a layer of the model's body makes or reads.
     """
@@ -44,7 +44,7 @@ def tensor_losses(trials: Trials, choices: Choices, outside_body: bool) -> dict[
 
 
 def product_losses(trials: Trials, choices: Choices) -> dict[str, float]:
-    """For each integer product of queries and keys."""
+    """Return the sensitivity of each integer product of queries and keys."""
     draft = trials.quantizer.draft(choices)
     products = find_score_products(draft.model)
     fake_quant = fake.fake_quantizers(draft.model, draft.plan)
@@ -85,7 +85,7 @@ def try_mixed_ranges(trials: Trials, choices: Choices, tensors: Iterable[str]) -
 
 
 def weight_losses(trials: Trials, choices: Choices) -> dict[str, float]:
-    """For each layer with 8-bit weights."""
+    """Return the sensitivity of each layer's quantized weights."""
     draft = trials.quantizer.draft(choices)
     layers, rounded = find_layers(draft.model), trials.quantizer.round_weights(draft)
     changes = [fake.weight_change(layers[name], weight) for name, weight in rounded.items()]

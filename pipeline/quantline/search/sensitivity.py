@@ -1,4 +1,4 @@
-"""The output error that one change causes on its own, in an otherwise float model.
+"""Sensitivity: the output error that one change causes on its own, in an otherwise float model.
 
 The model runs in segments, so a change reruns only what lies downstream of it.
 """
@@ -25,7 +25,7 @@ _TASK = "measuring sensitivity"
 
 @dataclass(frozen=True)
 class Change:
-    """Either `tensor` passes through `distort`, or the constants behind it become `weights`.
+    """A change to the float model: `tensor` passes through `distort`, or constants get `weights`.
 
     With `readers`, only segments that hold one of those nodes see the distortion.
     """
@@ -48,7 +48,7 @@ def measure_changes(
     progress: Progress,
     loss_of: Callable[[Array], float] = np.mean,
 ) -> Array:
-    """The loss of each change on each sample: [changes, samples].
+    """Return the loss of each change on each sample: [changes, samples].
 
     `loss_of` reduces one sample's row of a `NoiseScore`.
     """
@@ -72,7 +72,7 @@ def estimate_changes(
     progress: Progress,
     runs: int,
 ) -> Array:
-    """The loss of each change, from at most `runs` runs however many changes there are.
+    """Estimate each change's loss from at most `runs` runs, however many changes there are.
 
     Independent noises add up, so changes are made in groups, whose members share the loss. Half
     of the runs go to halving the worst group again and again, which singles out what dominates.
@@ -114,7 +114,7 @@ class _SegmentRunner:
         self.constants = {name: array for name, array in arrays.items() if array is not None}
 
     def run(self, sample: Sample) -> dict[str, Array]:
-        """Every tensor that crosses a cut."""
+        """Run the unchanged model, and return every tensor that crosses a cut."""
         tensors = sample.feed() | self.constants
         for position, segment in enumerate(self.segments):
             if position == len(self.sessions):
@@ -124,7 +124,7 @@ class _SegmentRunner:
         return tensors
 
     def noise(self, clean: dict[str, Array], changes: Sequence[Change]) -> Array:
-        """With all the changes made at once."""
+        """Return the outputs' noise with all the changes made at once."""
         tensors = dict(clean)
         weights = {name: array for change in changes for name, array in change.weights().items()}
         change_of = {change.tensor: change for change in changes}

@@ -13,7 +13,10 @@ def keep_if_better(
     needed: float = thresholds.MIN_GAIN_DB,
     speculative: bool = False,
 ) -> Choices:
-    """A `speculative` candidate has no theory behind it, so its gain must exceed the error too."""
+    """Return the candidate if it gains `needed` dB, else `current`, and record the step.
+
+    A `speculative` one has no theory behind it, so it must gain a standard error more.
+    """
     if candidate == current:
         return current
     gain, error, samples = trials.gain(candidate, current)
@@ -27,7 +30,7 @@ def keep_if_better(
 
 
 def thin_tensors(trials: Trials, choices: Choices) -> set[str]:
-    """For these, a tighter range wins on a few held-out samples, and clips on many."""
+    """Return the tensors with so few values seen that a tighter range would clip new data."""
     count, tensors = len(trials.quantizer.samples), trials.quantizer.draft(choices).plan.tensors
     return {
         name
@@ -57,7 +60,7 @@ def try_dynamic_ranges(trials: Trials, choices: Choices) -> Choices:
 
 
 def try_rounding(trials: Trials, choices: Choices, choose_correction: bool) -> Choices:
-    """GPTQ corrects the bias too, so that is tried alone only if it fails."""
+    """Try GPTQ, which corrects the bias too; if it fails, try bias correction alone."""
     name, candidate = "GPTQ", choices.but(compensate=True)
     gain, error, _ = trials.gain(candidate, choices)
     if gain < thresholds.MIN_GAIN_DB < gain + thresholds.HIDDEN_GAIN_ERRORS * error:

@@ -27,7 +27,9 @@ class Gain(NamedTuple):
 
 
 class Trials:
-    """Techniques fitted to data are judged on `held_out` first. How many layers must go to float
+    """Scores and times candidate choices, and records the steps of the search.
+
+    Techniques fitted to data are judged on `held_out` first. How many layers must go to float
     depends on rare errors, so that is judged on `all`: those, then fit samples within the budget.
     """
 
@@ -63,8 +65,10 @@ class Trials:
         return replace(score, relative_time=round(self._evaluator.relative_time(key), 3))
 
     def gain(self, choices: Choices, baseline: Choices) -> Gain:
-        """On the held-out samples, or on all if those leave the answer open. Where errors are rare
-        and large, a baseline that was lucky on a few samples would beat every real gain."""
+        """Measure the gain on the held-out samples, or on all if those leave the answer open.
+
+        Where errors are rare and large, a baseline that was lucky would beat every real gain.
+        """
 
         def on(samples: Sequence[Sample]) -> Gain:
             own, other = (self.score(plan, samples) for plan in (choices, baseline))
@@ -90,7 +94,7 @@ class Trials:
         return slowdown * thresholds.TIMING_NOISE <= 1, f"{slowdown:.2f} of the time"
 
     def slowdown(self, choices: Choices, baseline: Choices | None) -> float:
-        """Its latency over the baseline's, or over the float model's."""
+        """Return the choices' latency over the baseline's, or over the float model's."""
         other = self._candidate(baseline) if baseline else self._float_model
         candidates = [self._candidate(choices), other]
         own, others = self._evaluator.latencies(candidates, self.workload.feed)
@@ -111,7 +115,7 @@ class Trials:
         _LOG.info("%s %s: %s; %s dB", "Kept" if kept else "Dropped", name, reason, step.sqnr_db)
 
     def withdraw(self, steps: slice, reason: str, choices: Collection[str] | None = None) -> None:
-        """Marks the kept steps as undone; with `choices`, only those that set one of them."""
+        """Mark the kept steps as undone; with `choices`, only those that set one of them."""
         self.steps[steps] = [
             step.but(kept=False, reason=f"{step.reason}; but {reason}")
             if step.kept and (choices is None or step.choice in choices)

@@ -13,7 +13,7 @@ METHODS: dict[str, RangeMethod] = {
 
 
 def choose_range(method: str, statistics: TensorStatistics, options: RangeOptions) -> Range:
-    """A range that holds 0, and that is empty only if the tensor was always 0."""
+    """Return a range that holds 0, and that is empty only if the tensor was always 0."""
     if not statistics.samples:
         return 0.0, 0.0
     if (method, options) not in statistics.ranges:

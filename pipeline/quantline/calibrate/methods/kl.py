@@ -25,7 +25,7 @@ def find_range(statistics: TensorStatistics, options: RangeOptions) -> Range:
 
 
 def _magnitudes(statistics: TensorStatistics, peak: float) -> Array:
-    """Counts of |x| in even bins. Exact zeros are left out: every range keeps them."""
+    """Count |x| in even bins. Exact zeros are left out: every range keeps them."""
     lower, upper, counts = statistics.bins()
     edges = np.linspace(0, peak, _BINS + 1)
     below = np.zeros(_BINS + 1)

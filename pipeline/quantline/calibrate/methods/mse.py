@@ -25,7 +25,7 @@ def find_range(statistics: TensorStatistics, options: RangeOptions) -> Range:
 
 
 def squared_error(statistics: TensorStatistics, low: Array, high: Array, steps: int) -> Array:
-    """The summed error for each candidate range, from running sums of 1, x and x²."""
+    """Return the summed error for each candidate range, from running sums of 1, x and x²."""
     values, counts = _with_unseen_tails(statistics)
     moments = np.stack([counts, counts * values, counts * values**2])
     running = np.pad(np.cumsum(moments, axis=1), ((0, 0), (1, 0)))
@@ -47,7 +47,7 @@ def squared_error(statistics: TensorStatistics, low: Array, high: Array, steps: 
 
 
 def _with_unseen_tails(statistics: TensorStatistics) -> tuple[Array, Array]:
-    """The histogram, and beyond each extreme the one value that as many new samples would bring.
+    """Return the histogram, and beyond each extreme the one value that new samples would bring.
 
     If the samples' maxima follow a Gumbel law of scale β, the largest of n lies about β · ln n
     above their mean, and a new record exceeds it by an exponential amount of mean β. This is

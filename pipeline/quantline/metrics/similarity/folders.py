@@ -42,7 +42,7 @@ class Comparison:
 
     @property
     def mean(self) -> Scores:
-        """One identical pair would make the mean PSNR infinite, so it counts only if all are."""
+        """Each metric's mean. An identical pair's infinite PSNR counts only if all are so."""
         means: Scores = {}
         for metric in METRICS:
             values = self._values(metric)

@@ -16,7 +16,7 @@ class UndefinedError(Exception):
 
 
 def cosine(baseline: Array, other: Array) -> float:
-    """Zeros have no direction: they score 1 against zeros, and 0 against anything else."""
+    """Return the cosine. Zeros have no direction: they score 1 against zeros, and else 0."""
     lengths = _norm(baseline), _norm(other)
     if not all(lengths):
         return float(not any(lengths))
@@ -28,13 +28,13 @@ def l2(baseline: Array, other: Array) -> float:
 
 
 def psnr(baseline: Array, other: Array, span: float) -> float:
-    """20 log10(span / RMSE), which is infinite for equal arrays."""
+    """Return 20 log10(span / RMSE), which is infinite for equal arrays."""
     error = l2(baseline, other) / math.sqrt(baseline.size)
     return 20 * (math.log10(span) - math.log10(error)) if error else math.inf
 
 
 def ssim(baseline: Array, other: Array, span: float) -> float:
-    """The mean over planes, which are the last two axes, and over whole Gaussian windows."""
+    """Return the mean SSIM over planes (the last two axes) and whole Gaussian windows."""
     if baseline.ndim < 2 or min(baseline.shape[-2:]) < SSIM_WINDOW:
         raise UndefinedError(f"it needs planes of {SSIM_WINDOW}×{SSIM_WINDOW} or more")
     planes = (array.reshape(-1, *array.shape[-2:]) for array in (baseline, other))

@@ -12,7 +12,7 @@ from quantline.signature import Array
 
 
 def read_values(path: Path) -> Array:
-    """An image as 8-bit RGB in HWC, or an array as it was saved."""
+    """Read an image as 8-bit RGB in HWC, or an array as it was saved."""
     if path.suffix.lower() != ".npy":
         return read_rgb(path)
     try:
@@ -30,7 +30,7 @@ def read_values(path: Path) -> Array:
 
 
 def span_of(baseline: Array) -> float:
-    """The range of values that PSNR and SSIM measure against."""
+    """Return the range of values that PSNR and SSIM measure against."""
     if baseline.dtype.name in ("uint8", "int8"):
         return 255.0
     low, high = float(baseline.min()), float(baseline.max())
@@ -38,12 +38,12 @@ def span_of(baseline: Array) -> float:
 
 
 def as_planes(values: Array) -> Array:
-    """With height and width last. A last axis of up to 4 is taken for channels."""
+    """Move height and width last. A last axis of up to 4 is taken for channels."""
     return np.moveaxis(values, -1, -3) if values.ndim >= 3 and values.shape[-1] <= 4 else values
 
 
 def as_frame(values: Array) -> Array:
-    """8-bit RGB in HWC. Other types have no known black and white."""
+    """Return 8-bit RGB in HWC. Other types have no known black and white."""
     planes = as_planes(values)
     if values.dtype != np.uint8 or planes.ndim < 2:
         raise UndefinedError("it needs images, or uint8 arrays that hold one")

@@ -19,7 +19,7 @@ _STABLE_SHAPE = (33, 37, 3)  # below it, its score changes by several points fro
 
 
 def vmaf(baseline: Array, other: Array) -> float:
-    """Both are 8-bit RGB in HWC."""
+    """Return the VMAF of two frames of 8-bit RGB in HWC."""
     if min(baseline.shape[:2]) < MIN_SIDE:
         raise UndefinedError(f"it needs frames of {MIN_SIDE}×{MIN_SIDE} or more")
     av = _pyav()
@@ -46,7 +46,7 @@ def _pyav() -> Any:
 
 
 def _free_filter(log: Path) -> None:
-    """libvmaf writes its log when the graph is freed, and PyAV's graph is in a reference cycle."""
+    """Collect PyAV's graph, which is in a reference cycle, so that libvmaf writes its log."""
     for attempt in range(20):
         gc.collect(2 if attempt else 1)
         if log.exists():

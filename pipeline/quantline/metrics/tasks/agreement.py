@@ -84,7 +84,7 @@ def _boxes(expected: Array, actual: Array) -> Iterator[Score]:
 
 
 def _mean_cosine(expected: Array, actual: Array) -> float:
-    """Over the vectors along the last axis that is longer than 1."""
+    """Average the cosines of the vectors along the last axis that is longer than 1."""
     width = next((size for size in reversed(expected.shape) if size > 1), 1)
     wanted, found = expected.reshape(-1, width), actual.reshape(-1, width)
     with np.errstate(all="ignore"):

@@ -40,13 +40,13 @@ class Task:
 
 
 class TaskMetric(Metric[_Row, Evaluation]):
-    """A subclass gives each item's `scores`. Those of one name add up to one figure."""
+    """A metric whose subclass gives each item's `scores`. Those of one name make one figure."""
 
     needs_two_models = False  # true if it has nothing to say of the float model alone
     sought = "anything"  # what a model must find for there to be something to count
 
     def __init__(self, kinds: dict[str, Kind], notes: Sequence[str] = ()) -> None:
-        """`kinds` holds the outputs that it reads. The first is shown as an item's answer."""
+        """Take the outputs to read in `kinds`. The first is shown as an item's answer."""
         self.kinds, self.notes = kinds, notes
 
     @abstractmethod

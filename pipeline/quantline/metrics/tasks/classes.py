@@ -13,7 +13,7 @@ from quantline.signature import Outputs
 
 
 def make_metric(task: Task) -> TaskMetric:
-    """Where nobody asked for classes and no output holds them, this is agreement in general."""
+    """Make top-k accuracy, or agreement with float if there are no labels or no classes."""
     kinds, labels, top = task.kinds, task.labels, 5 if task.metric == "top5" else 1
     is_asked = bool(task.metric or task.has_label_file)
     counts = {

@@ -1,4 +1,8 @@
-"""Recognizes hard-swish, hard-sigmoid and GELU in the forms that exporters spell them out in."""
+"""Recognizes hard-swish, hard-sigmoid and GELU in the forms that exporters spell them out in.
+
+onnxscript 0.7.2's rules miss other orders of the factors, rename the fused node, and write a GELU
+that is not standard ONNX.
+"""
 
 import math
 
@@ -11,7 +15,7 @@ _TANH_GAIN = math.sqrt(2 / math.pi)
 
 
 def match_hard_swish(node: ir.Node) -> Match | None:
-    """x · clip(x + 3, 0, 6) / 6"""
+    """Match x · clip(x + 3, 0, 6) / 6."""
     product = as_product(node.outputs[0])
     for x, gate in (product.factors, product.factors[::-1]) if len(product.factors) == 2 else ():
         found = _hard_sigmoid(gate)
@@ -21,7 +25,7 @@ def match_hard_swish(node: ir.Node) -> Match | None:
 
 
 def match_hard_sigmoid(node: ir.Node) -> Match | None:
-    """clip(x + 3, 0, 6) / 6"""
+    """Match clip(x + 3, 0, 6) / 6."""
     product = as_product(node.outputs[0])
     found = _hard_sigmoid(product.factors[0]) if len(product.factors) == 1 else None
     if found is None or not product.nodes or not close(found.gain * product.gain, 1):
@@ -44,7 +48,7 @@ def _hard_sigmoid(value: ir.Value) -> Match | None:
 
 
 def match_gelu(node: ir.Node) -> Match | None:
-    """x · (1 + erf(x / √2)) / 2, or x · (1 + tanh(√(2/π) · (x + 0.044715 · x³))) / 2"""
+    """Match x · (1 + erf(x / √2)) / 2, or x · (1 + tanh(√(2/π) · (x + 0.044715 · x³))) / 2."""
     product = as_product(node.outputs[0])
     for x, gate in (product.factors, product.factors[::-1]) if len(product.factors) == 2 else ():
         shifted = plus(gate, 1)
@@ -62,7 +66,7 @@ def match_gelu(node: ir.Node) -> Match | None:
 
 
 def _cubic(factors: list[ir.Value], x: ir.Value) -> list[ir.Node]:
-    """The nodes of x + 0.044715 · x³, if that is the one factor."""
+    """Return the nodes of x + 0.044715 · x³, if that is the one factor."""
     add = made_by(factors[0], "Add") if len(factors) == 1 else None
     others = [term for term in add.inputs if term is not x] if add else []
     if add is None or len(others) != 1 or others[0] is None:

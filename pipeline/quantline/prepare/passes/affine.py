@@ -1,6 +1,7 @@
 """Folds y = a·x + b, with constant a and b for each channel, into the layer beside it.
 
-That covers batch normalization, and Mul, Div, Add and Sub with a constant.
+That covers batch normalization, and Mul, Div, Add and Sub with a constant. onnxscript 0.7.2's
+rules rename the layer, skip one with a shared weight, and fold no per-channel Mul or Add.
 """
 
 from typing import NamedTuple
@@ -106,7 +107,7 @@ def _fold_leader(layer: Layer, builder: Builder) -> bool:
 
 
 def _fold_factor_behind(layer: Layer, add: ir.Node, shift: Affine, builder: Builder) -> bool:
-    """a·x + b = a·(x + b/a): the factor can pass a shift that has to stay."""
+    """Fold the factor past a shift that has to stay, by a·x + b = a·(x + b/a)."""
     producer = shift.source.producer()
     if producer is None or sole_consumer(shift.source) is not add:
         return False
@@ -132,7 +133,7 @@ def _is_even(factor: Array) -> bool:
 
 
 def _has_channels(value: ir.Value, layer: Layer, channels: int) -> bool:
-    """False if the constant may be what broadcasts the value to the layer's input shape."""
+    """Tell whether the value has the layer's channels already, and is not broadcast to them."""
     shape, full = value.shape, layer.input.shape
     if shape is None or full is None or len(shape) != len(full):
         return False

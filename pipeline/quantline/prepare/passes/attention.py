@@ -26,7 +26,7 @@ def _drop_zero_mask(softmax: ir.Node) -> None:
 
 
 def _is_finite(scores: ir.Value | None) -> bool:
-    """A product of activations, with nothing but finite constants on the way."""
+    """Tell whether the scores are a MatMul's result with only finite constants on the way."""
     if node := made_by(scores, "Add", "Mul"):
         return all(_is_finite(value) for value in node.inputs)
     array = constant(scores)
@@ -34,7 +34,7 @@ def _is_finite(scores: ir.Value | None) -> bool:
 
 
 def _drop_nan_guards(softmax: ir.Node) -> None:
-    """Where(IsNaN(p), 0, p) only matters for a row that is −∞ throughout."""
+    """Remove Where(IsNaN(p), 0, p), which only matters for a row that is −∞ throughout."""
     result = softmax.outputs[0]
     for where in result.consumers():
         test = made_by(where.inputs[0], "IsNaN") if is_op(where, "Where") else None

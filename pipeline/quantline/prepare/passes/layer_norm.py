@@ -1,4 +1,7 @@
-"""Recognizes (x − mean) / √(variance + ε) · γ + β over the last axis."""
+"""Recognizes LayerNorm: (x − mean) / √(variance + ε) · γ + β over the last axis.
+
+onnxscript 0.7.2's rule matches neither of the spellings that the tests hold.
+"""
 
 import numpy as np
 import onnx_ir as ir
@@ -8,7 +11,7 @@ from quantline.prepare.passes.matching import Match, scalar
 
 
 def match_layer_norm(node: ir.Node) -> Match | None:
-    """`node` is the Mul by γ."""
+    """Match a LayerNorm whose Mul by γ is this node."""
     normal, gamma = _split_off_vector(node, "Mul")
     divide = made_by(normal, "Div")
     if divide is None or gamma is None:

@@ -20,7 +20,7 @@ from quantline.graph.editing import (
 
 @dataclass
 class Match:
-    """`nodes` end in the one whose result equals gain · op_type(inputs)."""
+    """A chain of `nodes` whose last result equals gain · op_type(inputs)."""
 
     op_type: str
     inputs: list[ir.Value]
@@ -53,7 +53,7 @@ class Match:
 
 @dataclass
 class Product:
-    """gain · Π factors"""
+    """The expression gain · Π factors, and the nodes that compute it."""
 
     gain: float
     factors: list[ir.Value]
@@ -65,14 +65,14 @@ def close(value: float | None, expected: float, tolerance: float = 1e-4) -> bool
 
 
 def scalar(value: ir.Value | None) -> float | None:
-    """The value, if it is one float32 number that cannot raise a tensor's rank above 1."""
+    """Return the value, if it is one float32 number that cannot raise a tensor's rank above 1."""
     array = constant(value)
     is_scalar = array is not None and array.size == 1 and array.ndim <= 1
     return array.item() if array is not None and is_scalar and array.dtype == np.float32 else None
 
 
 def plus(value: ir.Value | None, amount: float) -> tuple[ir.Node, ir.Value] | None:
-    """The Add and x, if the value is x + amount."""
+    """Return the Add and x, if the value is x + amount."""
     add = made_by(value, "Add")
     for term, other in (add.inputs, add.inputs[::-1]) if add else ():
         if add and term is not None and close(scalar(other), amount):
@@ -81,7 +81,7 @@ def plus(value: ir.Value | None, amount: float) -> tuple[ir.Node, ir.Value] | No
 
 
 def as_product(value: ir.Value, is_root: bool = True) -> Product:
-    """Flattens nested Mul, and Div by a number, however the exporter grouped them."""
+    """Flatten nested Mul, and Div by a number, however the exporter grouped them."""
     if (number := scalar(value)) is not None:
         return Product(number, [], [])
     node = made_by(value, "Mul", "Div")

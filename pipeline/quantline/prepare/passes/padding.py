@@ -1,4 +1,8 @@
-"""Moves zero padding into the Conv that follows it."""
+"""Moves zero padding into the Conv that follows it.
+
+onnxscript 0.7.2's rule folds the same Pads, but writes its own name into the Conv's metadata and
+forgets the Pad's, by which an override may name the Conv.
+"""
 
 import numpy as np
 import onnx_ir as ir
@@ -21,7 +25,7 @@ def fold_padding(model: ir.Model) -> None:
 
 
 def _zero_padding(pad: ir.Node) -> Array | None:
-    """The amounts before and after each axis, if they only add zeros around the spatial axes."""
+    """Return the amounts before and after each axis, if only spatial axes get zeros."""
     amounts, fill = constant(operand(pad, 1)), operand(pad, 2)
     fills_zero = fill is None or ((value := constant(fill)) is not None and not value.any())
     if amounts is None or not fills_zero or operand(pad, 3) is not None:

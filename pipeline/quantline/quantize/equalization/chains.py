@@ -22,7 +22,7 @@ _POOLS = ("MaxPool", "AveragePool", "GlobalAveragePool")
 
 @dataclass(frozen=True)
 class Chain:
-    """`path` leads from `source` to the readers' input. Without a source, a Mul divides it."""
+    """The `path` from a `source` to the layers that read it. Without a source, a Mul divides."""
 
     readers: list[Layer]
     source: Layer | ir.Node | None
@@ -56,7 +56,7 @@ class Chain:
 
 
 def find_chains(model: ir.Model) -> dict[str, Chain]:
-    """By the name of the tensor that the layers read."""
+    """Return the chains, by the name of the tensor that their layers read."""
     layers = [layer for layer in find_layers(model).values() if layer.is_plain_product]
     by_output = {layer.output: layer for layer in layers}
     by_input: dict[ir.Value, list[Layer]] = defaultdict(list)
@@ -90,13 +90,13 @@ def _trace(readers: list[Layer], by_output: dict[ir.Value, Layer]) -> Chain:
 
 
 def varying_input(node: ir.Node) -> ir.Value | None:
-    """The one input that is no constant."""
+    """Return the one input that is no constant."""
     varying = [value for value in node.inputs if value is not None and constant(value) is None]
     return varying[0] if len(varying) == 1 else None
 
 
 def gated_input(node: ir.Node) -> ir.Value | None:
-    """x, if the node is the Mul of x · sigmoid(x)."""
+    """Return x, if the node is the Mul of x · sigmoid(x)."""
     for value in node.inputs if is_op(node, "Mul") else ():
         gate = self_gate(value) if value is not None else None
         if gate and gate[1] is node and gate[0].op_type != "Mul":

@@ -17,7 +17,7 @@ _BY_PEAK = ((0.25, 0), (0.35, 0), (0.5, 0), (0.8, 0))
 _BY_PEAK_AND_WEIGHT = ((0.4, 0.3), (0.5, 0.5), (0.65, 0.35), (0.8, 0.2))
 _MIN_PEAK = 1e-3  # of the largest
 _USUAL_CREST = 10  # peak over root mean square
-_MIN_GAIN = 1.25
+_MIN_GAIN = 1.25  # in noise power, about 1 dB
 # A weight's error is the same at every position, so it does not average out downstream.
 _WEIGHT_NOISE_HARM = 4
 _MAX_ROWS = 256
@@ -31,7 +31,7 @@ class Equalization:
 
 
 def choose_factors(chain: Chain, statistics: Statistics) -> Equalization | None:
-    """None if no factors promise a clear gain."""
+    """Return the factors that predict the least noise, or None if none promise a clear gain."""
     axis = chain.readers[0].channel_axis
     tensors = [chain.tensor, chain.start] if chain.is_gated else [chain.tensor]
     seen = [statistics.get(name_of(tensor)) for tensor in tensors]
@@ -68,8 +68,11 @@ def choose_factors(chain: Chain, statistics: Statistics) -> Equalization | None:
 
 
 def _likely_peak(channels: Channels) -> Array:
-    """A channel whose peak stands far above its usual level fires rarely, and the samples may
-    well have missed its real peak. One that never fired gets no scaling at all."""
+    """Estimate each channel's peak on new data.
+
+    One whose peak stands far above its usual level fires rarely, so the samples may have missed its
+    real peak. One that never fired gets no scaling at all.
+    """
     peak, level = channels.peak, np.sqrt(channels.squares / channels.count)
     crest = np.divide(peak, level, out=np.zeros_like(peak), where=level > 0)
     likely = np.where(level > 0, peak * np.maximum(1, crest / _USUAL_CREST), np.inf)

@@ -1,4 +1,4 @@
-"""Channel equalization and SmoothQuant: rewrites a float graph so that tensors come divided."""
+"""Applies the factors of cross-layer equalization and SmoothQuant to a float graph."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ class Equalized:
 
 
 def equalize(model: ir.Model, factors: Mapping[str, Sequence[float]]) -> Equalized:
-    """A copy that gives the same outputs. Nodes and tensors keep their names."""
+    """Return a copy with the same outputs and names, in which the tensors are divided."""
     if not factors:
         return Equalized(model, {})
     model = model.clone()
@@ -61,7 +61,7 @@ def _divide(chain: Chain, factors: Array, builder: Builder) -> list[str]:
 
 
 def _current(layer: Layer) -> Layer:
-    """Another chain may have changed its weights."""
+    """Read the layer again, as another chain may have changed its weights."""
     return as_layer(layer.node) or layer
 
 
@@ -73,7 +73,7 @@ def _divide_constants(node: ir.Node, factors: Array, builder: Builder) -> None:
 
 
 def _restore_gate(node: ir.Node, factors: Array, builder: Builder) -> list[ir.Value]:
-    """x · gate(x) / s = (x/s) · gate((x/s) · s), so only the gate needs the factors undone."""
+    """Undo the factors for the gate alone: x · gate(x) / s = (x/s) · gate((x/s) · s)."""
     x = node.inputs[0] if node.op_type == "HardSwish" else gated_input(node)
     assert x is not None
     gate = self_gate(x)
