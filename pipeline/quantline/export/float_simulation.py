@@ -39,20 +39,20 @@ def round_to_bfloat16(
     domain = {"vitisqdq": functions.VITIS, "customqdq": functions.QUARK}.get(form)
     if domain:
         functions.add_pair_functions(model, domain)
-        one = Builder(model).constant("bfloat16_scale", 1, np.float32)
-        zero = Builder(model).constant("bfloat16_zero_point", 0, BFLOAT16.numpy())
+        one = Builder(model).float32("bfloat16_scale", 1)
+        zero = Builder(model).constant("bfloat16_zero_point", np.array(0, BFLOAT16.numpy()))
 
     def rounded(value: ir.Value, _: int, builder: Builder) -> ir.Value:
         name, array = name_of(value), constant(value)
         if array is not None and form == "simulate_bf16":
-            return builder.constant(f"{name}_bf16", narrowed(array, BFLOAT16), np.float32)
+            return builder.float32(f"{name}_bf16", narrowed(array, BFLOAT16))
         if form == "simulate_bf16" and value not in model.graph.inputs:
             return value
         if array is not None and form == "stored":
             stored = builder.constant(f"{name}_bf16", narrowed(array, BFLOAT16))
             return builder.op("Cast", [stored], f"{name}_rounded", to=FLOAT)
         if array is not None and _would_overflow(array):
-            value = builder.constant(f"{name}_finite", narrowed(array, BFLOAT16), np.float32)
+            value = builder.float32(f"{name}_finite", narrowed(array, BFLOAT16))
         if domain is None:
             narrow = builder.op("Cast", [value], f"{name}_bf16", to=BFLOAT16)
             return builder.op("Cast", [narrow], f"{name}_rounded", to=FLOAT)

@@ -45,7 +45,7 @@ class FusionGuards:
         readers = [self.plan.nodes.get(name_of(reader)) for reader in result.consumers()]
         if not result.is_graph_output() and all(reader and reader.inputs for reader in readers):
             return
-        low, high = (self.builder.constant(f"{clamp.name}_bound", b, np.float32) for b in bounds)
+        low, high = (self.builder.float32(f"{clamp.name}_bound", b) for b in bounds)
         operands = [layer.output, low]
         if bounds[1] < math.inf:
             operands = [self.builder.op("Max", operands, f"{result.name}_floored"), high]
@@ -99,7 +99,7 @@ class FusionGuards:
         assert value is not None
         name = self.dequantized[value]
         ends = real_range(self.plan.tensors[name])
-        bounds = [self.builder.constant(f"{name}_bound", 2 * end, np.float32) for end in ends]
+        bounds = [self.builder.float32(f"{name}_bound", 2 * end) for end in ends]
         clipped = self.builder.op("Clip", [value, *bounds], f"{name}_float")
         node.replace_input_with(position, clipped)
 

@@ -128,8 +128,8 @@ class _Emitter:
         tensor = self.plan.tensors[name]
         uses = list(value.uses())
         parameters = [
-            builder.constant(f"{name}_scale", tensor.scale, np.float32),
-            builder.constant(f"{name}_zero_point", tensor.zero_point, tensor.dtype),
+            builder.float32(f"{name}_scale", tensor.scale),
+            builder.constant(f"{name}_zero_point", np.array(tensor.zero_point, tensor.dtype)),
         ]
         if (array := constant(value)) is not None:
             integer = builder.constant(f"{name}_quantized", quantize(array, tensor))

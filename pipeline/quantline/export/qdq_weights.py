@@ -81,7 +81,7 @@ class WeightWriter:
         if per_row:
             result = builder.op("Mul", [result, *row_peaks], f"{name}_rescaled")
         if weight.bias is not None:
-            bias = builder.constant(f"{name}_bias", weight.bias, np.float32)
+            bias = builder.float32(f"{name}_bias", weight.bias)
             if node.op_type == "Gemm":
                 result = builder.op("Add", [result, bias], f"{name}_biased")
             else:
@@ -99,11 +99,11 @@ class WeightWriter:
         integers, query_scale, zero_point = self._quantize_at_run_time(queries, per_row=False)
         sizes = builder.op("Abs", [keys], f"{name}_key_sizes")
         peak = builder.op("ReduceMax", [sizes], f"{name}_key_peak", keepdims=0)
-        steps = builder.constant(f"{name}_key_limit", limit, np.float32)
-        tiny = builder.constant(f"{name}_tiny", MIN_SCALE, np.float32)
+        steps = builder.float32(f"{name}_key_limit", limit)
+        tiny = builder.float32(f"{name}_tiny", MIN_SCALE)
         step = builder.op("Div", [peak, steps], f"{name}_key_step")
         key_scale = builder.op("Max", [step, tiny], f"{name}_keys_scale")
-        zero = builder.constant(f"{name}_keys_zero_point", 0, np.int8)
+        zero = builder.constant(f"{name}_keys_zero_point", np.array(0, np.int8))
         signed = builder.op("QuantizeLinear", [keys, key_scale, zero], f"{name}_keys_quantized")
         sums = builder.op("MatMulInteger", [integers, signed, zero_point, zero], f"{name}_sums")
         scale = builder.op("Mul", [query_scale, key_scale], f"{name}_scale")
@@ -117,11 +117,11 @@ class WeightWriter:
         if per_row:
             sizes = builder.op("Abs", [source], f"{name}_sizes")
             if builder.graph.opset_imports[""] >= 18:
-                axes = builder.constant(f"{name}_row_axis", [-1], np.int64)
+                axes = builder.constant(f"{name}_row_axis", np.array([-1], np.int64))
                 peak = builder.op("ReduceMax", [sizes, axes], f"{name}_largest")
             else:
                 peak = builder.op("ReduceMax", [sizes], f"{name}_largest", axes=[-1])
-            tiny = builder.constant(f"{name}_tiny", MIN_SCALE, np.float32)
+            tiny = builder.float32(f"{name}_tiny", MIN_SCALE)
             peaks = [builder.op("Add", [peak, tiny], f"{name}_row_peaks")]
             inverse = builder.op("Reciprocal", peaks, f"{name}_row_factors")
             source = builder.op("Mul", [source, inverse], f"{name}_unit_rows")

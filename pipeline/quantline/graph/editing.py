@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import onnx_ir as ir
-from numpy.typing import ArrayLike, DTypeLike
+from numpy.typing import ArrayLike
 
 from quantline.signature import Array
 
@@ -105,9 +105,11 @@ class Builder:
         self._taken.add(name)
         return name
 
-    def constant(self, name: str, values: ArrayLike, dtype: DTypeLike | None = None) -> ir.Value:
-        array = np.array(values, dtype, order="C")
-        tensor = ir.tensor(array, name=self.free_name(name))
+    def float32(self, name: str, values: ArrayLike) -> ir.Value:
+        return self.constant(name, np.asarray(values, np.float32))
+
+    def constant(self, name: str, array: Array) -> ir.Value:
+        tensor = ir.tensor(array.copy(order="C"), name=self.free_name(name))
         value = ir.val(tensor.name, tensor.dtype, ir.Shape(array.shape), const_value=tensor)
         self.graph.register_initializer(value)
         return value

@@ -120,11 +120,11 @@ class Layer:
         return tiled if self.groups == 1 else np.repeat(tiled, self.channels // self.groups, axis=0)
 
     def set_rows(self, rows: Array, builder: Builder) -> None:
-        weight = builder.constant(f"{self.name}_weight", self.from_rows(rows), np.float32)
+        weight = builder.float32(f"{self.name}_weight", self.from_rows(rows))
         self.node.replace_input_with(self.weight_index, weight)
 
     def set_float_bias(self, bias: Array, builder: Builder) -> None:
-        self.set_bias(builder.constant(f"{self.name}_bias", bias, np.float32))
+        self.set_bias(builder.float32(f"{self.name}_bias", bias))
 
     def set_bias(self, bias: ir.Value) -> None:
         assert self.bias_slot is not None

@@ -53,7 +53,7 @@ def _in_training_form(spec: InputSpec, value: ir.Value, builder: Builder) -> ir.
         back = np.argsort(spec.runtime_order).tolist()
         value = builder.op("Transpose", [value], f"{name}_{spec.train_layout.lower()}", perm=back)
     if spec.swaps_colours:
-        order = builder.constant(f"{name}_colour_order", [2, 1, 0], np.int64)
+        order = builder.constant(f"{name}_colour_order", np.array([2, 1, 0], np.int64))
         axis = spec.channel_axis
         value = builder.op("Gather", [value, order], f"{name}_{spec.train_type}", axis=axis)
     if spec.runtime_dtype != spec.dtype:

@@ -74,7 +74,7 @@ def _strip(model: ir.Model, unit_scale: bool) -> dict[ir.Value, Scale]:
             scale = along(grid.scale, grid.axis, grid.values.ndim)
             zero = along(grid.zero_point, grid.axis, grid.values.ndim)
             real = (grid.values.astype(np.float64) - zero) * (1 if unit_scale else scale)
-            result = builder.constant(f"{node.outputs[0].name}_real", real, np.float32)
+            result = builder.float32(f"{node.outputs[0].name}_real", real)
         elif grid.scale is not None and source and is_per_tensor:
             found = Scale(grid.dtype, grid.scale.item(), int(grid.zero_point.item()))
             result = _with_implied_clamp(source, found, builder)
@@ -102,5 +102,5 @@ def _with_implied_clamp(source: ir.Value, grid: Scale, builder: Builder) -> ir.V
     if grid.zero_point != limits.min or maker is None or is_op(maker, *_NEVER_CLAMPED):
         return source
     ends = (0, (limits.max - limits.min) * grid.scale)
-    bounds = [builder.constant(f"{source.name}_bound", end, np.float32) for end in ends]
+    bounds = [builder.float32(f"{source.name}_bound", end) for end in ends]
     return builder.op("Clip", [source, *bounds], f"{source.name}_clamped")

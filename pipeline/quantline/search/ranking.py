@@ -96,7 +96,7 @@ def weight_losses(trials: Trials, choices: Choices) -> dict[str, float]:
 def _measure(
     trials: Trials, draft: Draft, changes: Sequence[Change], share: float, least: int = 1
 ) -> Array:
-    """Return each change's loss, within that share of the budget but on `least` samples."""
+    """Return each change's loss, within that share of the budget but on `least` samples or more."""
     if not changes:
         return np.zeros(0)
     cost = trials.workload.total / 2  # on average half the model runs again

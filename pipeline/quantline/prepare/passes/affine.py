@@ -65,7 +65,7 @@ def _plain_gemm(node: ir.Node, builder: Builder) -> None:
         return
     if bias.size in (1, layer.channels):
         bias = np.broadcast_to(bias.reshape(-1) * attribute(node, "beta", 1), layer.channels)
-        node.replace_input_with(2, builder.constant(f"{layer.name}_bias", bias, np.float32))
+        node.replace_input_with(2, builder.float32(f"{layer.name}_bias", bias))
         node.attributes.pop("beta", None)
 
 
@@ -119,7 +119,7 @@ def _fold_factor_behind(layer: Layer, add: ir.Node, shift: Affine, builder: Buil
     moved = moved[0] if is_uniform else moved.reshape(-1, *[1] * (layer.weight.ndim - 2))
     layer.set_rows(layer.rows() * layer.spread(scale.factor), builder)
     add.replace_input_with(0, scale.source)
-    add.replace_input_with(1, builder.constant(f"{add.name}_shift", moved))
+    add.replace_input_with(1, builder.constant(f"{add.name}_shift", np.asarray(moved)))
     _absorb(layer, producer)
     return True
 

@@ -34,7 +34,7 @@ class Match:
         output = fused.outputs[0]
         output.type, output.shape = result.type, result.shape
         if not close(self.gain, 1, 1e-6):
-            gain = builder.constant(f"{result.name}_gain", self.gain, np.float32)
+            gain = builder.float32(f"{result.name}_gain", self.gain)
             output = builder.op("Mul", [output, gain], f"{result.name}_scaled")
         take_over(result, output)
         fused.name = name_of(first)
