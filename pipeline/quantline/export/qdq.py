@@ -29,7 +29,7 @@ class Exported:
 
 
 class OnnxExporter:
-    """One exporter can write many graphs of a model, and raises that model's opset only once."""
+    """Writes many quantized graphs of one model, and raises that model's opset only once."""
 
     def __init__(self) -> None:
         self._raised: tuple[ir.Model, ir.Model] | None = None
@@ -56,9 +56,8 @@ class _Emitter:
         integer_weights = {}
         for name, weight in weights.items():
             if plan.nodes[name].precision in STATIC_PRECISIONS:
-                integer_weights[name] = writer.for_integer_kernel(
-                    layers[name], weight, self.guards.stops_pairs(name_of(layers[name].input))
-                )
+                two_axes = self.guards.stops_pairs(name_of(layers[name].input))
+                integer_weights[name] = writer.for_integer_kernel(layers[name], weight, two_axes)
                 if self.target.runs_in_onnxruntime and not plan.nodes[name].integer_output:
                     self.guards.keep_fusable(layers[name])
         for node in list(graph):
@@ -69,17 +68,16 @@ class _Emitter:
             if value.name in plan.tensors and not self._is_inside_kernel(value):
                 self._add_pair(value)
         for name, layer in layers.items():
-            if plan.nodes[name].precision == "dynamic":
-                integer_weights[name] = writer.for_dynamic_kernel(
-                    layer, weights[name], name in plan.choices.per_row
-                )
-            elif plan.nodes[name].precision not in (*STATIC_PRECISIONS, "float16"):
+            precision, per_row = plan.nodes[name].precision, name in plan.choices.per_row
+            if precision == "dynamic":
+                integer_weights[name] = writer.for_dynamic_kernel(layer, weights[name], per_row)
+            elif precision not in (*STATIC_PRECISIONS, "float16"):
                 self.guards.keep_float(layer)
-            if plan.nodes[name].precision == "int8_weights" and self.target.runs_in_onnxruntime:
+            if precision == "int8_weights" and self.target.runs_in_onnxruntime:
                 writer.for_float_kernel(layer, weights[name])
-            elif plan.nodes[name].precision == "int8_weights":  # other runtimes fold this form
+            elif precision == "int8_weights":  # other runtimes fold this form
                 writer.for_integer_kernel(layer, weights[name])
-            elif plan.nodes[name].precision == "int4_weights":
+            elif precision == "int4_weights":
                 writer.for_block_kernel(layer, weights[name])
                 self.guards.keep_fusable(layer)
         scores, limit = set(plan.score_products), key_limit(plan.choices.limit_pairs)
@@ -101,7 +99,7 @@ class _Emitter:
     def _write_body_weights(
         self, node: ir.Node, weights: Mapping[str, RoundedWeight], writer: WeightWriter
     ) -> None:
-        """They are dequantized in the outer graph: once, and not in every turn of a loop."""
+        """Dequantize a body's weights in the outer graph: once, not in every turn of a loop."""
         for node_id, layer in body_layers(node).items():
             if node_id not in weights:
                 continue
@@ -111,7 +109,7 @@ class _Emitter:
                 del old.graph.initializers[name_of(old)]  # the clean-up pass skips bodies
 
     def _is_inside_kernel(self, value: ir.Value) -> bool:
-        """Before a fused activation, only onnxruntime needs a pair to find its kernel."""
+        """Tell whether to omit the pair before a fused activation; only onnxruntime needs it."""
         reader = self.plan.nodes.get(name_of(sole_consumer(value)))
         is_fused = reader is not None and reader.fused_into is not None and bool(reader.inputs)
         return is_fused and not self.target.runs_in_onnxruntime
@@ -119,13 +117,9 @@ class _Emitter:
     def _drop_if_redundant(self, node: ir.Node) -> None:
         """Remove a fused Relu or Clip where quantizing clamps in the same way."""
         bounds, source = clamp_bounds(node), node.inputs[0]
-        is_fused = self.plan.nodes[name_of(node)].fused_into
-        if (
-            is_fused
-            and bounds
-            and source
-            and clamps_like(self.plan.tensors[name_of(node.outputs[0])], *bounds)
-        ):
+        if not (self.plan.nodes[name_of(node)].fused_into and bounds and source):
+            return
+        if clamps_like(self.plan.tensors[name_of(node.outputs[0])], *bounds):
             take_over(node.outputs[0], source)
             self.model.graph.remove(node, safe=True)
 
@@ -134,7 +128,7 @@ class _Emitter:
         tensor = self.plan.tensors[name]
         uses = list(value.uses())
         parameters = [
-            builder.constant(f"{name}_scale", np.array(tensor.scale, np.float32)),
+            builder.float32(f"{name}_scale", tensor.scale),
             builder.constant(f"{name}_zero_point", np.array(tensor.zero_point, tensor.dtype)),
         ]
         if (array := constant(value)) is not None:

@@ -27,9 +27,8 @@ class WeightWriter:
         """
         rows, zero_point = self._as_stored(weight)
         stored = self._store(layer.name, layer.from_rows(rows))
-        layer.node.replace_input_with(
-            layer.weight_index, self._dequantize(stored, weight.scale, zero_point, layer.axis)
-        )
+        real = self._dequantize(stored, weight.scale, zero_point, layer.axis)
+        layer.node.replace_input_with(layer.weight_index, real)
         is_batched = layer.node.op_type == "MatMul" and len(layer.input.shape or ()) > 2
         shape = (1, -1) if two_axis_bias and is_batched else (-1,)
         if bias := weight.integer_bias:
@@ -43,7 +42,7 @@ class WeightWriter:
         return name_of(stored)
 
     def for_block_kernel(self, layer: Layer, weight: RoundedWeight) -> None:
-        """4-bit blocks along the summed axis, which onnxruntime fuses into MatMulNBits."""
+        """Write 4-bit blocks along the summed axis, which onnxruntime fuses into MatMulNBits."""
         stored = self._store(layer.name, weight.rows.T.astype(ir.DataType.INT4.numpy()))
         scale = self.builder.constant(f"{layer.name}_weight_scale", weight.scale.T)
         real = self.builder.op(
@@ -54,16 +53,12 @@ class WeightWriter:
         self._set_float_bias(layer, weight)
 
     def for_float_kernel(self, layer: Layer, weight: RoundedWeight) -> None:
-        """Cast and Mul fold when the model loads; a DequantizeLinear would run every time."""
-        node, builder, stored = (
-            layer.node,
-            self.builder,
-            self._store(layer.name, layer.from_rows(weight.rows)),
-        )
-        scale = weight.scale
+        """Dequantize by Cast and Mul, which fold on loading; DequantizeLinear would always run."""
+        node, scale = layer.node, weight.scale
+        stored = self._store(layer.name, layer.from_rows(weight.rows))
         if scale.ndim:
             scale = scale.reshape(-1, *[1] * (layer.weight.ndim - layer.axis - 1))
-        factor = builder.constant(f"{layer.name}_weight_scale", scale)
+        factor = self.builder.constant(f"{layer.name}_weight_scale", scale)
         if node.op_type == "Gather":
             self._scale_after_lookup(layer, stored, factor, per_row=bool(scale.ndim))
             return
@@ -72,23 +67,21 @@ class WeightWriter:
         self._set_float_bias(layer, weight)
 
     def for_dynamic_kernel(self, layer: Layer, weight: RoundedWeight, per_row: bool) -> str:
-        """Spells the layer out as onnxruntime fuses it; returns the int8 weight's name."""
+        """Write the layer in the form that onnxruntime fuses; return the int8 weight's name."""
         node, builder, name = layer.node, self.builder, layer.name
         if (layer.input, per_row) not in self._dynamic:
             self._dynamic[layer.input, per_row] = self._quantize_at_run_time(layer.input, per_row)
         integers, input_scale, zero_point, *row_peaks = self._dynamic[layer.input, per_row]
         rows, middle = self._as_stored(weight)
-        stored, zeros = (
-            self._store(name, rows.T),
-            builder.constant(f"{name}_weight_zero_point", middle),
-        )
+        stored = self._store(name, rows.T)
+        zeros = builder.constant(f"{name}_weight_zero_point", middle)
         sums = builder.op("MatMulInteger", [integers, stored, zero_point, zeros], f"{name}_sums")
         scales = [input_scale, builder.constant(f"{name}_weight_scale", weight.scale)]
         result = self._times(sums, builder.op("Mul", scales, f"{name}_scale"), name)
         if per_row:
             result = builder.op("Mul", [result, *row_peaks], f"{name}_rescaled")
         if weight.bias is not None:
-            bias = builder.constant(f"{name}_bias", weight.bias.astype(np.float32))
+            bias = builder.float32(f"{name}_bias", weight.bias)
             if node.op_type == "Gemm":
                 result = builder.op("Add", [result, bias], f"{name}_biased")
             else:
@@ -97,15 +90,17 @@ class WeightWriter:
         return name_of(stored)
 
     def for_score_product(self, node: ir.Node, limit: int) -> str:
-        """The keys take the weight's part. They are int8, as onnxruntime uses VNNI for no other
-        type, on a scale found at run time. Returns their name."""
+        """Quantize a product of queries and keys dynamically, and return the keys' name.
+
+        The keys take the weight's part. They are int8, as onnxruntime uses VNNI for no other type.
+        """
         builder, name, (queries, keys) = self.builder, name_of(node), node.inputs
         assert queries is not None
         integers, query_scale, zero_point = self._quantize_at_run_time(queries, per_row=False)
         sizes = builder.op("Abs", [keys], f"{name}_key_sizes")
         peak = builder.op("ReduceMax", [sizes], f"{name}_key_peak", keepdims=0)
-        steps = builder.constant(f"{name}_key_limit", np.array(limit, np.float32))
-        tiny = builder.constant(f"{name}_tiny", np.array(MIN_SCALE, np.float32))
+        steps = builder.float32(f"{name}_key_limit", limit)
+        tiny = builder.float32(f"{name}_tiny", MIN_SCALE)
         step = builder.op("Div", [peak, steps], f"{name}_key_step")
         key_scale = builder.op("Max", [step, tiny], f"{name}_keys_scale")
         zero = builder.constant(f"{name}_keys_zero_point", np.array(0, np.int8))
@@ -116,7 +111,7 @@ class WeightWriter:
         return name_of(signed)
 
     def _quantize_at_run_time(self, source: ir.Value, per_row: bool) -> list[ir.Value]:
-        """The integers, their scale and their zero point; then what each row was divided by."""
+        """Return the integers, their scale and zero point, and any per-token divisors."""
         builder, name = self.builder, name_of(source)
         peaks = []
         if per_row:
@@ -126,7 +121,7 @@ class WeightWriter:
                 peak = builder.op("ReduceMax", [sizes, axes], f"{name}_largest")
             else:
                 peak = builder.op("ReduceMax", [sizes], f"{name}_largest", axes=[-1])
-            tiny = builder.constant(f"{name}_tiny", np.array(MIN_SCALE, np.float32))
+            tiny = builder.float32(f"{name}_tiny", MIN_SCALE)
             peaks = [builder.op("Add", [peak, tiny], f"{name}_row_peaks")]
             inverse = builder.op("Reciprocal", peaks, f"{name}_row_factors")
             source = builder.op("Mul", [source, inverse], f"{name}_unit_rows")
@@ -136,7 +131,7 @@ class WeightWriter:
     def _scale_after_lookup(
         self, layer: Layer, table: ir.Value, factor: ir.Value, per_row: bool
     ) -> None:
-        """Only the rows that are looked up become float, so the table stays small in memory."""
+        """Dequantize only the rows that are looked up, so the table stays small in memory."""
         node, rows = layer.node, layer.node.outputs[0]
         if per_row:
             factor = self.builder.op("Gather", [factor, layer.input], f"{layer.name}_row_scales")
@@ -147,7 +142,7 @@ class WeightWriter:
         cast.replace_input_with(0, rows)
 
     def _as_stored(self, weight: RoundedWeight) -> tuple[Array, Array]:
-        """The rows and their zero points."""
+        """Return the rows and their zero points."""
         if self.unsigned and weight.rows.dtype == np.int8:
             rows = (weight.rows.astype(np.int16) + 128).astype(np.uint8)
             return rows, np.full(weight.scale.shape, 128, np.uint8)
@@ -157,21 +152,17 @@ class WeightWriter:
         self, layer: Layer, weight: RoundedWeight, shape: tuple[int, ...] = (-1,)
     ) -> None:
         if weight.bias is not None:
-            bias = weight.bias.astype(np.float32).reshape(shape)
-            layer.set_bias(self.builder.constant(f"{layer.name}_bias", bias))
+            layer.set_float_bias(weight.bias.reshape(shape), self.builder)
 
     def _times(self, stored: ir.Value, factor: ir.Value, name: str) -> ir.Value:
         real = self.builder.op("Cast", [stored], f"{name}_float", to=ir.DataType.FLOAT)
         return self.builder.op("Mul", [real, factor], f"{name}_dequantized")
 
     def _store(self, name: str, weight: Array) -> ir.Value:
-        """Layers that share a weight, and round it alike, share its 8-bit form."""
+        """Add the integer weight, once for all layers that share it and round it alike."""
         array = np.ascontiguousarray(weight)
-        key = (
-            array.shape,
-            array.dtype,
-            hashlib.sha1(array.view(np.uint8).data, usedforsecurity=False).digest(),
-        )
+        digest = hashlib.sha1(array.view(np.uint8).data, usedforsecurity=False).digest()
+        key = (array.shape, array.dtype, digest)
         if key not in self._stored:
             self._stored[key] = self.builder.constant(f"{name}_weight_quantized", array)
         return self._stored[key]

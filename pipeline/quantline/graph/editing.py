@@ -1,10 +1,12 @@
-"""Small questions about a graph, and small changes to it."""
+"""Helpers that read a graph's nodes and values, and a builder that adds new ones."""
 
 import copy
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
+from numpy.typing import ArrayLike
 
 from quantline.signature import Array
 
@@ -20,7 +22,7 @@ def operand(node: ir.Node, index: int) -> ir.Value | None:
 
 
 def constant(value: ir.Value | None) -> Array | None:
-    """The value's content, if it is an initializer."""
+    """Return the value's content, if it is an initializer."""
     return None if value is None or value.const_value is None else value.const_value.numpy()
 
 
@@ -32,8 +34,29 @@ def is_op(node: ir.Node | None, *op_types: str) -> bool:
     return node is not None and node.domain == "" and node.op_type in op_types
 
 
+def made_by(value: ir.Value | None, *op_types: str) -> ir.Node | None:
+    node = None if value is None else value.producer()
+    return node if is_op(node, *op_types) else None
+
+
+def activations_of(graph: ir.Graph) -> list[ir.Value]:
+    """Return the graph's inputs, then the outputs of its nodes."""
+    return [*graph.inputs, *(value for node in graph for value in node.outputs)]
+
+
+def all_initializers(model: ir.Model) -> list[ir.Value]:
+    return [value for graph in model.graphs() for value in graph.initializers.values()]
+
+
+def remove_if_unused(initializer: ir.Value) -> bool:
+    if initializer.graph is None or initializer.uses() or initializer.is_graph_output():
+        return False
+    del initializer.graph.initializers[name_of(initializer)]
+    return True
+
+
 def sole_consumer(value: ir.Value) -> ir.Node | None:
-    """The one node of the same graph that reads the value, if nothing else sees it."""
+    """Return the one node of the same graph that reads the value, if nothing else sees it."""
     consumers = value.consumers()
     if len(consumers) != 1 or value.is_graph_output() or consumers[0].graph is not value.graph:
         return None
@@ -41,7 +64,7 @@ def sole_consumer(value: ir.Value) -> ir.Node | None:
 
 
 def absorbed_names(node: ir.Node) -> list[str]:
-    """The names of the nodes that were fused into this one."""
+    """Return the names of the nodes that were fused into this one."""
     return list(node.meta.get(_ABSORBED, []))
 
 
@@ -69,7 +92,7 @@ class Builder:
                 self._taken.update([name_of(node), *map(name_of, node.outputs)])
 
     def within(self, graph: ir.Graph) -> "Builder":
-        """For a subgraph of the same model."""
+        """Return a builder for a subgraph of the same model."""
         builder = copy.copy(self)
         builder.graph = graph
         return builder
@@ -81,6 +104,9 @@ class Builder:
             name = f"{wanted}_{count}"
         self._taken.add(name)
         return name
+
+    def float32(self, name: str, values: ArrayLike) -> ir.Value:
+        return self.constant(name, np.asarray(values, np.float32))
 
     def constant(self, name: str, array: Array) -> ir.Value:
         tensor = ir.tensor(array.copy(order="C"), name=self.free_name(name))
@@ -101,8 +127,3 @@ class Builder:
         self, op_type: str, inputs: Sequence[ir.Value | None], output: str, **attributes: Any
     ) -> ir.Value:
         return self.node(op_type, inputs, output, **attributes).outputs[0]
-
-
-def made_by(value: ir.Value | None, *op_types: str) -> ir.Node | None:
-    node = None if value is None else value.producer()
-    return node if is_op(node, *op_types) else None

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import onnx
 import onnx_ir as ir
 
-from quantline.graph.editing import name_of
+from quantline.graph.editing import all_initializers, name_of
 from quantline.signature import Array
 
 # Half of protobuf's limit. Below it, copies of a model are cheap enough.
@@ -14,27 +14,29 @@ LARGE_BYTES = 2**30
 _LARGE_TENSOR_BYTES = 2**12
 
 
+def weight_bytes(model: ir.Model) -> int:
+    return sum(v.const_value.nbytes for v in all_initializers(model) if v.const_value is not None)
+
+
 def is_large(model: ir.Model) -> bool:
-    stored = (v.const_value for graph in model.graphs() for v in graph.initializers.values())
-    return sum(tensor.nbytes for tensor in stored if tensor is not None) > LARGE_BYTES
+    return weight_bytes(model) > LARGE_BYTES
 
 
 def is_heavy(array: Array | ir.TensorProtocol) -> bool:
-    """onnxruntime takes only numpy's own types by reference."""
+    """Tell whether to pass it by reference, which onnxruntime allows for numpy's own types."""
     dtype = array.dtype.numpy() if isinstance(array.dtype, ir.DataType) else array.dtype
     return array.nbytes > _LARGE_TENSOR_BYTES and dtype.isbuiltin == 1
 
 
 def reference_to(name: str, array: Array) -> onnx.TensorProto:
-    """An initializer that has the array's type and shape, and no data."""
-    return ir.serde.serialize_tensor(
-        _placeholder(name, ir.DataType.from_numpy(array.dtype), array.shape)
-    )
+    """Return an initializer that has the array's type and shape, and no data."""
+    dtype = ir.DataType.from_numpy(array.dtype)
+    return ir.serde.serialize_tensor(_placeholder(name, dtype, array.shape))
 
 
 @contextmanager
 def without_weights(model: ir.Model) -> Iterator[dict[str, ir.TensorProtocol]]:
-    """For the block, a large model's heavy weights are references. Yields them by name."""
+    """Swap a large model's heavy weights for references in the block, and yield them by name."""
     heavy = {
         value: value.const_value
         for value in (model.graph.initializers.values() if is_large(model) else ())
@@ -50,7 +52,7 @@ def without_weights(model: ir.Model) -> Iterator[dict[str, ir.TensorProtocol]]:
 
 
 def put_back(model: ir.Model, weights: Mapping[str, ir.TensorProtocol]) -> None:
-    """Into a model that was made from one without its weights."""
+    """Restore the weights in a model that was derived from one without them."""
     for name, tensor in weights.items():
         if name in model.graph.initializers:
             model.graph.initializers[name].const_value = tensor

@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from quantline.graph.editing import name_of
 from quantline.graph.large import is_heavy, is_large, reference_to
+from quantline.graph.operands import subgraphs_of
 from quantline.signature import Detached
 
 
@@ -24,8 +25,11 @@ class Segment:
     def runnable(
         self, examples: Mapping[str, object], replaced: Mapping[str, np.ndarray]
     ) -> bytes | Detached:
-        """As a model of its own. Inputs take their types from `examples`, as inference may have
-        left them unknown; `replaced` gives some constants other values."""
+        """Serialize the segment as a model of its own.
+
+        Inputs take their types from `examples`, as inference may have left them unknown. `replaced`
+        gives some constants other values.
+        """
         graph = onnx.GraphProto(name="segment")
         graph.node.extend(map(ir.serde.serialize_node, self.nodes))
         graph.output.extend(onnx.ValueInfoProto(name=name) for name in self.outputs)
@@ -51,7 +55,7 @@ class Segment:
 
 
 def split_after(model: ir.Model, tensors: Collection[str]) -> list[Segment]:
-    """Each of the tensors ends a segment, so all its readers are in later ones."""
+    """Cut the graph after each of the tensors, so that all its readers are in later segments."""
     groups: list[list[ir.Node]] = [[]]
     for node in model.graph:
         groups[-1].append(node)
@@ -72,9 +76,8 @@ def split_after(model: ir.Model, tensors: Collection[str]) -> list[Segment]:
 
 
 def _reads(node: ir.Node) -> Iterator[ir.Value]:
-    """Its inputs, and what its subgraphs take from the node's own graph."""
-    yield from (value for value in node.inputs if value is not None)
-    for item in node.attributes.values():
-        if item.type == ir.AttributeType.GRAPH:
-            for inner in item.as_graph().all_nodes():
-                yield from (v for v in inner.inputs if v is not None and v.graph is node.graph)
+    """Yield the node's inputs, and what its subgraphs take from the node's own graph."""
+    yield from filter(None, node.inputs)
+    for graph in subgraphs_of(node):
+        for inner in graph.all_nodes():
+            yield from (v for v in inner.inputs if v is not None and v.graph is node.graph)

@@ -14,6 +14,7 @@ import numpy as np
 
 from quantline.data.samples import Item
 from quantline.metrics.metric import Metric
+from quantline.metrics.output_kinds import are_shares
 from quantline.metrics.outputs import judged_outputs
 from quantline.metrics.selections import paired
 from quantline.metrics.signal import LIMIT_DB, aligned, holds_labels
@@ -32,11 +33,11 @@ class NoiseScore:
 
     @property
     def sqnr_db(self) -> float:
-        """Of the worst slice."""
+        """The SQNR of the worst slice."""
         return -10 * math.log10(self.noise[:, :, 0].mean(axis=0).max() + _FLOOR)
 
     def gain_over(self, other: "NoiseScore") -> tuple[float, float]:
-        """The gain in dB, and its standard error.
+        """Return the gain in dB, and its standard error.
 
         The gain in total noise can hang on one sample, and the mean of the samples' own gains can
         miss a rare disaster, so this blends them.
@@ -53,12 +54,9 @@ class _Part:
     slice: Slice
     is_probability: bool = False
 
-    def values(self, reference: Outputs, candidate: Outputs) -> tuple[Array, Array]:
-        expected, actual = aligned(reference[self.output], candidate[self.output])
-        return self.slice.of(expected).ravel(), self.slice.of(actual).ravel()
-
     def energies(self, reference: Outputs, candidate: Outputs) -> tuple[float, float]:
-        expected, actual = self.values(reference, candidate)
+        both = aligned(reference[self.output], candidate[self.output])
+        expected, actual = (self.slice.of(output).ravel() for output in both)
         if not expected.size:
             return 0, 0
         error = actual - expected
@@ -77,12 +75,12 @@ def _log_odds(probabilities: Array) -> Array:
 
 
 def _all_wrong(output: Array) -> Array:
-    """A result whose error is as large as the signal."""
+    """Return a result whose error is as large as the signal."""
     return np.full(output.shape, np.nan if holds_labels(output) else 0.0)
 
 
 class RelativeNoise(Metric[Array, NoiseScore]):
-    """`references` are the float outputs, which give the slices and the signal of each."""
+    """Each slice's noise over its signal, both defined by the float outputs in `references`."""
 
     def __init__(
         self, references: Sequence[Outputs], selections: Sequence[Sequence[str]] = ()
@@ -95,10 +93,8 @@ class RelativeNoise(Metric[Array, NoiseScore]):
                 error.add(reference[name], reference[name])
             for part in error.slices():
                 seen = (part.of(np.atleast_1d(reference[name])) for reference in references)
-                in_unit = all(0 <= v.min(initial=0) <= v.max(initial=0) <= 1 for v in seen)
-                self._parts.append(
-                    _Part(name, part, in_unit and not holds_labels(references[0][name]))
-                )
+                in_unit = all(map(are_shares, seen)) and not holds_labels(references[0][name])
+                self._parts.append(_Part(name, part, is_probability=in_unit))
         signals = [
             self._energies(outputs, {p.output: _all_wrong(outputs[p.output]) for p in self._parts})
             for outputs in references
@@ -113,7 +109,7 @@ class RelativeNoise(Metric[Array, NoiseScore]):
         return NoiseScore(np.array(list(rows)))
 
     def noise(self, reference: Outputs, candidate: Outputs) -> Array:
-        """One sample's row of a `NoiseScore`."""
+        """Return one sample's row of a `NoiseScore`."""
         worst = 1 / _FLOOR
         relative = self._energies(*paired(reference, candidate, self._selections)) / self._signal
         return np.asarray(np.minimum(np.nan_to_num(relative, nan=worst), worst))

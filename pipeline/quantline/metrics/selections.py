@@ -15,7 +15,7 @@ _MAX_PAIRS = 4_000_000
 
 
 def find_selections(model: ir.Model) -> list[list[str]]:
-    """The outputs that follow from one NonMaxSuppression, NonZero or TopK, for each such node."""
+    """Group the outputs by the NonMaxSuppression, NonZero or TopK that they follow from."""
     latest: dict[ir.Value | None, ir.Node] = {}
     for node in model.graph:
         selects = is_op(node, "NonMaxSuppression", "NonZero", "TopK", "Compress")
@@ -33,7 +33,7 @@ def find_selections(model: ir.Model) -> list[list[str]]:
 def paired(
     expected: Mapping[str, Array], actual: Mapping[str, Array], selections: Sequence[Sequence[str]]
 ) -> tuple[Outputs, Outputs]:
-    """Both, reordered so that like items share a place, and those without a partner come last."""
+    """Reorder both so that like items share a place, and those without a partner come last."""
     first, second = dict(expected), dict(actual)
     for names in selections:
         axes = {name: _item_axis(first[name], second[name]) for name in names}
@@ -47,7 +47,7 @@ def paired(
 
 
 def _item_axis(first: object, second: object) -> int | None:
-    """The axis whose length differs, or else the first that is longer than 1."""
+    """Return the axis whose length differs, or else the first that is longer than 1."""
     if not (isinstance(first, np.ndarray) and isinstance(second, np.ndarray)):
         return None
     if first.ndim != second.ndim or first.dtype.kind not in "biuf":
@@ -65,12 +65,8 @@ def _orders(first: Outputs, second: Outputs, axes: Mapping[str, int]) -> list[Ar
     name, axis = next(iter(axes.items()))
     cost = np.zeros((first[name].shape[axis], second[name].shape[axis]))
     for name, axis in axes.items():
-        own, other = (
-            np.nan_to_num(
-                np.moveaxis(o[name], axis, 0).reshape(o[name].shape[axis], -1).astype(float)
-            )
-            for o in (first, second)
-        )
+        items = (np.moveaxis(outputs[name], axis, 0) for outputs in (first, second))
+        own, other = (np.nan_to_num(a.reshape(len(a), -1).astype(float)) for a in items)
         level = np.abs(own).max(axis=0) + 1e-30  # boxes and scores count alike
         if first[name].dtype.kind == "f":
             cost = cost + cdist(own / level, other / level, "sqeuclidean")

@@ -9,25 +9,17 @@ from quantline.graph.editing import constant, is_op, made_by, name_of
 
 _LIMITS = np.finfo(np.float16)
 _HEADROOM = 4  # for data that is louder than the samples
-_GROWING = (
-    "Exp",
-    "Pow",
-    "CumSum",
-    "ReduceL1",
-    "ReduceL2",
-    "ReduceProd",
-    "ReduceSum",
-    "ReduceSumSquare",
-)
+_REDUCTIONS = ("ReduceL1", "ReduceL2", "ReduceProd", "ReduceSum", "ReduceSumSquare")
+_GROWING = ("Exp", "Pow", "CumSum", *_REDUCTIONS)
 # Whatever these read, their result is of a usual size again.
-_CALMING = (
+_NORMALIZING = (
     *("Softmax", "Sigmoid", "Tanh", "Erf", "Log", "Div", "Cos", "Sin", "LayerNormalization"),
     *("Conv", "ConvTranspose", "Gemm", "MatMul"),
 )
 
 
 def at_risk(model: ir.Model, peaks: Mapping[str, float]) -> dict[ir.Node, str]:
-    """With the reason for each. `peaks` are the largest sizes seen in tensors, if any were run."""
+    """Return the nodes that fp16 may break, with reasons. `peaks` holds any max |x| seen."""
     risky: dict[ir.Node, str] = {}
     for node, reason in _extreme_nodes(model, for_float16=True).items():
         risky[node] = reason
@@ -43,7 +35,7 @@ def at_risk(model: ir.Model, peaks: Mapping[str, float]) -> dict[ir.Node, str]:
 
 
 def masked_nodes(model: ir.Model) -> set[ir.Node]:
-    """Those that carry a huge constant, such as an attention mask, until it has done its job."""
+    """Return the nodes that carry a huge constant, such as an attention mask."""
     return set(_extreme_nodes(model, for_float16=False))
 
 
@@ -57,7 +49,7 @@ def _extreme_nodes(model: ir.Model, for_float16: bool) -> dict[ir.Node, str]:
             continue
         reasons[node] = reason
         divides = is_op(node, "Mul") and any(made_by(v, "Reciprocal") for v in node.inputs)
-        if not (divides or is_op(node, *_CALMING)):
+        if not (divides or is_op(node, *_NORMALIZING)):
             hot.update(dict.fromkeys(node.outputs, reason))
     return reasons
 

@@ -39,23 +39,17 @@ def real_range(tensor: TensorPlan) -> tuple[float, float]:
 
 
 def retyped(tensor: TensorPlan, activations: Activations) -> TensorPlan:
-    """The same real values in the type of `activations`; else a new grid over the same range."""
+    """Move the grid to the type of `activations`, exactly if possible, else over the same range."""
     own, other = np.iinfo(tensor.dtype), np.iinfo(activations.dtype)
     zero_point = tensor.zero_point - own.min + other.min
     moved = TensorPlan(dtype=activations.dtype, scale=tensor.scale, zero_point=zero_point)
     centred = zero_point == (other.min + other.max + 1) // 2
-    allowed = (centred or not activations.symmetric) and (
-        is_power_of_two(tensor.scale) or not activations.power_of_two
-    )
-    return (
-        moved
-        if own.bits == other.bits and allowed
-        else tensor_plan(*real_range(tensor), activations)
-    )
-
-
-def is_power_of_two(scale: float) -> bool:
-    return math.frexp(scale)[0] == 0.5
+    keeps_zero = centred or not activations.symmetric
+    is_power_of_two = math.frexp(tensor.scale)[0] == 0.5
+    keeps_scale = is_power_of_two or not activations.power_of_two
+    if own.bits == other.bits and keeps_zero and keeps_scale:
+        return moved
+    return tensor_plan(*real_range(tensor), activations)
 
 
 def quantize(values: Array, tensor: TensorPlan) -> Array:
@@ -70,6 +64,6 @@ def dequantize(values: Array, tensor: TensorPlan) -> Array:
 
 
 def clamps_like(tensor: TensorPlan, low: float, high: float) -> bool:
-    """Whether quantizing gives the same integers with and without clipping to [low, high]."""
+    """Tell whether quantizing gives the same integers with and without clipping to the range."""
     limits = np.iinfo(tensor.dtype)
     return bool((quantize(np.array([low, high]), tensor) == [limits.min, limits.max]).all())

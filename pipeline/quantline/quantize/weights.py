@@ -51,7 +51,7 @@ class WeightFormat:
         return np.int16 if self.bits > 8 else np.int8
 
     def scales(self, rows: Array) -> Array:
-        """The finest scales that clip nothing, but for blocks and powers of two.
+        """Return the finest scales that clip nothing, but for blocks and powers of two.
 
         Without VNNI, x86 adds neighbouring uint8 × int8 products in 16 bits. That is exact while
         the two weights sum to at most 128 in size, since 255 · 128 < 2¹⁵. Large weights are seldom
@@ -61,11 +61,8 @@ class WeightFormat:
             return self._block_scales(rows)
         peak = np.maximum(rows.max(axis=1), -rows.min(axis=1))
         if self.limit_pairs and rows.shape[1] > 1:
-            sums = (
-                (rows[:, :-1] + rows[:, 1:])
-                if self.either_pairing
-                else (rows[:, :-1:2] + rows[:, 1::2])
-            )
+            stride = 1 if self.either_pairing else 2
+            sums = rows[:, :-1:stride] + rows[:, 1::stride]
             peak = np.maximum(peak, np.abs(sums).max(axis=1))
         # An all-zero row takes the largest scale, which leaves its bias the most room.
         peak = np.where(peak > 0, peak, peak.max() or 1) if self.per_channel else peak.max() or 1
@@ -84,7 +81,7 @@ class WeightFormat:
         return self._least_error(blocks, scale, (1, 0.94, 0.88, 0.82))
 
     def _least_error(self, values: Array, scale: Array, factors: Sequence[float]) -> Array:
-        """For each scale, the multiple of it that serves its last axis of `values` best."""
+        """Return the multiple of each scale that rounds its last axis of `values` best."""
         errors = []
         for factor in factors:
             step = np.asarray(scale * np.float32(factor))[..., None]
@@ -94,20 +91,19 @@ class WeightFormat:
 
 
 def spread_scale(scale: Array, width: int) -> Array:
-    """Shaped to broadcast against rows of that width."""
+    """Reshape the scale to broadcast against rows of that width."""
     return scale.repeat(BLOCK, axis=1)[:, :width] if scale.ndim == 2 else scale.reshape(-1, 1)
 
 
 def round_nearest(layer: Layer, scale: Array, form: WeightFormat) -> RoundedWeight:
     rows = layer.rows()
     steps = np.rint(rows / spread_scale(scale, rows.shape[1]))
-    return RoundedWeight(
-        np.clip(steps, -form.limit, form.limit).astype(form.dtype), scale, layer.bias
-    )
+    integers = np.clip(steps, -form.limit, form.limit).astype(form.dtype)
+    return RoundedWeight(integers, scale, layer.bias)
 
 
 def with_corrected_bias(layer: Layer, weight: RoundedWeight, input_mean: Array) -> RoundedWeight:
-    """Adds (W − Wq) · E[x], the mean error that rounding the weights leaves in the output."""
+    """Add (W − Wq) · E[x] to the bias: the mean error that rounding leaves in the output."""
     if not layer.regular or layer.bias_slot is None or layer.node.op_type == "ConvTranspose":
         return weight
     mean = layer.spread(input_mean.astype(np.float32))
@@ -124,5 +120,5 @@ def coarsened(weight: RoundedWeight, least_scale: Array | float) -> RoundedWeigh
 
 
 def key_limit(limit_pairs: bool) -> int:
-    """For attention's keys. Where kernels saturate, two neighbours may sum to 128 at most."""
+    """Return the largest integer for attention's keys; a limited pair may sum to 128 at most."""
     return (LIMIT + 1) // 2 if limit_pairs else LIMIT

@@ -18,7 +18,7 @@ class Term:
 
     @classmethod
     def unless_alike(cls, users: Sequence[str | None], cost: float) -> "Term":
-        """Costs if the labels differ. None stands for a node that is always float."""
+        """Make a term that costs if the labels differ. None is a node that is always float."""
         nodes = tuple(dict.fromkeys(filter(None, users)))
         return cls(nodes, cost) if None in users else cls(nodes, cost, cost, -cost)
 
@@ -27,17 +27,14 @@ class Term:
 
     def cost(self, floats: Collection[str]) -> float:
         labels = {node in floats for node in self.nodes}
-        return (
-            self.offset
-            + self.if_any_integer * (False in labels)
-            + self.if_any_float * (True in labels)
-        )
+        any_integer, any_float = False in labels, True in labels
+        return self.offset + self.if_any_integer * any_integer + self.if_any_float * any_float
 
 
 def cheapest_labels(
     nodes: Sequence[str], terms: Sequence[Term], pinned: Collection[str] = ()
 ) -> frozenset[str]:
-    """The nodes to leave in float. Ties go to integers, and so do the pinned nodes."""
+    """Return the nodes to leave in float. Ties go to integers, and so do the pinned nodes."""
     from scipy.sparse import csgraph, csr_array
 
     # A term with a pinned node is paid in any case. Then floating all others is a cut that holds
@@ -52,10 +49,8 @@ def cheapest_labels(
     edges = [(_SOURCE, index[name], ceiling) for name in pinned]
     for term in terms:
         any_integer, any_float, size = size, size + 1, size + 2
-        edges += [
-            (any_integer, _SINK, term.if_any_integer),
-            (_SOURCE, any_float, term.if_any_float),
-        ]
+        edges.append((any_integer, _SINK, term.if_any_integer))
+        edges.append((_SOURCE, any_float, term.if_any_float))
         for name in term.nodes:
             edges += [(index[name], any_integer, ceiling), (any_float, index[name], ceiling)]
     if not edges:

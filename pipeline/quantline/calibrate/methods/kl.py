@@ -25,7 +25,7 @@ def find_range(statistics: TensorStatistics, options: RangeOptions) -> Range:
 
 
 def _magnitudes(statistics: TensorStatistics, peak: float) -> Array:
-    """Counts of |x| in even bins. Exact zeros are left out: every range keeps them."""
+    """Count |x| in even bins. Exact zeros are left out: every range keeps them."""
     lower, upper, counts = statistics.bins()
     edges = np.linspace(0, peak, _BINS + 1)
     below = np.zeros(_BINS + 1)
@@ -34,9 +34,8 @@ def _magnitudes(statistics: TensorStatistics, peak: float) -> Array:
         if order.size:
             total = np.cumsum(counts[order])
             knots = np.column_stack([near[order], far[order]]).ravel()
-            below += np.interp(
-                edges, knots, np.column_stack([total - counts[order], total]).ravel()
-            )
+            totals = np.column_stack([total - counts[order], total]).ravel()
+            below += np.interp(edges, knots, totals)
     return np.diff(below)
 
 

@@ -40,13 +40,13 @@ class Task:
 
 
 class TaskMetric(Metric[_Row, Evaluation]):
-    """A subclass gives each item's `scores`. Those of one name add up to one figure."""
+    """A metric whose subclass gives each item's `scores`. Those of one name make one figure."""
 
     needs_two_models = False  # true if it has nothing to say of the float model alone
     sought = "anything"  # what a model must find for there to be something to count
 
     def __init__(self, kinds: dict[str, Kind], notes: Sequence[str] = ()) -> None:
-        """`kinds` holds the outputs that it reads. The first is shown as an item's answer."""
+        """Take the outputs to read in `kinds`. The first is shown as an item's answer."""
         self.kinds, self.notes = kinds, notes
 
     @abstractmethod
@@ -81,9 +81,8 @@ class TaskMetric(Metric[_Row, Evaluation]):
             for one in scores:
                 by_name.setdefault(one.name, []).append(one)
             if sample:
-                changed.append(
-                    (abs(sum(s.loss for s in scores if s.name == scores[0].name)), sample)
-                )
+                loss = sum(score.loss for score in scores if score.name == scores[0].name)
+                changed.append((abs(loss), sample))
                 changed.sort(key=lambda pair: (-pair[0], pair[1].sqnr_db))
                 del changed[_CHANGED_SAMPLES:]
         figures = [figure for scores in by_name.values() if (figure := figure_of(scores))]
