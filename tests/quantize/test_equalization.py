@@ -36,7 +36,7 @@ def test_equalizing_divides_the_tensor_and_keeps_the_outputs(body, extra_muls):
     factors, feed = np.float32([1, 0.1, 0.5, 0.02]), {"x": normal(1, 4, 5, 5)}
     equalized = ir.to_proto(equalize(ir.from_proto(model), {"t": factors}).model)
     assert operators(equalized)["Mul"] - operators(model)["Mul"] == extra_muls
-    assert find_chains(ir.from_proto(model))["t"].is_free == (extra_muls == 0)
+    assert find_chains(ir.from_proto(model))["t"].needs_no_mul == (extra_muls == 0)
     for proto in (model, equalized):
         proto.graph.output.add(name=next(n for n in proto.graph.node if n.name == "z").input[0])
     (*expected, before), (*actual, after) = run(model, feed), run(equalized, feed)

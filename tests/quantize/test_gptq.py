@@ -8,7 +8,7 @@ import onnx_ir as ir
 import pytest
 
 from graphs import build, normal, run, sqnr, stored, weight
-from quantline.calibrate.hessian import Hessian, draw_patches
+from quantline.calibrate.hessian import Hessian, draw_inputs
 from quantline.graph.layers import find_layers
 from quantline.quantize.gptq import round_gptq
 from quantline.quantize.weights import WeightFormat, round_nearest, with_corrected_bias
@@ -35,7 +35,7 @@ def conv(attributes, w, shape="1, 4, 7, 6"):
 def test_the_hessians_input_vectors_times_the_rows_are_the_convolution(attributes, w, shape):
     model, layer = conv(attributes, normal(*w), ", ".join(map(str, shape)))
     x = normal(*shape)
-    patches = draw_patches(layer, x, 10_000, RANDOM)
+    patches = draw_inputs(layer, x, 10_000, RANDOM)
     products = layer.rows().reshape(layer.groups, -1, patches.shape[2]) @ patches.transpose(0, 2, 1)
     expected = np.moveaxis(run(model, {"x": x})[0], 1, 0).reshape(w[0], -1)
     np.testing.assert_allclose(np.sort(products.reshape(w[0], -1)), np.sort(expected), atol=1e-4)
@@ -51,7 +51,7 @@ def test_gptq_beats_bias_correction_which_beats_nearest_rounding(groups, channel
     )
     hessian = Hessian(layer)
     for seed in range(300):
-        hessian.add(draw_patches(layer, image(seed), 16, RANDOM))
+        hessian.add(draw_inputs(layer, image(seed), 16, RANDOM))
     hessian.flush()
     form = WeightFormat(limit_pairs=True)
     scale = form.scales(layer.rows())

@@ -1,5 +1,7 @@
 """A `QuantizedGraph` holds every decision, and the written ONNX only spells them out."""
 
+from itertools import pairwise
+
 import numpy as np
 import onnx
 import pytest
@@ -150,3 +152,31 @@ def test_a_graph_rebuilt_from_its_plan_gives_the_same_report(project, keys):
     assert resumed.model_dump(include=figures) == direct.model_dump(include=figures)
     assert any(node.sqnr_db for node in resumed.nodes)
     assert bool(job.read("plan")["choices"]["equalized"]) == ("effort" in keys)
+
+
+def test_a_float_format_plans_the_nodes_in_bodies_too(project):
+    job = project(*nested_net(), count=8, precision="fp16")
+    nodes = graph_and_file(job)[0].plan.nodes
+    products = {i: node.precision for i, node in nodes.items() if node.op_type == "MatMul"}
+    scopes = {i.rpartition("::")[0] for i in products}
+    assert scopes == {"", "y::then_branch::loop::body", "y::else_branch"}
+    assert set(products.values()) == {"float16"}
+
+
+def test_a_search_writes_the_same_bytes_as_a_replay_of_its_plan(project, tmp_path):
+    """The search calibrates with all tensors equalized, and then keeps only the very uneven."""
+    body = "".join(f" c{n} = Conv(r{n}, w{n}) r{n + 1} = Relu(c{n})" for n in range(6))
+    spreads = [np.geomspace(1, top, 16, dtype=np.float32) for top in (1, 4, 300, 4, 300, 4, 1)]
+    weights = {
+        f"w{n}": weight(16, 16, 1, 1, seed=n) * (after[:, None] / before)[:, :, None, None]
+        for n, (before, after) in enumerate(pairwise(spreads))
+    }
+    shape = "float[1, 16, 12, 12]"
+    model = build(f"({shape} r0) => ({shape} r6) {{{body}}}", **weights)
+    job = project(model, target="arm", effort="default", min_sqnr_db=28)
+    job.convert(until="quantize")
+    searched = job.quantized.read_bytes()
+    assert job.read("plan")["choices"]["equalized"]
+    (job.output / "model_plan.json").rename(tmp_path / "saved.json")
+    job.convert(overrides=["plan=saved.json", "effort="], until="quantize")
+    assert job.quantized.read_bytes() == searched

@@ -55,6 +55,7 @@ def test_a_dead_slice_is_traced_to_the_output_type(project):
     job = project(boxes_and_scores(), target="arm", output_dtype="uint8")
     finding = findings(job.convert().report)["dead_slice"]
     assert finding.title.startswith("y[:, 4:12] is dead")
+    assert finding.nodes == ["y"]  # the node whose result is rounded, and no layer before it
     assert paste(job, finding).verdict == "good"
 
 

@@ -68,7 +68,7 @@ def collect_hessians(
     def draw(sample: Sample, tensors: Mapping[str, Array]) -> dict[str, Array]:
         random = np.random.default_rng(int(sample.digest[:16], 16))
         return {
-            name: draw_patches(layer, tensors[name_of(layer.input)], count, random)
+            name: draw_inputs(layer, tensors[name_of(layer.input)], count, random)
             for name, layer in layers.items()
         }
 
@@ -83,7 +83,7 @@ def collect_hessians(
     return hessians
 
 
-def draw_patches(layer: Layer, tensor: Array, count: int, random: np.random.Generator) -> Array:
+def draw_inputs(layer: Layer, tensor: Array, count: int, random: np.random.Generator) -> Array:
     """Draw up to `count` finite input vectors of the layer: [groups, count, width]."""
     if layer.is_convolution:
         vectors = _windows(layer, tensor, count, random)

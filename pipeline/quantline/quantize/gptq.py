@@ -20,7 +20,7 @@ _CHUNK = 64  # columns that take earlier errors in through one matrix product
 def round_gptq(
     layer: Layer,
     scale: Array,
-    moments: Hessian,
+    hessian: Hessian,
     input_factors: Array,
     form: WeightFormat,
     correct_bias: bool = True,
@@ -28,7 +28,7 @@ def round_gptq(
     """Round with GPTQ. `input_factors` are equalization's, applied after the Hessian was taken."""
     groups = layer.groups
     divisor = layer.spread(input_factors.astype(np.float32))[:: layer.channels // groups]
-    mean = moments.total / moments.count
+    mean = hessian.total / hessian.count
     # Where the bias takes the mean error, only the variation around the mean matters.
     correct_bias = correct_bias and layer.bias_slot is not None
     centre = mean if correct_bias else np.zeros_like(mean)
@@ -36,12 +36,12 @@ def round_gptq(
     step = np.broadcast_to(spread_scale(scale, mean.shape[1]), (layer.channels, mean.shape[1]))
     step = step.reshape(exact.shape)
     integers = np.empty(exact.shape, form.dtype)
-    for block in moments.blocks:
+    for block in hessian.blocks:
         part, factor = centre[:, block.columns], divisor[:, block.columns]
-        hessian = block.products / moments.count - part[:, :, None] * part[:, None]
-        hessian /= factor[:, :, None] * factor[:, None]
+        centred = block.products / hessian.count - part[:, :, None] * part[:, None]
+        centred /= factor[:, :, None] * factor[:, None]
         integers[:, :, block.columns] = _round_block(
-            exact[:, :, block.columns], step[:, :, block.columns], hessian, form.limit
+            exact[:, :, block.columns], step[:, :, block.columns], centred, form.limit
         )
     rows = integers.reshape(layer.channels, -1)
     if form.limit_pairs:

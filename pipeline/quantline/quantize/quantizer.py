@@ -59,6 +59,7 @@ class Quantizer:
         progress: Progress,
     ) -> None:
         self.model, self.statistics, self.target = model, dict(statistics), target
+        self._calibrated = statistics
         self.samples, self.runtime, self.progress = samples, runtime, progress
         self.layers, self.chains = find_layers(model), find_chains(model)
         self._chains_at: dict[str, list[str]] = defaultdict(list)
@@ -68,7 +69,7 @@ class Quantizer:
         self._equalized = Equalized(model, {})
         self._chain_statistics: dict[str, Statistics] = {}
         self._hessians: dict[str, Hessian] | None = None
-        self._rounded: dict[tuple[object, ...], RoundedWeight] = {}
+        self._rounded: dict[tuple[str, tuple[bool, ...], object, object], RoundedWeight] = {}
 
     def build(self, choices: Choices) -> QuantizedGraph:
         draft = self.draft(choices)
@@ -135,6 +136,15 @@ class Quantizer:
         """Free the weights of other rounding methods, each a quarter of the float model's size."""
         method = _method(choices)
         self._rounded = {key: weight for key, weight in self._rounded.items() if key[1] == method}
+
+    def forget_trial_statistics(self) -> None:
+        """Drop what was calibrated for earlier choices, so that the next build equals a replay.
+
+        Equalizing one tensor changes the last bits of those behind it, and so of their ranges.
+        """
+        self.statistics, self._chain_statistics = dict(self._calibrated), {}
+        # GPTQ reads the Hessians of the unequalized model, and no statistics.
+        self._rounded = {key: w for key, w in self._rounded.items() if key[1][0]}
 
     def _statistics_for(self, choices: Choices) -> Statistics:
         statistics = dict(self.statistics)

@@ -41,7 +41,7 @@ def with_factors(
 def equalize_all(quantizer: Quantizer, choices: Choices) -> Choices:
     """Equalize without a trial wherever that promises a gain and adds no node."""
     equalizations = find_equalizations(quantizer, choices)
-    foldable = [tensor for tensor in equalizations if quantizer.chains[tensor].is_free]
+    foldable = [tensor for tensor in equalizations if quantizer.chains[tensor].needs_no_mul]
     return with_factors(choices, equalizations, foldable)
 
 
@@ -57,7 +57,7 @@ def try_equalizing(
         tensors = [
             tensor
             for tensor, found in equalizations.items()
-            if chains[tensor].is_free == free and (found.gain >= STRONG_EQUALIZATION) == strong
+            if chains[tensor].needs_no_mul == free and (found.gain >= STRONG_EQUALIZATION) == strong
         ]
         kind = f"{len(tensors)} {'very' if strong else 'mildly'} uneven tensor(s)"
         name = f"equalize {kind}{'' if free else ', with a Mul each'}"
@@ -80,7 +80,7 @@ def drop_spare_muls(
         loss = sum(losses.get(name, 0) for name in quantizer.changed_with(tensor))
         return loss * (equalizations[tensor].gain - 1) / (trials.workload.size(tensor) or 1)
 
-    paid = [tensor for tensor in choices.equalized if not quantizer.chains[tensor].is_free]
+    paid = [tensor for tensor in choices.equalized if not quantizer.chains[tensor].needs_no_mul]
     paid.sort(key=worth, reverse=True)
 
     def keeping(count: int) -> Choices:

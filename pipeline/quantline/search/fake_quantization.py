@@ -74,6 +74,7 @@ def rounding_change(plan: Plan, value: ir.Value, distort: FakeQuantizer) -> Chan
     rounding = [n for n in readers if n in nodes and nodes[n].is_integer]
     has_no_float_reader = rounding == readers and not value.is_graph_output()
     for_all = has_no_float_reader or (producer and producer.integer_output)
+    for_all = for_all or value.name in plan.choices.rounded
     return Change(name_of(value), distort, None if for_all else frozenset(rounding))
 
 

@@ -52,7 +52,7 @@ class _Search:
             choices = equalization.equalize_all(quantizer, choices)
         choices = self._recover(choices)
 
-        has_muls = any(not quantizer.chains[tensor].is_free for tensor in choices.equalized)
+        has_muls = any(not quantizer.chains[tensor].needs_no_mul for tensor in choices.equalized)
         rank_all = self._falls_short(choices) or has_muls or aim.mix_ranges
         losses = tensor_losses(trials, choices, outside_body=not rank_all)
         if aim.mix_ranges or (aim.choose_method and self._falls_short(choices)):

@@ -149,6 +149,7 @@ def _decide(
             return earlier.choices, earlier.steps, f"replayed {shown(request.files.plan)}"
     trials = Trials(quantizer, prepared.samples, prepared.workload, EFFORTS[prepared.effort])
     choices, tried = search(trials, choices, request.aim), trials.steps[1:]
+    quantizer.forget_trial_statistics()
     return choices, trials.steps, f"kept {sum(step.kept for step in tried)} of {len(tried)} ideas"
 
 

@@ -47,7 +47,7 @@ class Chain:
         return any(bounds and bounds[1] < math.inf for bounds in map(clamp_bounds, self.path))
 
     @property
-    def is_free(self) -> bool:
+    def needs_no_mul(self) -> bool:
         return self.source is not None and not self.is_gated
 
     @property
