@@ -380,5 +380,5 @@ def test_equalizing_through_a_gate_works_where_the_gate_is_quantized(project, ta
     )
     job = project(model, target=target, effort="default")
     report = job.convert().report
-    assert any("with a Mul each" in step.name for step in report.search)
+    assert any("adding a Mul node" in step.name for step in report.search)
     assert (report.verdict, report.violations) == ("good", [])

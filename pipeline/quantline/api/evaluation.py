@@ -76,8 +76,10 @@ def infer_files(
     ]
     config = config.but(data_dir=(), max_accuracy_drop=None)
     with new_run(config, warnings, progress) as run:
-        run.until("check")  # the files are opened before a conversion, which may take minutes
-        request, archives = run.request, run.context.archives
+        # The files are opened before a conversion, which may take minutes.
+        with new_run(config, warnings, Progress()) as silent:
+            silent.until("check")
+        request, archives = silent.request, run.context.archives
         paths = list(map(archives.folder, files))
         datasets = datasets_of(request.inputs, paths, read_options(request))
         dump = Dump(dump_dir, datasets, data_folders) if dump_dir else None

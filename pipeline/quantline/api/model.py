@@ -128,7 +128,11 @@ class Model:
         inputs = declared_inputs(load_model(self._path), Path("the model"))
         save_dataset(dataset, inputs, samples.path, max_samples, f"item{state.calibrations}")
         state = replace(
-            state, samples=samples, calibrations=state.calibrations + 1, use_cuda=use_cuda
+            state,
+            work=_Stored(),
+            samples=samples,
+            calibrations=state.calibrations + 1,
+            use_cuda=use_cuda,
         )
         with _new_run(state, {"target": state.default_target}, _Stored()) as run:
             _warn(run.until("calibrate").warnings)
@@ -182,7 +186,7 @@ class Model:
         report = run.report
         verdict = f"The quantized model is {report.verdict}: {report.verdict_reason}."
         _warn([*run.warnings, *report.missed_limits, *[verdict] * (report.verdict != "good")])
-        self._state = replace(state, source=folder, is_quantized=True, report=report)
+        self._state = replace(state, source=folder, work=folder, is_quantized=True, report=report)
 
     def partition_for_tensorrt(self) -> None:
         """Make TensorRT the back end for `cuda`. What it cannot run stays in onnxruntime."""

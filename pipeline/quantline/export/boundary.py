@@ -9,13 +9,13 @@ from onnx_ir.passes import common as passes
 from quantline.graph.editing import constant, is_op, name_of, sole_consumer
 from quantline.graph.standardize import infer_shapes
 
-PEELABLE = ("QuantizeLinear", "DequantizeLinear", "Transpose", "Cast", "Reshape", "Softmax")
+REMOVABLE = ("QuantizeLinear", "DequantizeLinear", "Transpose", "Cast", "Reshape", "Softmax")
 Wanted = Callable[[ir.Node], bool]
 
 
 @dataclass(frozen=True)
-class Peeled:
-    """What was removed, as models whose inputs and outputs follow the peeled model's order."""
+class Removal:
+    """What was removed, as models whose inputs and outputs follow the removed model's order."""
 
     input_steps: ir.Model
     output_steps: ir.Model
@@ -25,7 +25,7 @@ class Peeled:
 
 def leading_nodes(value: ir.Value, wanted: Wanted) -> Iterator[ir.Node]:
     """Yield the wanted nodes in a row from a graph input."""
-    while (node := sole_consumer(value)) and _can_peel(node, wanted):
+    while (node := sole_consumer(value)) and _can_remove(node, wanted):
         value = node.outputs[0]
         if value.is_graph_output() or not _is_described(value):
             return
@@ -34,7 +34,7 @@ def leading_nodes(value: ir.Value, wanted: Wanted) -> Iterator[ir.Node]:
 
 def trailing_nodes(value: ir.Value, wanted: Wanted) -> Iterator[ir.Node]:
     """Yield the wanted nodes in a row from a graph output, backwards."""
-    while (node := value.producer()) and _can_peel(node, wanted):
+    while (node := value.producer()) and _can_remove(node, wanted):
         source = node.inputs[0]
         if source is None or source.producer() is None or source.is_graph_output():
             return
@@ -46,7 +46,7 @@ def trailing_nodes(value: ir.Value, wanted: Wanted) -> Iterator[ir.Node]:
         value = source
 
 
-def peel(model: ir.Model, leading: Wanted, trailing: Wanted) -> Peeled:
+def remove_port_nodes(model: ir.Model, leading: Wanted, trailing: Wanted) -> Removal:
     """Remove the wanted nodes at both ends, in place. Inputs and outputs keep their names."""
     infer_shapes(model)
     graph = model.graph
@@ -71,12 +71,12 @@ def peel(model: ir.Model, leading: Wanted, trailing: Wanted) -> Peeled:
     passes.RemoveUnusedNodesPass()(model)
     nodes = [node for chain in fronts + backs for node in chain]
     names = {*map(name_of, nodes), *(results[node] for node in nodes)}
-    return Peeled(input_steps, output_steps, nodes, names)
+    return Removal(input_steps, output_steps, nodes, names)
 
 
-def _can_peel(node: ir.Node, wanted: Wanted) -> bool:
+def _can_remove(node: ir.Node, wanted: Wanted) -> bool:
     settled = all(value is None or constant(value) is not None for value in node.inputs[1:])
-    return is_op(node, *PEELABLE) and settled and wanted(node)
+    return is_op(node, *REMOVABLE) and settled and wanted(node)
 
 
 def _is_described(value: ir.Value) -> bool:

@@ -85,7 +85,7 @@ def _round_block(weights: Array, steps: Array, hessian: Array, limit: int) -> Ar
 
 
 def _pull_pairs_in(rows: Array) -> None:
-    """Bring back the pairs that GPTQ pushed past the limit that their scale was chosen for."""
+    """Keep the sum of two adjacent weights within 128, which GPTQ can push it past."""
     first, second = rows[:, :-1:2], rows[:, 1::2]
     total = first.astype(np.int16) + second
     excess = total - np.clip(total, -LIMIT - 1, LIMIT + 1)

@@ -59,11 +59,11 @@ class Choices(Record):
     tensor_methods: dict[str, str] = {}
     percentile: float = Field(default=DEFAULT_PERCENTILE, ge=0.5, le=1)
     per_channel: bool = True
-    limit_pairs: bool = False
+    limit_pairs: bool = False  # adjacent weights sum to 128 at most, so that no kernel saturates
     correct_bias: bool = True
     compensate: bool = False  # round the weights with GPTQ
     dynamic: bool = False
-    per_row: list[str] = []  # dynamic layers that find a range for each row, such as each token
+    per_row: list[str] = []  # dynamic layers that find a range for each token or other row
     integer_scores: list[str] = []  # products of queries and keys that are dynamic
     equalized: dict[str, list[float]] = {}  # a layer's input → what its channels are divided by
     forced: list[str] = []  # nodes that the user wants in integers
@@ -73,7 +73,7 @@ class Choices(Record):
     unsigned_weights: bool = False  # 8-bit weights are stored around 128
     rounded: dict[str, Bits] = {}  # tensors that are integers for every reader, such as outputs
     loaded_tensors: dict[str, TensorPlan] = {}  # the scales of a QAT import
-    loaded_weights: dict[str, list[float]] = {}
+    loaded_weights: dict[str, list[float]] = {}  # and those of its weights
 
     @property
     def key(self) -> str:

@@ -60,7 +60,7 @@ def try_equalizing(
             if chains[tensor].needs_no_mul == free and (found.gain >= STRONG_EQUALIZATION) == strong
         ]
         kind = f"{len(tensors)} {'very' if strong else 'mildly'} uneven tensor(s)"
-        name = f"equalize {kind}{'' if free else ', with a Mul each'}"
+        name = f"equalize {kind}{'' if free else ', adding a Mul node for each'}"
         candidate = with_factors(choices, equalizations, tensors)
         choices = keep_if_better(trials, name, choices, candidate, MIN_EQUALIZATION_GAIN_DB)
     return choices

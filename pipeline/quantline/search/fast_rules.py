@@ -44,7 +44,7 @@ def apply_structural_rules(quantizer: Quantizer, choices: Choices, workload: Wor
 
 
 def find_heads(model: ir.Model, workload: Workload) -> set[str]:
-    """Return the nodes at the graph's end that do next to no multiplying, and lead to none."""
+    """Return the nodes behind the last layer that holds a notable share of the MACs."""
     small = thresholds.MAX_HEAD_SHARE * sum(workload.macs.values())
     body = leading_to(model, {name for name, macs in workload.macs.items() if macs > small})
     return {name_of(node) for node in model.graph} - body

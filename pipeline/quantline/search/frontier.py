@@ -69,7 +69,7 @@ class Frontier:
         return set(filter(None, map(self._unit, names)))
 
     def _unit(self, name: str) -> str | None:
-        """Return the node whose label this one shares; None if it is float in any case."""
+        """Name the node whose precision this one follows, or None if it is always float."""
         node = self._plan.nodes.get(name)
         if node is None or not node.is_integer:
             return None

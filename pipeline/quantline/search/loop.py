@@ -54,7 +54,7 @@ class _Search:
 
         has_muls = any(not quantizer.chains[tensor].needs_no_mul for tensor in choices.equalized)
         rank_all = self._falls_short(choices) or has_muls or aim.mix_ranges
-        losses = tensor_losses(trials, choices, outside_body=not rank_all)
+        losses = tensor_losses(trials, choices, skip_backbone=not rank_all)
         if aim.mix_ranges or (aim.choose_method and self._falls_short(choices)):
             thin = set() if aim.mix_ranges else techniques.thin_tensors(trials, choices)
             ranked = sorted((t for t in losses if t not in thin), key=lambda t: -losses[t])
@@ -119,7 +119,7 @@ class _Search:
         if not per_token.per_row:
             return plain
         short = self._falls_short(per_token)
-        losses = tensor_losses(trials, per_token, outside_body=False) if short else losses
+        losses = tensor_losses(trials, per_token, skip_backbone=False) if short else losses
         other = PrecisionSearch(trials, per_token, losses, costs, self.equalizations)
         per_token = other.reach(per_token, aim.sqnr_db, aim.is_required) if short else per_token
         enough = trials.sqnr_db(per_token) >= min(aim.sqnr_db, trials.sqnr_db(plain))

@@ -24,22 +24,24 @@ from quantline.search.trials import Trials
 from quantline.signature import Array
 
 
-def tensor_losses(trials: Trials, choices: Choices, outside_body: bool) -> dict[str, float]:
+def tensor_losses(trials: Trials, choices: Choices, skip_backbone: bool) -> dict[str, float]:
     """Return the sensitivity of each tensor that has a scale of its own.
 
-    `outside_body` leaves out those that a layer of the model's body makes or reads.
+    `skip_backbone` leaves out those that a layer of the model's backbone makes or reads.
     """
     draft = trials.quantizer.draft(choices)
     plan, layers = draft.plan, find_layers(draft.model)
     values = ir.convenience.create_value_mapping(draft.model.graph)
     fake_quant = fake.fake_quantizers(draft.model, plan)
     heads = find_heads(draft.model, trials.workload)
-    for name, layer in layers.items() if outside_body else ():
+    for name, layer in layers.items() if skip_backbone else ():
         if name not in heads and plan.nodes[name].is_integer:
             for tensor in map(name_of, (layer.input, layer.output)):
                 fake_quant.pop(plan.scale_owner(tensor), None)
     changes = [fake.rounding_change(plan, values[name], f) for name, f in fake_quant.items()]
-    losses = _measure(trials, draft, changes, thresholds.BUDGET_OUTSIDE_BODY if outside_body else 1)
+    losses = _measure(
+        trials, draft, changes, thresholds.BUDGET_WITHOUT_BACKBONE if skip_backbone else 1
+    )
     return dict(zip(fake_quant, losses.tolist(), strict=True))
 
 

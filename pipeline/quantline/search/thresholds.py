@@ -53,7 +53,12 @@ MAX_SENSITIVITY_SAMPLES = 32  # a ranking only needs the order, which settles ea
 MIN_SENSITIVITY_RUNS = 256  # however heavy the model; more tensors than runs are ranked in groups
 
 # The shares of `Effort.sensitivity` for rankings that cover less than all tensors.
-BUDGET_OUTSIDE_BODY, BUDGET_ATTENTION, BUDGET_RANGES, BUDGET_WEIGHTS = 1 / 8, 1 / 4, 1 / 2, 1 / 2
+BUDGET_WITHOUT_BACKBONE, BUDGET_ATTENTION, BUDGET_RANGES, BUDGET_WEIGHTS = (
+    1 / 8,
+    1 / 4,
+    1 / 2,
+    1 / 2,
+)
 
 # The rules of `effort: fast`.
 MIN_LAYER_DB = 20.0  # a layer that is not `good` on its own cannot be part of a good model

@@ -20,7 +20,7 @@ from quantline.signature import Array
 from quantline.verify.model_pair import ModelPair
 from quantline.verify.tensors import TensorSample, suspicion
 
-_LEAST_CHANGES = 12
+_LEAST_CHANGES = 12  # however heavy the model, so that the report can rank its worst nodes
 
 
 @dataclass

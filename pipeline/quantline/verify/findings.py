@@ -17,9 +17,9 @@ from quantline.verify.results import Finding, Measurements, OutputReport
 
 _UNFUSED = "onnxruntime has no integer kernel for that form"
 _DEAD_DB = 3.0  # noise of half the signal's power
-_FEW, _DOMINANT_SHARE = 3, 0.6
-_HEAVY_CLIPPING, _NOTABLE_SHARE = 0.001, 0.1
-_MOSTLY_INTEGER, _NO_SPEEDUP = 0.9, 1.05
+_FEW, _DOMINANT_SHARE = 3, 0.6  # so few nodes with most of the error are worth excluding
+_HEAVY_CLIPPING, _NOTABLE_SHARE = 0.001, 0.1  # of a tensor's values; of the whole error
+_MOSTLY_INTEGER, _NO_SPEEDUP = 0.9, 1.05  # of the MACs; a speed-up within the timing's noise
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ from quantline.config.schema import SECTION_OF, Config
 from quantline.metrics.signal import GOOD_DB
 from quantline.quantize.plan import Choices, NodeChoice
 
-_MIN_GAIN_DB, _MIN_SPEEDUP = 2.0, 1.1
-_STEPS = (1, 2, 4, 8, 16)
+_MIN_GAIN_DB, _MIN_SPEEDUP = 2.0, 1.1  # less may be noise, on so few samples and timings
+_STEPS = (1, 2, 4, 8, 16)  # numbers of nodes to exclude; doubling keeps the trials few
 
 
 @dataclass(frozen=True)

@@ -18,8 +18,8 @@ from quantline.verify.model_pair import ModelPair
 from quantline.verify.results import TensorReport
 
 _KEPT_VALUES = 2048  # of each tensor and sample
-_BINS, _MAX_CHANNELS = 64, 128
-_FLUSH_WEIGHT = 0.05
+_BINS, _MAX_CHANNELS = 64, 128  # as many as the page can draw
+_FLUSH_WEIGHT = 0.05  # small values lost to 0 add little noise beside large ones, yet can matter
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class TensorSample:
 
 
 def suspicion(values: Array, rounded: Array) -> float:
-    """Rate a rounding by its noise and its values lost to 0, which huge ones would hide."""
+    """Rate a rounding by its relative noise, plus a penalty for values that round to 0."""
     values, error = values.astype(np.float64), rounded.astype(np.float64) - values
     flushed = np.count_nonzero((rounded == 0) & (values != 0)) / (values.size or 1)
     return float(np.vdot(error, error) / (np.vdot(values, values) or 1) + _FLUSH_WEIGHT * flushed)
@@ -80,7 +80,7 @@ def sample_tensors(
 def _sample(
     tensor: Array, visible: Bounds, rounder: FakeQuantizer, grid: TensorPlan | None
 ) -> TensorSample:
-    """Sample one tensor. Cutting what its readers cannot tell apart counts as no clipping."""
+    """Sample one tensor. Values that a following Relu would cut anyway count as unclipped."""
     tensor = np.nan_to_num(
         np.clip(tensor, np.min(visible[0]), np.max(visible[1])).astype(np.float32)
     )

@@ -22,7 +22,7 @@ from quantline.workflow.request import Request
 def plain_model(request: Request) -> Path:
     """Return the file of the quantized model that has the float model's inputs and outputs."""
     differs = request.config.removes_nodes or request.config.model_parameters.layer_out_dump
-    return request.files.unpeeled if differs else request.files.quantized
+    return request.files.with_port_nodes if differs else request.files.quantized
 
 
 def written_files(request: Request) -> list[Path]:
@@ -37,7 +37,7 @@ def write_model(
     """Save `exported` with the inputs and outputs that the config asks for. Return warnings."""
     config, files, warnings = request.config, request.files, list[str]()
     is_plain = plain_model(request) == files.quantized
-    models = {} if is_plain else {files.unpeeled: exported.model.clone()}
+    models = {} if is_plain else {files.with_port_nodes: exported.model.clone()}
     if config.removes_nodes:
         removed, warnings = remove_interface_nodes(config, prepared.model, graph, exported)
         models |= {files.input_steps: removed.input_steps, files.output_steps: removed.output_steps}

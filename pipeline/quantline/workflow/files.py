@@ -15,7 +15,7 @@ class OutputFiles:
     quantized: Path
     input_steps: Path
     output_steps: Path
-    unpeeled: Path
+    with_port_nodes: Path
     fed_samples: Path  # a folder
     compiled: Path | None  # a folder; None skips compiling
     report: Path
@@ -47,7 +47,7 @@ class OutputFiles:
             quantized=folder / f"{prefix}_quantized_model.onnx",
             input_steps=folder / f"{prefix}_input_steps.onnx",
             output_steps=folder / f"{prefix}_output_steps.onnx",
-            unpeeled=folder / STAGES_FOLDER / f"{prefix}_unpeeled.onnx",
+            with_port_nodes=folder / STAGES_FOLDER / f"{prefix}_with_port_nodes.onnx",
             fed_samples=folder / f"{prefix}_calibration_data",
             compiled=folder / "compiled",
             report=folder / f"{prefix}_report.json",

@@ -7,7 +7,13 @@ import numpy as np
 import onnx_ir as ir
 
 from quantline.config.schema import Config
-from quantline.export.boundary import Peeled, Wanted, leading_nodes, peel, trailing_nodes
+from quantline.export.boundary import (
+    Removal,
+    Wanted,
+    leading_nodes,
+    remove_port_nodes,
+    trailing_nodes,
+)
 from quantline.export.qdq import Exported
 from quantline.graph.editing import Builder, constant, is_op, name_of, take_over
 from quantline.graph.layers import find_layers
@@ -34,13 +40,13 @@ def with_interface(request: Request, model: ir.Model, choices: Choices) -> Choic
         rounded |= dict.fromkeys(ends, 16 if wide else 8)
     if bits := 8 if settings.output_dtype != "float32" else request.overrides.output_bits:
         rounded |= dict.fromkeys(edges.outputs, bits)
-    peeled = NodeChoice(precision="float32", reason="removed from the model, as the config asks")
-    return choices.but(rounded=rounded, nodes=choices.nodes | dict.fromkeys(edges.peeled, peeled))
+    choice = NodeChoice(precision="float32", reason="removed from the model, as the config asks")
+    return choices.but(rounded=rounded, nodes=choices.nodes | dict.fromkeys(edges.removed, choice))
 
 
 def remove_interface_nodes(
     config: Config, prepared: ir.Model, graph: QuantizedGraph, exported: Exported
-) -> tuple[Peeled, list[str]]:
+) -> tuple[Removal, list[str]]:
     """Take nodes off `exported.model`, in place. Also warn of each key that removed nothing."""
     settings, plan, model = config.quantization_parameters, graph.plan, exported.model
     edges = _edges(config, prepared)
@@ -57,15 +63,17 @@ def remove_interface_nodes(
                     integer, retyped(plan.tensors[name], outer), name in edges.inputs, builder
                 )
     model.graph.sort()
-    peeled = peel(model, _removable(config, at_input=True), _removable(config, at_input=False))
-    return peeled, list(_ignored_keys(config, edges, peeled))
+    removed = remove_port_nodes(
+        model, _removable(config, at_input=True), _removable(config, at_input=False)
+    )
+    return removed, list(_ignored_keys(config, edges, removed))
 
 
-def _ignored_keys(config: Config, edges: "_Edges", peeled: Peeled) -> Iterator[str]:
-    types = {node.op_type.removesuffix("Linear") for node in peeled.nodes}
+def _ignored_keys(config: Config, edges: "_Edges", removed: Removal) -> Iterator[str]:
+    types = {node.op_type.removesuffix("Linear") for node in removed.nodes}
     for key, done in (
         ("remove_node_type", types),
-        ("remove_node_name", peeled.names),
+        ("remove_node_name", removed.names),
     ):
         for item in getattr(config.model_parameters, key):
             if item not in done:
@@ -103,7 +111,7 @@ class _Edges:
 
     inputs: dict[str, ir.Value]
     outputs: dict[str, ir.Value]
-    peeled: list[str]
+    removed: list[str]
 
 
 def _edges(config: Config, model: ir.Model) -> _Edges:

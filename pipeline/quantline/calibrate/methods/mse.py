@@ -47,7 +47,7 @@ def squared_error(statistics: TensorStatistics, low: Array, high: Array, steps: 
 
 
 def _with_unseen_tails(statistics: TensorStatistics) -> tuple[Array, Array]:
-    """Return the histogram, and beyond each extreme the one value that new samples would bring.
+    """Return the histogram, with one extrapolated outlier added beyond each extreme.
 
     If the samples' maxima follow a Gumbel law of scale β, the largest of n lies about β · ln n
     above their mean, and a new record exceeds it by an exponential amount of mean β. This is
