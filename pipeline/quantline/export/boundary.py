@@ -15,7 +15,7 @@ Wanted = Callable[[ir.Node], bool]
 
 @dataclass(frozen=True)
 class Removal:
-    """What was removed, as models whose inputs and outputs follow the removed model's order."""
+    """What was removed, as models whose inputs and outputs follow the remaining model's order."""
 
     input_steps: ir.Model
     output_steps: ir.Model

@@ -104,7 +104,7 @@ class FusionGuards:
         node.replace_input_with(position, clipped)
 
     def split_pairs(self) -> None:
-        """Give each reader its own pair. A boundary keeps one QuantizeLinear, which may be removed."""
+        """Give each reader its own pair. A port keeps one QuantizeLinear, which may be removed."""
         for real, name in self.dequantized.items():
             dequantizer = real.producer()
             assert dequantizer is not None

@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 
 from quantline.config.schema import Config
 from quantline.graph.io import model_bytes, open_model
+from quantline.graph.large import is_large
+from quantline.memory import release_memory
 from quantline.metrics.evaluator import Candidate
 from quantline.metrics.outputs import OutputErrors
 from quantline.metrics.selections import find_selections
@@ -40,6 +42,8 @@ class Verifier:
         """Measure the shipped model. `budget` is the MACs for tracing its error to nodes."""
         pair, samples = self.pair, self.pair.samples
         outputs, latency = self.outputs(pair.shipped), self.latency(pair.shipped)
+        if is_large(pair.float_model):
+            release_memory()
         examination = examine(pair, budget, worst_db(outputs))
         float_bytes, quantized_bytes = model_bytes(pair.float_path), model_bytes(pair.path)
         model_inputs, model_outputs = ports(pair.path, pair.inputs, self.config.removes_nodes)

@@ -35,7 +35,9 @@ _PORT_KEYS = ("remove_node_type", "remove_node_name", "input_dtype", "output_dty
 
 @dataclass(frozen=True)
 class Quantized:
-    graph: Callable[[], QuantizedGraph]  # after a cached stage, it is built again from the plan
+    graph: Callable[
+        [], QuantizedGraph
+    ]  # handed over once; after that, or if cached, built from the plan
     integer_tensors: Mapping[str, str]  # as in `Exported`
     integer_weights: Mapping[str, str]
 
@@ -58,7 +60,7 @@ def quantize(
 
     def graph() -> QuantizedGraph:
         if built:
-            return built[0]
+            return built.pop()  # so that its weights are freed once verify is done
         plan = read_plan(request.files.plan)
         if not config.is_integer:
             return QuantizedGraph(prepared.model, request.target, plan, {})
