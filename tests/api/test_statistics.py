@@ -58,12 +58,12 @@ def test_new_samples_give_new_statistics(finish, collected, reset):
     assert written == finish(calibrated(dataset))
 
 
-def test_a_copy_with_other_samples_does_not_disturb_the_original(finish):
+def test_a_copy_with_other_samples_does_not_disturb_the_original(finish, collected):
     original = calibrated(QUIET)
     copy = original.copy()
     copy.calibrate(LOUD)
     quiet, loud = finish(original), finish(copy)
-    assert "calibrate" not in cached_stages(original.report)
+    assert collected == [8, 8]  # each quantized from the statistics of its own calibration
     assert finish(calibrated(QUIET)) == quiet != loud == finish(calibrated(LOUD))
 
 
