@@ -35,6 +35,7 @@ class OnnxRuntime:
         self._libraries = list(dict.fromkeys(operator_libraries))
         self._providers: list[object] = ["CPUExecutionProvider"]
         if cuda and _CUDA in onnxruntime.get_available_providers():
+            onnxruntime.preload_dlls()  # finds CUDA and cuDNN where pip put them
             self._providers.insert(0, (_CUDA, {"use_tf32": "0"}))  # TF32 would change the ranges
         self._options(1)  # so that a bad library is refused before any work
 
