@@ -1,6 +1,7 @@
 """`quantline infer`, against onnxruntime run directly."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -60,6 +61,15 @@ def test_dumps_hold_each_models_outputs_and_compare_pairs_them(pictures):
     folders = ("--folder1", dump / "float", "--folder2", dump / "quantized")
     compared = json.loads(cli("compare", *folders, "--json").stdout)
     assert len(compared["files"]) == 4 and compared["mean"]["cosine"] > 0.99
+
+
+def test_items_of_a_zip_beside_a_folder_are_named_after_the_zip(pictures):
+    folder, dump = pictures.folder, pictures.folder / "dump"
+    write_photos(folder / "new", 1)
+    shutil.make_archive(folder / "more", "zip", folder / "new")
+    cli("infer", pictures.config, folder / "new", folder / "more.zip", "--float", "--dump", dump)
+    written = {path.relative_to(dump).as_posix() for path in dump.rglob("*.npy")}
+    assert written == {"float/new/0.npy", "float/more.zip/0.npy"}
 
 
 def test_a_dump_never_replaces_an_input(pictures):

@@ -80,8 +80,7 @@ def infer_files(
         with new_run(config, warnings, Progress()) as silent:
             silent.until("check")
         request, archives = silent.request, run.context.archives
-        paths = list(map(archives.folder, files))
-        datasets = datasets_of(request.inputs, paths, read_options(request))
+        datasets = datasets_of(request.inputs, files, read_options(request), archives)
         dump = Dump(dump_dir, datasets, data_folders) if dump_dir else None
         _convert_first(run, float_only, progress)
         evaluator = Evaluator(request.runtime, float_reference(request), progress)

@@ -5,9 +5,10 @@ import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
+from quantline.data.archive import Archives
 from quantline.data.checks import check_brightness, check_values
 from quantline.data.images import ImageReader
 from quantline.data.listing import input_folders, is_image, list_all, pair_up
@@ -41,21 +42,29 @@ class ReadOptions:
 
 
 class Dataset:
-    """Images or tensor files for each of a model's inputs. `columns` holds each input's files."""
+    """Images or tensor files for each of a model's inputs. `columns` holds each input's files.
+
+    `as_named` turns the path of an unpacked file into the one that the user knows.
+    """
 
     def __init__(
-        self, inputs: Sequence[InputSpec], columns: Sequence[Sequence[Path]], options: ReadOptions
+        self,
+        inputs: Sequence[InputSpec],
+        columns: Sequence[Sequence[Path]],
+        options: ReadOptions,
+        as_named: Callable[[str], str] = str,
     ) -> None:
         self.notes: list[str] = []  # on how the files are read
         self._options, self._is_only_input = options, len(inputs) == 1
         self._readers = list(map(self._reader, inputs, columns, options.raw_types))
         self._checked = list(map(_CheckedReader, self._readers))
-        self._rows = pair_up(columns)
+        self._rows, self._as_named = pair_up(columns), as_named
 
     @cached_property
     def items(self) -> list[Item]:
-        root = os.path.commonpath([row[0].absolute().parent for row in self._rows])
-        return [Item(row[0].absolute().relative_to(root).as_posix(), row) for row in self._rows]
+        paths = [Path(self._as_named(str(row[0]))).absolute() for row in self._rows]
+        root = os.path.commonpath([path.parent for path in paths])
+        return list(map(Item, (path.relative_to(root).as_posix() for path in paths), self._rows))
 
     def sources(self) -> list[Sources]:
         """Return what each calibration sample is read from."""
@@ -133,9 +142,11 @@ def _files_in_a_sample(reader: Reader) -> int:
 
 
 def datasets_of(
-    inputs: Sequence[InputSpec], paths: Sequence[Path], options: ReadOptions
+    inputs: Sequence[InputSpec], paths: Sequence[Path], options: ReadOptions, archives: Archives
 ) -> list[Dataset]:
-    """Open files and folders named on the command line. Images among tensors give two data sets."""
+    """Open the files, folders and zips of a command line. Images among tensors give two sets."""
+    paths = list(map(archives.folder, paths))
+    opened = partial(Dataset, inputs, options=options, as_named=archives.as_named)
     for path in paths:
         if not path.exists():
             raise QuantlineError(
@@ -148,12 +159,12 @@ def datasets_of(
     files = list(dict.fromkeys(file for column in columns for file in column))
     if len(names) == 1:
         groups = ([f for f in files if is_image(f)], [f for f in files if not is_image(f)])
-        return [Dataset(inputs, [group], options) for group in groups if group]
+        return [opened([group]) for group in groups if group]
     if all(file.suffix.lower() == ".npz" for file in files):
-        return [Dataset(inputs, [files] * len(names), options)]
+        return [opened([files] * len(names))]
     if len(paths) != len(names):
         raise QuantlineError(
             f"The model has {len(names)} inputs: {'; '.join(names)}. Give a file or a folder for "
             "each, in that order; or .npz files; or a folder with a subfolder named after each."
         )
-    return [Dataset(inputs, columns, options)]
+    return [opened(columns)]
