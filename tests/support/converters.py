@@ -9,6 +9,8 @@ INF = np.inf
 IMAGE = {"x": normal(1, 3, 16, 16)}
 u8, i8, u16, f32 = np.uint8, np.int8, np.uint16, np.float32
 
+BFLOAT16_FORMATS = ("with_cast", "vitisqdq", "customqdq", "simulate_bf16", "bf16")
+
 
 def integers(dtype, *shape, seed=0):
     limits = np.iinfo(dtype)
@@ -75,7 +77,7 @@ def npu_model():
 
 def layer(op, weights, weight_scale, bias, bias_scale, zero_point, scale=0.03, axis=0, opset=17):
     return build(
-        f"""(float[1, 4, 5, 5] x) => (float[1, 4, 5, 5] y) {{
+        f"""(float[1, {len(weights)}, 5, 5] x) => (float[1, {len(weights)}, 5, 5] y) {{
             q = QuantizeLinear(x, s, z)
             d = DequantizeLinear(q, s, z)
             wd = DequantizeLinear<axis = {axis}>(w, ws)

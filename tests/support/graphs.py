@@ -127,3 +127,20 @@ def two_inputs():
 def reference(model, feed):
     with np.errstate(all="ignore"):
         return ReferenceEvaluator(model).run(None, feed)
+
+
+def nhwc_classifier():
+    return build(
+        """(float[1, 8, 8, 3] x) => (float[1, 4, 6] y) {
+            planes = Transpose<perm = [0, 3, 1, 2]>(x)
+            first = Conv<strides = [2, 2]>(planes, w1)
+            act = Relu(first)
+            logits = Conv<strides = [2, 2]>(act, w2)
+            rows = Reshape(logits, shape)
+            turned = Transpose<perm = [0, 2, 1]>(rows)
+            y = Softmax(turned)
+        }""",
+        w1=weight(16, 3, 2, 2),
+        w2=weight(6, 16, 2, 2),
+        shape=[1, 6, 4],
+    )

@@ -91,6 +91,12 @@ def test_weights_that_can_saturate_are_named_or_stored_unsigned(convert):
     np.testing.assert_allclose(run(new, feed), exact(model, feed), atol=1e-5)
 
 
+def test_a_one_channel_convolution_is_depthwise_and_cannot_saturate(convert):
+    weights = np.full((1, 1, 3, 3), 127, i8)
+    model = layer("Conv<pads = [1, 1, 1, 1]>", weights, 0.01, i8([1]), 0.3, u8(128))
+    assert not convert(to_cpu, model)[1].notes
+
+
 @pytest.mark.parametrize("microsoft", [False, True])
 @pytest.mark.parametrize("weight_scale", [f32(0.001), f32([0.001, 0.002, 0.0005, 0.001])])
 def test_an_int32_bias_keeps_its_real_value(convert, microsoft, weight_scale):

@@ -245,3 +245,12 @@ def test_a_model_that_finds_nothing_is_unverified(project):
     result = project(model).convert()
     assert result.verdict == "unverified"
     assert any("y was empty" in warning for warning in result.warnings)
+
+
+def test_log_level_decides_what_the_log_holds(project):
+    job = project(residual_net(), log_level="error")
+    job.convert()
+    assert (job.output / "model.log").read_text() == ""
+    job.configure(log_level=1)
+    job.convert(force=True)
+    assert "inner: int8" in (job.output / "model.log").read_text()

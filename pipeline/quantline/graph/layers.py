@@ -87,7 +87,7 @@ class Layer:
 
     @property
     def is_depthwise(self) -> bool:
-        return self.node.op_type == "Conv" and self.weight.shape[:2] == (self.groups, 1)
+        return is_depthwise(self.node, self.node.op_type, self.weight)
 
     @property
     def is_padded(self) -> bool:
@@ -189,6 +189,10 @@ def weight_order(node: ir.Node, op_type: str, rank: int) -> tuple[int, ...]:
     if op_type == "Gemm":
         return (0, 1) if attribute(node, "transB", 0) else (1, 0)
     return (1, *range(2, rank), 0) if op_type == "ConvTranspose" else (0, *range(2, rank), 1)
+
+
+def is_depthwise(node: ir.Node, op_type: str, weight: Array) -> bool:
+    return op_type == "Conv" and weight.shape[:2] == (attribute(node, "group", 1), 1)
 
 
 def _float_weight(node: ir.Node, index: int) -> Array | None:

@@ -124,6 +124,10 @@ class Plan(Record):
         return (planned and planned.derived_from) or tensor
 
     @property
+    def integer_nodes(self) -> set[str]:
+        return {name for name, node in self.nodes.items() if node.is_integer}
+
+    @property
     def score_products(self) -> list[str]:
         return [n for n in self.choices.integer_scores if self.nodes[n].precision == "dynamic"]
 

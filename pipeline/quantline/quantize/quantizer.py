@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -43,6 +44,21 @@ class Draft:
     plan: Plan
 
 
+class _Method(NamedTuple):
+    gptq: bool
+    correct_bias: bool
+    per_channel: bool
+
+
+class _Rounding(NamedTuple):
+    """All that a layer's rounded weight depends on."""
+
+    layer: str
+    method: _Method
+    form: WeightFormat
+    equalized: tuple[str, ...]
+
+
 class Quantizer:
     """Turns `Choices` into a `QuantizedGraph`, and keeps what is slow to compute again.
 
@@ -69,7 +85,7 @@ class Quantizer:
         self._equalized = Equalized(model, {})
         self._chain_statistics: dict[str, Statistics] = {}
         self._hessians: dict[str, Hessian] | None = None
-        self._rounded: dict[tuple[str, tuple[bool, ...], object, object], RoundedWeight] = {}
+        self._rounded: dict[_Rounding, RoundedWeight] = {}
 
     def build(self, choices: Choices) -> QuantizedGraph:
         draft = self.draft(choices)
@@ -135,7 +151,7 @@ class Quantizer:
     def forget_other_roundings(self, choices: Choices) -> None:
         """Free the weights of other rounding methods, each a quarter of the float model's size."""
         method = _method(choices)
-        self._rounded = {key: weight for key, weight in self._rounded.items() if key[1] == method}
+        self._rounded = {key: w for key, w in self._rounded.items() if key.method == method}
 
     def forget_trial_statistics(self) -> None:
         """Drop what was calibrated for earlier choices, so that the next build equals a replay.
@@ -144,7 +160,7 @@ class Quantizer:
         """
         self.statistics, self._chain_statistics = dict(self._calibrated), {}
         # GPTQ reads the Hessians of the unequalized model, and no statistics.
-        self._rounded = {key: w for key, w in self._rounded.items() if key[1][0]}
+        self._rounded = {key: w for key, w in self._rounded.items() if key.method.gptq}
 
     def _statistics_for(self, choices: Choices) -> Statistics:
         statistics = dict(self.statistics)
@@ -177,7 +193,7 @@ class Quantizer:
         choices = draft.plan.choices
         form = self._format(layer, draft)
         chains = tuple(t for t in self._chains_at[layer.name] if t in choices.equalized)
-        key = (layer.name, _method(choices), form, chains)
+        key = _Rounding(layer.name, _method(choices), form, chains)
         if key in self._rounded:
             return self._rounded[key]
         if loaded := choices.loaded_weights.get(layer.name):
@@ -216,5 +232,5 @@ class Quantizer:
         )
 
 
-def _method(choices: Choices) -> tuple[bool, ...]:
-    return choices.compensate, choices.correct_bias, choices.per_channel
+def _method(choices: Choices) -> _Method:
+    return _Method(choices.compensate, choices.correct_bias, choices.per_channel)

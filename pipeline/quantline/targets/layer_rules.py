@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 import onnx_ir as ir
 
-from quantline.graph.editing import attribute, is_op, operand, sole_consumer
-from quantline.graph.layers import weight_order
+from quantline.graph.editing import is_op, operand, sole_consumer
+from quantline.graph.layers import is_depthwise, weight_order
 from quantline.graph.qdq import Grid, grid_after, grid_before, known
 from quantline.signature import Array
 from quantline.targets.schema import Target
@@ -73,10 +73,16 @@ def shift_faults(bounds: Iterable[Bound]) -> Iterator[str]:
 
 
 def pairs_saturate(node: ir.Node, op_type: str, weight: Array) -> bool:
-    """Tell whether 255 × (w₁ + w₂) overflows 16 bits for any neighbours along the summed axis."""
+    """Tell whether a layer's int8 weight can saturate a kernel on x86 without VNNI."""
+    if is_depthwise(node, op_type, weight):
+        return False  # these kernels widen first
     order = weight_order(node, op_type, weight.ndim)
-    rows = weight.transpose(order).reshape(weight.shape[order[0]], -1).astype(np.int16)
-    return bool(np.abs(rows[:, :-1:2] + rows[:, 1::2]).max(initial=0) > 128)
+    return rows_saturate(weight.transpose(order).reshape(weight.shape[order[0]], -1))
+
+
+def rows_saturate(rows: Array) -> bool:
+    """Tell whether 255 × (w₁ + w₂) overflows 16 bits for any pair of neighbours in a row."""
+    return bool(np.abs(rows[:, :-1:2].astype(np.int16) + rows[:, 1::2]).max(initial=0) > 128)
 
 
 def _weight_faults(node: ir.Node, weight: Grid, target: Target) -> Iterator[str]:
@@ -102,8 +108,6 @@ def _weight_faults(node: ir.Node, weight: Grid, target: Target) -> Iterator[str]
 def _pair_faults(node: ir.Node, op_type: str, weight: Array, target: Target) -> Iterator[str]:
     if target.weights.limit_pairs != "always" or weight.dtype != np.int8 or weight.ndim < 2:
         return
-    if op_type == "Conv" and weight.shape[:2] == (attribute(node, "group", 1), 1):
-        return  # depthwise kernels widen first
     if pairs_saturate(node, op_type, weight):
         yield "neighbouring weights sum to over 128, which saturates on x86 without VNNI"
 

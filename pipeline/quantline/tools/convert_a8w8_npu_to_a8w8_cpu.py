@@ -8,7 +8,7 @@ import onnx_ir as ir
 import typer
 
 from quantline.errors import QuantlineError
-from quantline.graph.editing import attribute
+from quantline.graph.layers import is_depthwise
 from quantline.graph.qdq import Grid
 from quantline.signature import Shapes
 from quantline.targets.layer_rules import pairs_saturate
@@ -63,12 +63,12 @@ def _widen_biases(model: ir.Model, uint8_weights: bool) -> Change:
 def _saturates(layer: ir.Node, grid: Grid) -> bool:
     """Tell whether the layer's int8 weights can saturate a kernel on x86 without VNNI."""
     weight = np.asarray(grid.values, np.int16)
-    is_depthwise = weight.shape[:2] == (attribute(layer, "group", 0), 1)  # these widen first
-    if layer.op_type == "ConvTranspose" or weight.ndim < 2 or is_depthwise:
+    op_type = layer.op_type
+    if op_type == "ConvTranspose" or weight.ndim < 2 or is_depthwise(layer, op_type, weight):
         return False
     if grid.node not in layer.predecessors():  # rearranged, so any two may be neighbours
         return bool(np.abs(weight).max(initial=0) > 64)  # half of a pair's 128
-    return pairs_saturate(layer, layer.op_type, weight)
+    return pairs_saturate(layer, op_type, weight)
 
 
 command = command_for(

@@ -13,7 +13,7 @@ from quantline.graph.layers import find_layers
 from quantline.metrics.noise import RelativeNoise
 from quantline.metrics.selections import find_selections
 from quantline.metrics.signal import LIMIT_DB
-from quantline.quantize.plan import INTEGER_PRECISIONS, Plan
+from quantline.quantize.plan import Plan
 from quantline.search.fake_quantization import FakeQuantizer, rounding_change, weight_change
 from quantline.search.sensitivity import measure_changes
 from quantline.signature import Array
@@ -106,7 +106,7 @@ def nodes_to_float(error: NodeError, model: ir.Model, plan: Plan) -> list[str]:
 
 def _integer_readers(value: ir.Value, plan: Plan) -> list[str]:
     readers = (name_of(node) for node in value.consumers())
-    return [n for n in readers if n in plan.nodes and plan.nodes[n].precision in INTEGER_PRECISIONS]
+    return [n for n in readers if n in plan.nodes and plan.nodes[n].is_integer]
 
 
 def _worst_slice(noise: Array) -> float:

@@ -15,6 +15,7 @@ from quantline.quantize.plan import Choices, NodeChoice, Plan
 from quantline.quantize.saved_plan import plan_fits
 from quantline.quantize.weights import LIMIT
 from quantline.runtime.host import saturates
+from quantline.targets.layer_rules import rows_saturate
 from quantline.targets.schema import Target, bits_of
 from quantline.workflow.interface import with_interface
 from quantline.workflow.node_overrides import with_overrides
@@ -92,7 +93,7 @@ def _allowed_qat_weights(request: Request, prepared: Prepared) -> dict[str, list
             (len(scales) > 1 and not per_channel)
             or (rules.power_of_two and (np.log2(scales) % 1).any())
             or (rules.narrow and rows.min() < -LIMIT)
-            or (can_saturate and (np.abs(rows[:, :-1:2] + rows[:, 1::2]) > LIMIT + 1).any())
+            or (can_saturate and rows_saturate(rows))
         )
 
     return {

@@ -13,7 +13,7 @@ from quantline.graph.layers import find_layers
 from quantline.graph.selection import nodes_between, select_nodes
 from quantline.graph.standardize import opset_of
 from quantline.quantize.placement import place
-from quantline.quantize.plan import INTEGER_PRECISIONS, Choices, NodeChoice, Widths
+from quantline.quantize.plan import Choices, NodeChoice, Widths
 from quantline.workflow.prepare import Prepared
 from quantline.workflow.request import Request
 
@@ -77,7 +77,7 @@ class _NodeOverrides:
         config, planned = self.request.config, place(self.model, self.request.target, choices).nodes
         for rule in self.request.overrides.rules:
             names = [name for name, own in self.integer_rules.items() if own is rule]
-            if names and not any(planned[name].precision in INTEGER_PRECISIONS for name in names):
+            if names and not any(planned[name].is_integer for name in names):
                 message = f"no effect for {_label(rule)}, as {planned[names[0]].reason}."
                 yield config.about(rule.key, message)
         for name, rule in self.float_rules.items():

@@ -35,9 +35,8 @@ _PORT_KEYS = ("remove_node_type", "remove_node_name", "input_dtype", "output_dty
 
 @dataclass(frozen=True)
 class Quantized:
-    graph: Callable[
-        [], QuantizedGraph
-    ]  # handed over once; after that, or if cached, built from the plan
+    # The first call hands over the graph that was written. Later ones rebuild it from the plan.
+    graph: Callable[[], QuantizedGraph]
     integer_tensors: Mapping[str, str]  # as in `Exported`
     integer_weights: Mapping[str, str]
 

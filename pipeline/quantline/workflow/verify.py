@@ -7,7 +7,7 @@ from quantline.export.qdq import OnnxExporter
 from quantline.graph.io import load_model, output_digest, runnable
 from quantline.graph.large import is_large
 from quantline.metrics.evaluator import Candidate, Evaluator
-from quantline.quantize.plan import INTEGER_PRECISIONS, Choices, Plan
+from quantline.quantize.plan import Choices, Plan
 from quantline.quantize.quantizer import Quantizer
 from quantline.runtime.host import cpu_name
 from quantline.verify.findings import with_sample_finding
@@ -98,7 +98,7 @@ def _verifier(
 def _integer_nodes(request: Request, plan: Plan, quantized: Quantized) -> set[str]:
     """Ask the runtime, where it is the target's own. Otherwise go by the plan."""
     if not (request.target.runs_in_onnxruntime and request.config.is_integer):
-        return {name for name, node in plan.nodes.items() if node.precision in INTEGER_PRECISIONS}
+        return plan.integer_nodes
     kernels = request.runtime.integer_kernels(request.files.quantized, "the quantized model")
     return {name for name in plan.nodes if quantized.integer_weights.get(name, name) in kernels}
 
@@ -113,9 +113,9 @@ def _remedies(
 
     def attempt(choices: Choices) -> Trial:
         graph = quantizer().build(choices)
-        content, nodes = runnable(exporter.export(graph).model), graph.plan.nodes
+        content = runnable(exporter.export(graph).model)
         candidate = Candidate(lambda: content, is_ours=True)
-        integer = sum(n for name, n in macs.items() if nodes[name].precision in INTEGER_PRECISIONS)
+        integer = sum(macs.get(name, 0) for name in graph.plan.integer_nodes)
         return Trial(
             worst_db(verifier.outputs(candidate)),
             integer / (sum(macs.values()) or 1),

@@ -12,7 +12,6 @@ from quantline.graph.io import load_model
 from quantline.graph.standardize import as_runnable, infer_shapes, standardize
 from quantline.metrics.evaluator import Candidate, Evaluator
 from quantline.prepare.passes.constants import fold_constants
-from quantline.quantize.plan import INTEGER_PRECISIONS
 from quantline.runtime.adapters import QuantizedPorts
 from quantline.verify.findings import with_sample_finding
 from quantline.verify.model_pair import ModelPair
@@ -65,7 +64,7 @@ def _model_pair(context: Context, request: Request, data: Preprocessed) -> Model
     workload = measure_workload(request.runtime, model, samples.report)
     weights = recover_weights(model, quantized)
     plan, integer_tensors = recover_plan(model, quantized, weights, request.target)
-    integer_nodes = {n for n, node in plan.nodes.items() if node.precision in INTEGER_PRECISIONS}
+    integer_nodes = plan.integer_nodes
     if request.target.runs_in_onnxruntime:
         kernels = request.runtime.integer_kernels(quantized, shown(path))
         stored = {name: name_of(weight.integers) for name, weight in weights.items()}
