@@ -1,6 +1,8 @@
 """The config's sections and keys. A tuple holds one item for each model input."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -28,7 +30,7 @@ from quantline.config.values import (
     split_names,
     split_words,
 )
-from quantline.errors import did_you_mean
+from quantline.errors import QuantlineError, did_you_mean
 from quantline.signature import Layout, RuntimeType, TrainType
 from quantline.targets.schema import ActivationType, BackendName, WeightType
 
@@ -175,7 +177,11 @@ class PreprocessParameters(Section):
     transformers: Annotated[tuple[TransformerCall, ...], BeforeValidator(parse_chain)] = ()
     """The steps from an image to a sample."""
     max_samples: int = Field(default=100, ge=1)
-    """The most images to read, spread evenly over the folder."""
+    """The most images, sentences or sound files to read, spread evenly over them."""
+    tokenizer: ConfigPath | None = None
+    """A tokenizer.json. cal_data_dir and data_dir may then be text files."""
+    sample_rate: int | None = Field(default=None, ge=1)
+    """In Hz. cal_data_dir and data_dir may then hold WAV or FLAC files."""
 
 
 class CalibrationParameters(Section):
@@ -236,7 +242,13 @@ class QuantizationParameters(Section):
     exclude: Names = ()
     """Node names, globs or operator types to leave in float."""
     max_accuracy_drop: float | None = Field(default=None, ge=0)
-    """In percentage points of the evaluation's metric. Exit 3 above it; no aim of the search."""
+    """The most that the metric may drop on data_dir, in percentage points. Exit 3 above it."""
+    min_agreement: float | None = Field(default=None, gt=0, le=100)
+    """The least share of the float model's decisions to keep, in percent."""
+    min_speedup: float | None = Field(default=None, gt=0)
+    """Find the most accurate model that is this many times as fast as the float one."""
+    max_size_mb: float | None = Field(default=None, gt=0)
+    """Find the most accurate model whose file has at most this many megabytes."""
     min_cosine: float | None = Field(default=None, ge=-1, le=1)
     """The least cosine of any slice of an output. Exit 3 below it."""
     min_sqnr_db: float | None = None
@@ -249,7 +261,13 @@ class EvaluationParameters(Section):
     labels: ConfigPath | None = None
     """A file of `file label` lines. Without one, class folders give the labels."""
     metric: str | None = None
-    """top1, top5, detections, or your own module:function."""
+    """The task, such as top1, embedding, ctc or detections; or your own module:function."""
+    score_threshold: float | None = Field(default=None, gt=0, lt=1)
+    """The probability from which a box, a mask's pixel or a binary score counts."""
+    decoder: str | None = None
+    """Your module:function that turns a detector's raw outputs into boxes."""
+    vocabulary: ConfigPath | None = None
+    """A file of the symbols that the classes of ctc or tokens stand for."""
 
     @field_validator("metric")
     @classmethod
@@ -342,6 +360,14 @@ class Config(Section):
     def about(self, key: str, message: str) -> str:
         """Prefix a message with `key`, and with the file and line where it was set."""
         return f"{self._origins.get(key, self._name)}: {key}: {message}"
+
+    @contextmanager
+    def blaming(self, key: str) -> Iterator[None]:
+        """Tell any bad input in the block as a fault of `key`."""
+        try:
+            yield
+        except QuantlineError as error:
+            raise QuantlineError(self.about(key, str(error))) from error
 
 
 SECTIONS: dict[str, type[Section]] = {

@@ -1,7 +1,7 @@
 """Samples that are read on demand, and their split into roles."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Protocol, TypeVar
 
@@ -35,6 +35,9 @@ class Item:
 
     name: str
     paths: tuple[Path, ...]
+    text: str | None = None  # the sentence, if it was read from a text file
+    # What the model was fed for it, once it has been run.
+    feed: Mapping[str, Array] = field(default_factory=dict, compare=False, repr=False)
 
     @property
     def path(self) -> Path:
@@ -56,15 +59,19 @@ class Sample:
         """Cut a run's outputs by item. An output whose first axis is not the batch stays whole."""
         rows = sum(len(part[0][1]) for part in self.parts)
         if rows == 1 or not self.items:
-            return [(self.items[0] if self.items else Item(self.path.name, (self.path,)), outputs)]
+            item = self.items[0] if self.items else Item(self.path.name, (self.path,))
+            return [(replace(item, feed=feed), outputs)]
         fed = {len(array) for array in feed.values() if array.ndim and len(array) % rows == 0}
-        cut = {
-            name: np.split(output, rows)
-            for name, output in outputs.items()
-            if isinstance(output, np.ndarray) and output.ndim and len(output) in fed
-        }
+
+        def part(arrays: Outputs, row: int) -> Outputs:
+            return arrays | {
+                name: np.split(array, rows)[row]
+                for name, array in arrays.items()
+                if isinstance(array, np.ndarray) and array.ndim and len(array) in fed
+            }
+
         return [
-            (item, outputs | {name: pieces[row] for name, pieces in cut.items()})
+            (replace(item, feed=part(feed, row)), part(outputs, row))
             for row, item in enumerate(self.items)
         ]
 

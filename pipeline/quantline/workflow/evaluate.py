@@ -1,36 +1,22 @@
 """Scores the float and the quantized model on `data_dir`, for `evaluate` and for the report."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Sequence
 
 from quantline.config.plugins import is_reference, source_digest
 from quantline.config.schema import Config
 from quantline.data.dataset import Dataset
-from quantline.data.labels import Labels, folder_labels, loose_files, read_labels
-from quantline.data.listing import list_inputs
-from quantline.data.samples import Item
-from quantline.errors import QuantlineError
 from quantline.files import file_digest, shown
 from quantline.graph.io import output_digest
 from quantline.metrics.evaluator import Evaluator
 from quantline.metrics.figures import Evaluation
 from quantline.metrics.tasks import choose_metric
-from quantline.signature import InputSpec
 from quantline.workflow.cache import Outcome
+from quantline.workflow.evaluation_data import EvaluationData, open_evaluation_data
 from quantline.workflow.export import float_reference, shipped_model
 from quantline.workflow.prepare import Prepared
 from quantline.workflow.preprocess import read_options
 from quantline.workflow.request import Context, Request
 from quantline.workflow.source import Source
-
-
-@dataclass(frozen=True)
-class _LabelledData:
-    dataset: Dataset
-    items: Sequence[Item]  # those to score
-    labels: Labels
-    notes: Sequence[str]
 
 
 class _Record(Outcome):
@@ -42,13 +28,13 @@ def check_evaluation(context: Context, request: Request, source: Source) -> None
     config = request.config
     if not config.evaluation_parameters.data_dir:
         return
-    data = _open(context, request, request.inputs)
+    data = open_evaluation_data(context, request, request.inputs)
     model = request.runtime.open(source.runnable, shown(config.model_parameters.onnx_model))
-    with _about(config, "data_dir"):
+    with config.blaming("data_dir"):
         sample = data.dataset.samples(data.items)[0]
         (feed,) = sample.original_feeds()
         item, outputs = sample.by_item(feed, model.run(feed))[0]
-    with _about(config, _deciding_key(config)):
+    with config.blaming(_deciding_key(config)):
         choose_metric(config, data.labels, outputs).compare(item, outputs, outputs)
 
 
@@ -61,7 +47,7 @@ def evaluate(
 ) -> tuple[Evaluation, Outcome]:
     """Unless `float_only`, the model must be quantized. Warnings in `told` are not repeated."""
     config, files, settings = request.config, request.files, request.config.evaluation_parameters
-    data = _open(context, request, prepared.data.inputs)
+    data = open_evaluation_data(context, request, prepared.data.inputs)
 
     def compute() -> _Record:
         evaluation = _score(context, request, prepared, data, float_only)
@@ -89,7 +75,7 @@ def evaluate(
 
 
 def _score(
-    context: Context, request: Request, prepared: Prepared, data: _LabelledData, float_only: bool
+    context: Context, request: Request, prepared: Prepared, data: EvaluationData, float_only: bool
 ) -> Evaluation:
     config, dataset = request.config, data.dataset
     evaluator = Evaluator(request.runtime, float_reference(request), context.progress)
@@ -111,26 +97,6 @@ def _score(
     return evaluation
 
 
-def _open(context: Context, request: Request, inputs: Sequence[InputSpec]) -> _LabelledData:
-    config, settings = request.config, request.config.evaluation_parameters
-    with _about(config, "data_dir"):
-        listings = list_inputs(list(map(context.archives.folder, settings.data_dir)), inputs)
-        dataset = Dataset(inputs, [listing.files for listing in listings], read_options(request))
-    items, notes = dataset.items, dataset.notes + [n for listing in listings for n in listing.notes]
-    if settings.metric == "detections":  # it reads no labels
-        return _LabelledData(dataset, items, Labels(), notes)
-    if not settings.labels:
-        return _LabelledData(dataset, items, folder_labels(items), notes + loose_files(items))
-    with _about(config, "labels"):
-        labels = read_labels(context.archives.folder(settings.labels), items)
-    if missing := [item.name for item in items if item.name not in labels.by_item]:
-        notes.append(
-            f"{len(missing)} of {len(items)} files have no label in {shown(settings.labels)} and "
-            f"are left out, first {missing[0]}."
-        )
-    return _LabelledData(dataset, [i for i in items if i.name in labels.by_item], labels, notes)
-
-
 def missed_drop(evaluation: Evaluation | None, config: Config) -> list[str]:
     """Return a line for the report if the evaluation misses `max_accuracy_drop`."""
     limit = config.quantization_parameters.max_accuracy_drop
@@ -146,14 +112,6 @@ def missed_drop(evaluation: Evaluation | None, config: Config) -> list[str]:
         f"max_accuracy_drop is {limit:g}, but {figure.name} drops by {figure.drop:.3g} "
         f"(95% interval {low:.3g} to {high:.3g})."
     ]
-
-
-@contextmanager
-def _about(config: Config, key: str) -> Iterator[None]:
-    try:
-        yield
-    except QuantlineError as error:
-        raise QuantlineError(config.about(key, str(error))) from error
 
 
 def _deciding_key(config: Config) -> str:
