@@ -1,7 +1,7 @@
 """What a model's inputs take: the facts that the graph and the samples must agree on."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
@@ -62,6 +62,7 @@ class InputSpec:
     scale: tuple[float, ...] = ()
     samples_are_normalized: bool = False
     table_rows: int | None = None  # of the smallest table that its values index
+    positions: int | None = field(default=None, repr=False)  # the most tokens that it may hold
 
     @property
     def is_image(self) -> bool:

@@ -80,7 +80,9 @@ def infer_files(
         with new_run(config, warnings, Progress()) as silent:
             silent.until("check")
         request, archives = silent.request, run.context.archives
-        datasets = datasets_of(request.inputs, files, read_options(request), archives)
+        # Sentences and sounds must be padded to the length that such a target fixes.
+        inputs = run.preprocessed.inputs if request.target.static_graph else request.inputs
+        datasets = datasets_of(inputs, files, read_options(request), archives)
         dump = Dump(dump_dir, datasets, data_folders) if dump_dir else None
         _convert_first(run, float_only, progress)
         evaluator = Evaluator(request.runtime, float_reference(request), progress)

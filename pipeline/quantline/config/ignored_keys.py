@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from quantline.config.consistency import input_indices, item_for
 from quantline.config.schema import Config
+from quantline.data.sentences import is_text
 
 _DECIDED_BY_A_PLAN = (
     *("effort", "quant_type", "weight_granularity", "exclude"),
@@ -64,11 +65,24 @@ def _inputs(config: Config) -> dict[str, str]:
 def _samples(config: Config) -> dict[str, str]:
     calibration = config.calibration_parameters
     ignored: dict[str, str] = {}
+    calibrates_on = () if config.uses_random_data else calibration.cal_data_dir
+    evaluates_on = config.evaluation_parameters.data_dir
+    if not any(map(is_text, (*calibrates_on, *evaluates_on))):
+        ignored["tokenizer"] = "neither cal_data_dir nor data_dir is a text file"
+    may_be_sound = not (config.reads_images or all(map(is_text, calibrates_on)))
+    if not may_be_sound and all(map(is_text, evaluates_on)):
+        ignored["sample_rate"] = "neither cal_data_dir nor data_dir holds sound files"
+    has_rate = bool(config.preprocess_parameters.sample_rate)
+    reads_sequences = any(map(is_text, calibrates_on)) or (may_be_sound and has_rate)
+    if any(map(is_text, calibrates_on)):
+        ignored["cal_data_type"] = "cal_data_dir holds sentences"
     if not config.reads_images:
         reason = "no images are read without src_dir or preprocess_on: true"
-        may_evaluate_images = bool(config.evaluation_parameters.data_dir)
+        may_evaluate_images = not all(map(is_text, evaluates_on))
         chain = () if may_evaluate_images else ("transformers", "read_mode")
-        ignored |= dict.fromkeys((*chain, "max_samples"), reason)
+        ignored |= dict.fromkeys(chain, reason)
+        if not reads_sequences:
+            ignored["max_samples"] = "it limits images, sentences and sound files, not tensors"
     elif not config.preprocess_parameters.transformers:
         ignored |= dict.fromkeys(("read_mode", "cal_data_normalized"), "there are no transformers")
     if calibration.preprocess_on:

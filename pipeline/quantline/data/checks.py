@@ -2,12 +2,12 @@
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
-from quantline.data.samples import Sample, Sources
+from quantline.data.samples import Sample
 from quantline.errors import QuantlineError
 from quantline.files import shown
 from quantline.parallel import ordered_map
@@ -23,6 +23,7 @@ _PIXEL_MEAN = 16  # a mean_value this large belongs to 0–255 data
 @dataclass(frozen=True)
 class CheckedSamples:
     samples: dict[str, Sample]  # by content hash, so each counts once
+    sizes: dict[str, int]  # the count of values in each
     notes: list[str]
 
 
@@ -33,23 +34,25 @@ class _Inspection:
     is_plain: bool
     is_dark: bool
     items: int
+    size: int
 
 
-def check_samples(all_sources: Sequence[Sources], progress: Progress) -> CheckedSamples:
+def check_samples(given: Sequence[Sample], progress: Progress) -> CheckedSamples:
     samples: dict[str, Sample] = {}
-    peaks, plain, dark, items = np.zeros(len(all_sources[0])), [], [], 0
-    inspections = ordered_map(_inspect, all_sources)
-    for seen in progress.track(inspections, len(all_sources), "checking samples"):
+    sizes: dict[str, int] = {}
+    peaks, plain, dark, items = np.zeros(len(given[0].parts[0])), [], [], 0
+    for seen in progress.track(ordered_map(_inspect, given), len(given), "checking samples"):
+        sizes[seen.sample.digest] = seen.size
         items += seen.items * (seen.sample.digest not in samples)
         dark += [seen.sample.path] * (seen.is_dark and not seen.is_plain)
         samples.setdefault(seen.sample.digest, seen.sample)
         peaks = np.maximum(peaks, seen.peaks)
         plain += [seen.sample.path] * seen.is_plain
-    for (reader, paths), peak in zip(all_sources[0], peaks, strict=True):
+    for (reader, paths), peak in zip(given[0].parts[0], peaks, strict=True):
         check_brightness(reader.spec, peak, paths[0].parent)
 
     notes = []
-    if repeats := len(all_sources) - len(samples):
+    if repeats := len(given) - len(samples):
         notes.append(f"{repeats} sample(s) repeat another and count once.")
     if plain:
         notes.append(
@@ -66,10 +69,11 @@ def check_samples(all_sources: Sequence[Sources], progress: Progress) -> Checked
             f"Only {items} distinct sample(s): ranges may miss real data. "
             "Use 20 to 100 from the training or validation set."
         )
-    return CheckedSamples(samples, notes)
+    return CheckedSamples(samples, sizes, notes)
 
 
-def _inspect(sources: Sources) -> _Inspection:
+def _inspect(sample: Sample) -> _Inspection:
+    (sources,) = sample.parts
     arrays = [(reader.spec, reader.read(paths)) for reader, paths in sources]
     for (spec, array), (_, paths) in zip(arrays, sources, strict=True):
         check_values(spec, array, paths[0])
@@ -79,8 +83,9 @@ def _inspect(sources: Sources) -> _Inspection:
     peaks = [float(array.max(initial=0)) for _, array in arrays]
     is_plain = any(_is_single_coloured(spec, array) for spec, array in arrays)
     is_dark = any(spec.is_image and spec.stored(array).max() <= 1 for spec, array in arrays)
-    items = len(arrays[0][1]) if arrays[0][1].ndim == 4 else 1  # a batch of images
-    return _Inspection(Sample([sources], content.hexdigest()), peaks, is_plain, is_dark, items)
+    images = len(arrays[0][1]) if arrays[0][1].ndim == 4 else 1  # in its batch
+    hashed, size = replace(sample, digest=content.hexdigest()), sum(a.size for _, a in arrays)
+    return _Inspection(hashed, peaks, is_plain, is_dark, len(sample.items) or images, size)
 
 
 def _is_single_coloured(spec: InputSpec, array: Array) -> bool:

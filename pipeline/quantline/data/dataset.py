@@ -11,9 +11,19 @@ from pathlib import Path
 from quantline.data.archive import Archives
 from quantline.data.checks import check_brightness, check_values
 from quantline.data.images import ImageReader
-from quantline.data.listing import input_folders, is_image, list_all, pair_up
+from quantline.data.listing import (
+    input_folders,
+    is_image,
+    is_sound,
+    list_all,
+    list_sequences,
+    pair_up,
+)
 from quantline.data.samples import Item, Reader, Sample, Sources, batches
+from quantline.data.sentences import Sentence, is_place, sentences_at
+from quantline.data.sounds import SoundReader, sound_readers
 from quantline.data.tensors import TensorReader
+from quantline.data.tokens import TokenReader, token_readers
 from quantline.errors import QuantlineError
 from quantline.files import shown
 from quantline.parallel import ordered_map
@@ -34,6 +44,9 @@ class ReadOptions:
     make_transformers: Callable[[], Sequence[Transformer]]
     raw_types: Sequence[str | None]  # for each input
     raw_types_may_differ: bool = False  # then a type that does not fit a file's size is dropped
+    tokenizer: Path | None = None
+    sample_rate: int | None = None
+    one_length: bool = False  # sentences or sounds of a dynamic length are padded to the longest
 
     def image_reader(self, spec: InputSpec) -> ImageReader:
         chain = self.make_transformers()
@@ -42,8 +55,9 @@ class ReadOptions:
 
 
 class Dataset:
-    """Images or tensor files for each of a model's inputs. `columns` holds each input's files.
+    """The data for a model's inputs. `columns` holds each input's images or tensor files.
 
+    Sound files and the places of sentences feed all inputs, so each column then holds the same.
     `as_named` turns the path of an unpacked file into the one that the user knows.
     """
 
@@ -56,29 +70,56 @@ class Dataset:
     ) -> None:
         self.notes: list[str] = []  # on how the files are read
         self._options, self._is_only_input = options, len(inputs) == 1
-        self._readers = list(map(self._reader, inputs, columns, options.raw_types))
+        self.sentences = sentences_at(columns[0]) if is_place(columns[0][0]) else {}
+        self.has_sequences = bool(self.sentences) or is_sound(columns[0][0])
+        self._readers = (
+            self._sequence_readers(inputs, columns[0])
+            if self.has_sequences
+            else list(map(self._reader, inputs, columns, options.raw_types))
+        )
         self._checked = list(map(_CheckedReader, self._readers))
         self._rows, self._as_named = pair_up(columns), as_named
 
     @cached_property
     def items(self) -> list[Item]:
+        return list(self._row_of)
+
+    @cached_property
+    def _row_of(self) -> dict[Item, tuple[Path, ...]]:
         paths = [Path(self._as_named(str(row[0]))).absolute() for row in self._rows]
         root = os.path.commonpath([path.parent for path in paths])
-        return list(map(Item, (path.relative_to(root).as_posix() for path in paths), self._rows))
+        names = (path.relative_to(root).as_posix() for path in paths)
+        return {self._item(name, row): row for name, row in zip(names, self._rows, strict=True)}
 
-    def sources(self) -> list[Sources]:
-        """Return what each calibration sample is read from."""
+    def _item(self, name: str, row: tuple[Path, ...]) -> Item:
+        if (sentence := self.sentences.get(row[0])) and self._options.tokenizer:
+            return Item(name, (sentence.file, self._options.tokenizer), sentence.text)
+        return Item(name, row)
+
+    def sentence_of(self, item: Item) -> Sentence:
+        return self.sentences[self._row_of[item][0]]
+
+    def calibration_samples(self) -> list[Sample]:
+        """Batch all the data. Only sentences and sounds are scored item by item."""
+        if self.has_sequences:
+            return self._batched(self.items, self._readers, input_batch=1)
         columns = zip(self._readers, zip(*self._rows, strict=True), strict=True)
         grouped = [batches(files, _files_in_a_sample(reader)) for reader, files in columns]
-        return [list(zip(self._readers, row, strict=True)) for row in zip(*grouped, strict=False)]
+        rows = zip(*grouped, strict=False)
+        return [Sample([list(zip(self._readers, row, strict=True))]) for row in rows]
 
     def samples(self, items: Sequence[Item], input_batch: int = 1) -> list[Sample]:
         """Batch the items for scoring. Their values are checked as they are read."""
+        return self._batched(items, self._checked, input_batch)
+
+    def _batched(
+        self, items: Sequence[Item], readers: Sequence[Reader], input_batch: int
+    ) -> list[Sample]:
         gathered = min(map(_files_in_a_sample, self._readers))
         size = gathered * input_batch
 
         def part(group: Sequence[Item]) -> Sources:
-            return [(r, [item.paths[n] for item in group]) for n, r in enumerate(self._checked)]
+            return [(r, [self._row_of[item][n] for item in group]) for n, r in enumerate(readers)]
 
         return [
             Sample(list(map(part, batches(batch, gathered))), items=batch[: len(items) - n * size])
@@ -87,6 +128,8 @@ class Dataset:
 
     def content_of(self, item: Item) -> tuple[str, ...]:
         """Return a hash of each input's values, for an item that has been read."""
+        if item.text is not None:  # its padding depends on the other sentences
+            return (item.text,)
         return tuple(r.hashes[path] for r, path in zip(self._checked, item.paths, strict=True))
 
     def contents(self) -> set[tuple[str, ...]]:
@@ -103,6 +146,30 @@ class Dataset:
             except QuantlineError as doubt:
                 warnings.append(str(doubt))
         return warnings
+
+    def _sequence_readers(self, inputs: Sequence[InputSpec], files: Sequence[Path]) -> list[Reader]:
+        options = self._options
+        readers: Sequence[Reader]
+        if self.sentences and options.tokenizer:
+            readers, notes = token_readers(
+                inputs, self.sentences, options.tokenizer, options.one_length
+            )
+        elif self.sentences:
+            raise QuantlineError(
+                f"{shown(self.sentences[files[0]].file)} holds text, which needs the key "
+                "tokenizer. Add `tokenizer: tokenizer.json` under preprocess_parameters, or pass "
+                "--set tokenizer=FILE."
+            )
+        elif options.sample_rate:
+            readers, notes = sound_readers(inputs, files, options.sample_rate, options.one_length)
+        else:
+            raise QuantlineError(
+                f"{shown(files[0])} is a sound file, which needs the key sample_rate: the rate "
+                "that the model was trained on. Add it under preprocess_parameters, or pass it as "
+                "in --set sample_rate=16000."
+            )
+        self.notes += notes
+        return list(readers)
 
     def _reader(self, spec: InputSpec, files: Sequence[Path], raw_type: str | None) -> Reader:
         if is_image(files[0]):
@@ -137,8 +204,8 @@ class _CheckedReader:
 
 
 def _files_in_a_sample(reader: Reader) -> int:
-    """Count a sample's files: images are gathered into a batch, and a tensor file holds one."""
-    return reader.batch_size if isinstance(reader, ImageReader) else 1
+    """Count a sample's files: a tensor file holds a whole batch, and others are gathered."""
+    return reader.batch_size if isinstance(reader, ImageReader | TokenReader | SoundReader) else 1
 
 
 def datasets_of(
@@ -150,9 +217,20 @@ def datasets_of(
     for path in paths:
         if not path.exists():
             raise QuantlineError(
-                f"{shown(path)} does not exist. Give an image, a tensor file or a folder of them."
+                f"{shown(path)} does not exist. Give an image, a sound or a tensor file, a folder "
+                "of them, or a file of sentences."
             )
     names = [spec.name for spec in inputs]
+    listings = [list_sequences([path]) for path in paths]
+    if sequences := [listing for listing in listings if listing]:
+        files = list(dict.fromkeys(file for listing in sequences for file in listing.files))
+        if len(sequences) < len(paths) or len(set(map(is_place, files))) > 1:
+            raise QuantlineError(
+                "Sentences, sound files and other samples cannot be mixed. Give one kind at a time."
+            )
+        dataset = opened([files] * len(names))
+        dataset.notes += [note for listing in sequences for note in listing.notes]
+        return [dataset]
     if len(names) > 1 and len(paths) == 1 and paths[0].is_dir():
         paths = input_folders(paths[0], names)
     columns = [list_all(path).files if path.is_dir() else [path] for path in paths]

@@ -1,15 +1,16 @@
-"""Labels from a file, or from the names of class folders."""
+"""Labels from a file, from the names of class folders, or from a column beside sentences."""
 
 import csv
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from quantline.data.samples import Item
+from quantline.data.sentences import Sentence
 from quantline.errors import QuantlineError
 from quantline.files import decode_text, shown, unreadable
 
@@ -53,6 +54,13 @@ def folder_labels(items: Sequence[Item]) -> Labels:
     folder_of = {item.name: item.name.partition("/")[0] for item in items}
     by_item = {name: Label((folder,), f"folder {folder}") for name, folder in folder_of.items()}
     return Labels(by_item, sorted(set(folder_of.values())), from_folders=True)
+
+
+def column_labels(sentences: Mapping[str, Sentence]) -> Labels:
+    """Label each item, given by name, whose sentence has a label beside it."""
+    return Labels(
+        {name: Label((s.label,), shown(s.place)) for name, s in sentences.items() if s.label}
+    )
 
 
 def loose_files(items: Sequence[Item]) -> list[str]:

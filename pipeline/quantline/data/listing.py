@@ -5,18 +5,25 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
+from quantline.data.sentences import is_text, read_sentences
 from quantline.errors import QuantlineError
 from quantline.files import STAGES_FOLDER, shown, unreadable
 from quantline.signature import InputSpec
 
 IMAGE_SUFFIXES = frozenset({".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp"})
+# Lossy formats are listed so that they are not taken for raw tensors.
+SOUND_SUFFIXES = frozenset({".wav", ".flac", ".mp3", ".ogg", ".opus", ".m4a"})
+ALL = 2**62  # as a limit
 _STRAY_SUFFIXES = (
     *(".txt", ".md", ".html", ".log"),  # documents
     *(".json", ".csv", ".xml", ".yaml", ".yml", ".ini", ".list", ".lst"),  # labels and settings
+    *(".tsv", ".jsonl"),  # lists of files
     *(".onnx", ".py", ".sh"),  # models and scripts
 )
 _STRAY_NAMES = frozenset({"thumbs.db", "__macosx", "readme", "license", "labels"})
+_Listed = TypeVar("_Listed")
 
 
 @dataclass(frozen=True)
@@ -40,9 +47,50 @@ def list_images(folder: Path, limit: int) -> Listing:
             f"{shown(folder)} holds no images. Put 20 to 100 JPEG, PNG, BMP, TIFF or WebP files "
             f"there. {remedy if others else ''}".strip()
         )
-    count = min(limit, len(images))
-    spread = [images[position * len(images) // count] for position in range(count)]
-    return Listing(spread, _skipped(folder, len(others) + strays, "that are not images"))
+    notes = _skipped(folder, len(others) + strays, "that are not images")
+    return Listing(_spread(images, limit), notes)
+
+
+def list_sequences(paths: Sequence[Path], limit: int = ALL) -> Listing | None:
+    """List sentences or sound files, which feed all inputs at once. Return None for other data."""
+    path, *others = dict.fromkeys(paths)
+    if is_text(path) and not path.is_dir():
+        sentences, notes = read_sentences(path)
+        listing = Listing([sentence.place for sentence in _spread(sentences, limit)], notes)
+    elif is_sound(path) and path.is_file():
+        listing = Listing([path], [])
+    elif sounds := _list_sounds(path, limit):
+        listing = sounds
+    else:
+        return None
+    if others:
+        raise QuantlineError(
+            f"{shown(path)} feeds all of the model's inputs, but {shown(others[0])} is given too. "
+            "Give only one."
+        )
+    return listing
+
+
+def _list_sounds(folder: Path, limit: int) -> Listing | None:
+    images, others, strays = _scan(folder) if folder.is_dir() else ([], [], 0)
+    sounds = list(filter(is_sound, others))
+    rest = len(images) + len(others) - len(sounds)
+    if len(sounds) <= rest:
+        return None
+    return Listing(_spread(sounds, limit), _skipped(folder, rest + strays, "that are not sound"))
+
+
+def text_files(folder: Path) -> list[Path]:
+    """List the files that could hold sentences, in a folder that holds no other samples."""
+    if not folder.is_dir() or any(_scan(folder)[:2]):
+        return []
+    others = (*_STRAY_NAMES, "vocab", "merges")  # the last two belong to a tokenizer
+    return sorted(p for p in folder.iterdir() if is_text(p) and p.stem.lower() not in others)
+
+
+def _spread(items: Sequence[_Listed], limit: int) -> list[_Listed]:
+    count = min(limit, len(items))
+    return [items[position * len(items) // count] for position in range(count)]
 
 
 def list_tensors(folder: Path) -> Listing:
@@ -53,9 +101,16 @@ def list_tensors(folder: Path) -> Listing:
             "with preprocess_on: true and input_type_train (rgb, bgr or gray)."
         )
     if not tensors:
+        texts = text_files(folder)
+        remedy = f" For sentences, give their file, such as {shown(texts[0])}." if texts else ""
         raise QuantlineError(
             f"{shown(folder)} holds no samples. Put 20 to 100 raw, .npy or .npz files there, "
-            "one sample a file."
+            f"one sample a file.{remedy}"
+        )
+    if sounds := list(filter(is_sound, tensors)):
+        raise QuantlineError(
+            f"{shown(folder)} holds sound files among tensors, first {shown(sounds[0])}. "
+            "Keep the two kinds in separate folders."
         )
     notes = _skipped(folder, len(images), "that are images among tensors")
     return Listing(tensors, notes + _skipped(folder, strays, "that are not samples"))
@@ -101,8 +156,9 @@ def _scan(folder: Path) -> tuple[list[Path], list[Path], int]:
     if not folder.is_dir():
         cause = "is not a folder" if folder.exists() else "does not exist"
         raise QuantlineError(
-            f"{shown(folder)} {cause}. Give the folder that holds the samples; "
-            "in a config, a relative path starts at the config's own folder."
+            f"{shown(folder)} {cause}. Give the folder that holds the samples, or a .txt, .csv, "
+            ".tsv or .jsonl file of sentences; in a config, a relative path starts at the config's "
+            "own folder."
         )
     images: list[Path] = []
     others: list[Path] = []
@@ -139,13 +195,21 @@ def is_image(path: Path) -> bool:
     return path.suffix.lower() in IMAGE_SUFFIXES
 
 
+def is_sound(path: Path) -> bool:
+    return path.suffix.lower() in SOUND_SUFFIXES
+
+
 def list_all(folder: Path) -> Listing:
-    return list_images(folder, limit=2**62) if holds_images(folder) else list_tensors(folder)
+    if sounds := _list_sounds(folder, ALL):
+        return sounds
+    return list_images(folder, ALL) if holds_images(folder) else list_tensors(folder)
 
 
 def list_inputs(folders: Sequence[Path], inputs: Sequence[InputSpec]) -> list[Listing]:
     """List each input's files, from a folder for each or from one that holds them all."""
     names = [spec.name for spec in inputs]
+    if sequences := list_sequences(folders):
+        return [sequences] * len(names)
     if len(folders) == 1:
         folders = input_folders(folders[0], names)
     if len(folders) != len(names):

@@ -1,5 +1,6 @@
 """Samples that are read on demand, and their split into roles."""
 
+import statistics
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -31,10 +32,10 @@ Sources = Sequence[tuple[Reader, Sequence[Path]]]
 
 @dataclass(frozen=True)
 class Item:
-    """What gets a score of its own: one image, or one tensor file for each input."""
+    """What gets a score of its own: one image, sentence or sound, or a tensor for each input."""
 
     name: str
-    paths: tuple[Path, ...]
+    paths: tuple[Path, ...]  # the files that it is made from
     text: str | None = None  # the sentence, if it was read from a text file
     # What the model was fed for it, once it has been run.
     feed: Mapping[str, Array] = field(default_factory=dict, compare=False, repr=False)
@@ -131,13 +132,28 @@ def split_samples(by_digest: Mapping[str, Sample]) -> Split:
     return Split(fit, choose, report, held_out=True, total=len(samples))
 
 
+def typical_first(split: Split, sizes: Mapping[str, int]) -> Split:
+    """Lead each role with a sample of the median size, since models are timed on the first."""
+
+    def led(samples: Sequence[Sample]) -> list[Sample]:
+        median = statistics.median_low(sizes[sample.digest] for sample in samples)
+        first = next(sample for sample in samples if sizes[sample.digest] == median)
+        return [first, *(sample for sample in samples if sample is not first)]
+
+    return replace(split, fit=led(split.fit), choose=led(split.choose), report=led(split.report))
+
+
 def in_batches(split: Split, size: int) -> Split:
     """Join each role's samples in groups of `size`."""
 
     def grouped(samples: Sequence[Sample]) -> list[Sample]:
         return [
-            Sample([part for s in group for part in s.parts], digest([s.digest for s in group]))
-            for group in batches(samples, size)
+            Sample(
+                [part for s in group for part in s.parts],
+                digest([s.digest for s in group]),
+                [item for s in group[: len(samples) - n * size] for item in s.items],
+            )
+            for n, group in enumerate(batches(samples, size))
         ]
 
     fit, choose, report = map(grouped, (split.fit, split.choose, split.report))

@@ -8,6 +8,7 @@ import onnx_ir as ir
 from quantline.errors import QuantlineError
 from quantline.files import shown
 from quantline.graph.editing import attribute, is_op, name_of
+from quantline.graph.positions import position_count
 from quantline.graph.qdq import is_dequantizer, is_quantizer
 from quantline.signature import InputSpec
 
@@ -29,7 +30,8 @@ def declared_inputs(model: ir.Model, path: Path) -> list[InputSpec]:
         if value.shape is not None:
             shape = tuple(n if isinstance(n, int) and n > 0 else None for n in value.shape)
         dtype = value.type.dtype.numpy()
-        specs.append(InputSpec(name_of(value), dtype, shape, table_rows=_table_rows(value)))
+        rows, positions = _table_rows(value), position_count(value)
+        specs.append(InputSpec(name_of(value), dtype, shape, table_rows=rows, positions=positions))
     if not specs:
         raise QuantlineError(f"{shown(path)} has no inputs. Export it with its inputs.")
     return specs

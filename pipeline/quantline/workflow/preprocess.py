@@ -10,9 +10,9 @@ from quantline.config.schema import Config
 from quantline.data.archive import Archives
 from quantline.data.checks import check_samples
 from quantline.data.dataset import STRETCHED, Dataset, ReadOptions
-from quantline.data.listing import Listing, input_folders, list_images, list_tensors
+from quantline.data.listing import Listing, input_folders, list_images, list_sequences, list_tensors
 from quantline.data.random import random_shape, random_sources
-from quantline.data.samples import Sample, Split, batches, in_batches, split_samples
+from quantline.data.samples import Sample, Split, batches, in_batches, split_samples, typical_first
 from quantline.data.writer import SampleFolder
 from quantline.errors import QuantlineError
 from quantline.files import digest, file_digest, shown
@@ -50,6 +50,8 @@ def list_samples(config: Config, inputs: Sequence[InputSpec], archives: Archives
     images = config.preprocess_parameters
     given = [images.src_dir] if images.src_dir else config.calibration_parameters.cal_data_dir
     folders = list(map(archives.folder, given))
+    if not config.reads_images and (sequences := list_sequences(folders, images.max_samples)):
+        return [sequences] * len(inputs)
     if len(folders) == 1 and not images.src_dir and inputs:
         folders = input_folders(folders[0], [spec.name for spec in inputs])
     if config.reads_images:
@@ -66,6 +68,9 @@ def read_options(request: Request, for_calibration: bool = False) -> ReadOptions
         lambda: [call.build(config.folder) for call in images.transformers],
         [item_for(raw_types, index) for index in range(len(request.inputs))],
         raw_types_may_differ=not for_calibration,
+        tokenizer=images.tokenizer,
+        sample_rate=images.sample_rate,
+        one_length=request.target.static_graph or config.input_parameters.input_batch > 1,
     )
 
 
@@ -111,14 +116,31 @@ def _read_samples(context: Context, request: Request) -> tuple[Split, list[str],
             warnings.append(f"{others} other file(s) in cal_data_dir are kept, but not used.")
         warnings += [STRETCHED] * (not images.transformers)
     dataset = Dataset(request.inputs, columns, options)
-    checked = check_samples(dataset.sources(), context.progress)
+    checked = check_samples(dataset.calibration_samples(), context.progress)
+    split = split_samples(checked.samples)
+    if dataset.has_sequences:
+        split, folders = typical_first(split, checked.sizes), folders[:1]
+        if request.config.is_set("cal_data_type") and not dataset.sentences:
+            message = "no effect, because cal_data_dir holds sound files."
+            warnings.append(request.config.about("cal_data_type", message))
+    elif not request.config.reads_images:
+        warnings += _unused_sound_keys(request.config)
     place = f"{'written to' if images.src_dir else 'in'} {'; '.join(map(shown, folders))}"
     outcome = Outcome(
         summary=f"{len(checked.samples)} samples {place}",
         warnings=warnings + dataset.notes + checked.notes,
         cached=cached,
     )
-    return split_samples(checked.samples), checked.notes, outcome
+    return split, checked.notes, outcome
+
+
+def _unused_sound_keys(config: Config) -> list[str]:
+    """Warn of keys that the config alone could not tell to be idle, now that tensors are found."""
+    if not config.preprocess_parameters.sample_rate:
+        return []
+    keys = ("max_samples", *["sample_rate"] * (not config.evaluation_parameters.data_dir))
+    message = "no effect, because cal_data_dir holds no sound files."
+    return [config.about(key, message) for key in keys if config.is_set(key)]
 
 
 def _write_samples(

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from quantline.config.values import parse_shape
+from quantline.data.listing import list_sequences
+from quantline.data.sentences import is_text
 from quantline.errors import QuantlineError, did_you_mean
 from quantline.graph.interface import declared_inputs, symbolic_axes
 from quantline.graph.io import load_model
@@ -18,7 +20,7 @@ def data_options(mappings: Sequence[str], use_random: bool) -> dict[str, object]
         )
     if use_random:
         return {"calibration_type": "skip"}
-    if len(mappings) == 1 and Path(mappings[0]).exists():
+    if len(mappings) == 1 and (Path(mappings[0]).exists() or _is_bare_text(mappings[0])):
         return {"cal_data_dir": [Path(mappings[0])]}
     pairs = [mapping.partition(";") for mapping in mappings]
     for mapping, (name, _, folder) in zip(mappings, pairs, strict=True):
@@ -27,10 +29,14 @@ def data_options(mappings: Sequence[str], use_random: bool) -> dict[str, object]
                 f'-c {mapping}: this is no folder. Write it as "input;DIR", with the quotes, which '
                 "keep the shell from ending the command at the semicolon."
             )
-    return {
-        "input_name": [name.strip() for name, _, _ in pairs],
-        "cal_data_dir": [Path(folder.strip()) for _, _, folder in pairs],
-    }
+    folders = [Path(folder.strip()) for _, _, folder in pairs]
+    if len(set(folders)) == 1 and (is_text(folders[0]) or list_sequences(folders)):
+        return {"cal_data_dir": folders[:1]}  # these feed the inputs that are not named too
+    return {"input_name": [name.strip() for name, _, _ in pairs], "cal_data_dir": folders}
+
+
+def _is_bare_text(mapping: str) -> bool:
+    return ";" not in mapping and is_text(Path(mapping))
 
 
 def shape_options(
