@@ -1,12 +1,16 @@
 """What `init` and `check MODEL` do: the jobs that need no calibration."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import onnx_ir as ir
 
-from quantline.config.starter import starter_config
+from quantline.config.starter import StarterData, starter_config
 from quantline.data.archive import Archives
-from quantline.data.listing import holds_images
+from quantline.data.listing import holds_images, list_sequences, text_files
+from quantline.data.sentences import is_place
+from quantline.data.sounds import sound_roles, usual_rate
+from quantline.data.tokens import token_roles
 from quantline.errors import QuantlineError
 from quantline.files import shown, write_atomically
 from quantline.graph.interface import declared_inputs, fix_shapes, quantized_node, require_float32
@@ -17,6 +21,7 @@ from quantline.prepare.simplify import simplified
 from quantline.quantize.placement import place
 from quantline.quantize.plan import Choices, NodePlan
 from quantline.runtime.registry import get_runtime
+from quantline.signature import InputSpec
 from quantline.targets.conformance import violations
 from quantline.targets.schema import load_target
 
@@ -26,20 +31,57 @@ def write_starter_config(model_path: Path, data: Path | None, output: Path) -> l
     if output.exists():
         raise QuantlineError(f"{shown(output)} exists, and is kept. Choose another name with -o.")
     model = _float_model(model_path)
-    with Archives() as archives:
-        has_images = data is not None and holds_images(archives.folder(data))
     inputs = declared_inputs(model, model_path)
-    text = starter_config(model_path, inputs, data, has_images, output.parent)
-    if has_images and "\n  input_type_train" not in text:
+    found = _examined(data, model_path, inputs) if data else StarterData(None)
+    text = starter_config(model_path, inputs, found, _likely_metric(model, found), output.parent)
+    if found.has_images and "\n  input_type_train" not in text:
         raise QuantlineError(
             f"{shown(data or output)} holds images, but {shown(model_path)} does not take one "
             "image of 1 or 3 channels. Give a folder of .npy files."
         )
     write_atomically(output, text)
     steps = [] if data else ["Put 20 to 100 samples in calibration_data, or change cal_data_dir."]
-    if has_images:
+    if found.has_images:
         steps.append("Check input_type_train, mean_value and std_value: they are guesses.")
+    if found.tokenizer and not found.tokenizer.is_file():
+        steps.append("Put the model's tokenizer.json beside it, or change tokenizer.")
+    if found.sample_rate:
+        steps.append(
+            f"Check that the model was trained on {found.sample_rate} Hz, as sample_rate says."
+        )
     return [*steps, f"quantline convert {shown(output)}"]
+
+
+def _examined(data: Path, model_path: Path, inputs: Sequence[InputSpec]) -> StarterData:
+    """Find out what `data` holds, and refuse sentences or sounds that the model cannot take."""
+    with Archives() as archives:
+        if len(texts := text_files(archives.folder(data))) > 1:
+            raise QuantlineError(
+                f"{shown(data)} holds several text files: {', '.join(t.name for t in texts)}. "
+                "Give the one with the sentences."
+            )
+        data = data / texts[0].name if texts else data
+        if not (sequences := list_sequences([archives.folder(data)])):
+            return StarterData(data, has_images=holds_images(archives.folder(data)))
+        if not is_place(sequences.files[0]):
+            sound_roles(inputs)
+            return StarterData(data, sample_rate=usual_rate(sequences.files))
+    token_roles(inputs)
+    # A model from the Hugging Face hub lies in onnx/, one folder below its tokenizer.
+    near = [path.absolute().parent for path in (model_path, data)]
+    places = [folder / "tokenizer.json" for folder in (*near, *(f.parent for f in near))]
+    return StarterData(data, tokenizer=next(filter(Path.is_file, places), places[0]))
+
+
+def _likely_metric(model: ir.Model, data: StarterData) -> str:
+    """Suggest a task from the first output, for the user to confirm."""
+    output = model.graph.outputs[0]
+    has_steps = len(output.shape or ()) == 3
+    if data.tokenizer and "logit" not in (output.name or "").lower():
+        return "embedding"
+    if has_steps and (data.tokenizer or data.sample_rate):
+        return "tokens" if data.tokenizer else "ctc"
+    return "top1"
 
 
 def broken_rules(model_path: Path, target_name: str) -> list[str] | None:

@@ -107,7 +107,11 @@ def preprocess(config: ConfigFile, overrides: Overrides = None, force: Force = F
 def init(
     model: Annotated[Path, typer.Argument(metavar="MODEL", help="The float ONNX model.")],
     data: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="A folder or zip of samples or images.")
+        Path | None,
+        typer.Option(
+            metavar="PATH",
+            help="A folder or zip of tensors, images or sound files, or a file of sentences.",
+        ),
     ] = None,
     output: Annotated[
         Path | None,

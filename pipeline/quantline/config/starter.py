@@ -3,13 +3,24 @@
 import json
 import os
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from quantline.signature import InputSpec, layout_of, shape_text
 
 
+@dataclass(frozen=True)
+class StarterData:
+    """The user's samples. With none of the other fields set, they are tensors."""
+
+    path: Path | None
+    has_images: bool = False
+    tokenizer: Path | None = None
+    sample_rate: int | None = None
+
+
 def starter_config(
-    model: Path, inputs: Sequence[InputSpec], data: Path | None, has_images: bool, folder: Path
+    model: Path, inputs: Sequence[InputSpec], data: StarterData, metric: str, folder: Path
 ) -> str:
     """Return a commented config. Its paths start at `folder`, where it will be saved."""
     is_picture = len(inputs) == 1 and _channels(inputs[0]) in (1, 3)
@@ -34,14 +45,28 @@ def starter_config(
             f"  input_shape: {_quoted('; '.join(map(_shape, inputs)))}",
         ]
     if is_picture:
-        lines += _image_lines(inputs[0], has_images)
-    lines += ["", "calibration_parameters:", *_data_lines(inputs, data, has_images, folder)]
+        lines += _image_lines(inputs[0], data.has_images)
+    if data.tokenizer:
+        lines += ["", "preprocess_parameters:", f"  tokenizer: {_path(data.tokenizer, folder)}"]
+    if data.sample_rate:
+        lines += [
+            "",
+            "preprocess_parameters:",
+            "  # CHECK IT: this is the files' rate, and it must be the one used in training.",
+            f"  sample_rate: {data.sample_rate}",
+        ]
+    lines += ["", "calibration_parameters:", *_data_lines(inputs, data, folder)]
     lines += [
         "",
         "quantization_parameters:",
         "  effort: default  # fast, default or max",
         "  # min_sqnr_db: 20  # exit 3 below it",
         "  # exclude: [Softmax]  # names, globs or operator types to leave in float",
+        "",
+        "evaluation_parameters:",
+        "  # The task whose decisions must be kept: top1, top5, binary, embedding, tokens, ctc,",
+        "  # masks or detections.",
+        f"  # metric: {metric}",
     ]
     return "\n".join(lines) + "\n"
 
@@ -64,16 +89,18 @@ def _image_lines(spec: InputSpec, active: bool) -> list[str]:
     ]
 
 
-def _data_lines(
-    inputs: Sequence[InputSpec], data: Path | None, has_images: bool, folder: Path
-) -> list[str]:
-    holds = "images" if has_images else "samples, one .npy, .npz or raw file each"
+def _data_lines(inputs: Sequence[InputSpec], data: StarterData, folder: Path) -> list[str]:
+    key = f"  cal_data_dir: {_path(data.path, folder) if data.path else 'calibration_data'}"
+    if data.tokenizer or data.sample_rate:
+        holds = "sentences" if data.tokenizer else "sound files"
+        return [f"  # 20 or more {holds}. max_samples limits how many are read.", key]
+    holds = "images" if data.has_images else "samples, one .npy, .npz or raw file each"
     lines = [f"  # 20 to 100 {holds}."]
     if len(inputs) > 1:
         advice = "Use a subfolder named after each input, or .npz files keyed by input name."
         lines.append(f"  # {advice}")
-    lines.append(f"  cal_data_dir: {_path(data, folder) if data else 'calibration_data'}")
-    if has_images:
+    lines.append(key)
+    if data.has_images:
         advice = "stretches them; a `transformers` list is more faithful"
         lines.append(f"  preprocess_on: true  # {advice}")
     return lines
