@@ -9,16 +9,11 @@ model_parameters:
   working_dir: ../model_output/minilm
   output_model_file_prefix: minilm
 
-# Token inputs are featuremaps: they are fed as they are, and stay int64. With no input_shape,
-# the quantized model keeps its dynamic batch and length.
-input_parameters:
-  input_name: [input_ids, attention_mask, token_type_ids]
-  input_type_train: featuremap
+# The tokenizer feeds input_ids, attention_mask and token_type_ids. With no input_shape, the
+# quantized model keeps its dynamic batch and length.
+preprocess_parameters:
+  tokenizer: ../samples/minilm/tokenizer.json
 
-# One folder for each input, in the order of input_name. Files with the same stem make one
-# sample, and each .npy file gives its own type and shape: here int64, 1x64.
+# One sentence a line. A .csv, .tsv or .jsonl file works too.
 calibration_parameters:
-  cal_data_dir:
-    - ../samples/minilm/calibration_data/input_ids
-    - ../samples/minilm/calibration_data/attention_mask
-    - ../samples/minilm/calibration_data/token_type_ids
+  cal_data_dir: ../samples/minilm/sentences.txt

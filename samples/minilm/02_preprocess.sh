@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Tokenizes sentences.txt into one folder of .npy samples for each input.
+# Tokenizes and checks the sentences. It writes nothing, as they are tokenized on every run.
 source "$(dirname "$0")/../common.sh"
 
-exec "$python" "$sample/write_samples.py" "$sample" "$@"
+exec "$python" -m quantline convert "$config" --until preprocess "$@"

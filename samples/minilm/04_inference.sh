@@ -16,6 +16,4 @@ fi
 data=$(mktemp -d)
 trap 'rm -rf "$data"' EXIT
 printf '%s\n' "$sentence" >"$data/sentences.txt"
-ln -s "$sample/tokenizer.json" "$data"
-"$python" "$sample/write_samples.py" "$data" >/dev/null
-"$python" -m quantline "${command[@]}" "$data/calibration_data" "$@"
+"$python" -m quantline "${command[@]}" "$data/sentences.txt" "$@"

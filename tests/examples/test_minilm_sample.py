@@ -59,7 +59,7 @@ def encoder():
 @pytest.fixture
 def sample(tmp_path):
     root = tmp_path / "my checkout"
-    made = ("*.onnx", "images", "calibration_data*", "tokenizer.json", "sentences.txt")
+    made = ("*.onnx", "images", "calibration_data*", "tokenizer.json", "*.txt")
     for folder in ("samples", "configs"):
         shutil.copytree(ROOT / folder, root / folder, ignore=shutil.ignore_patterns(*made))
     (tmp_path / "my files").mkdir()
@@ -85,11 +85,6 @@ def script(sample, name, *arguments, **variables):
     )
 
 
-def feed(sample, number):
-    folder = sample / "calibration_data"
-    return {name: np.load(folder / name / f"sentence_{number:03}.npy") for name in INPUTS}
-
-
 def test_the_sample_builds_a_model_that_takes_other_shapes(sample):
     assert script(sample, "00_init.sh").returncode == 0
     assert len(set((sample / "sentences.txt").read_text("utf-8").splitlines())) == 100
@@ -101,32 +96,23 @@ def test_the_sample_builds_a_model_that_takes_other_shapes(sample):
     built = script(sample, "03_build.sh", "--set", "effort=fast")
     assert built.returncode == 0, built.stderr
     quantized = sample.parents[1] / "model_output" / "minilm" / "minilm_quantized_model.onnx"
-    batch = {name: array.reshape(4, 16) for name, array in feed(sample, 0).items()}
+    ids = np.random.default_rng(0).integers(1, len(WORDS), (4, 10))
+    batch = dict(zip(INPUTS, (ids, np.ones_like(ids), np.zeros_like(ids)), strict=True))
     assert sqnr(run(encoder(), batch), run(quantized, batch)) > 25
 
+    assert "sentences.txt:1" in script(sample, "04_inference.sh", "the class is new").stdout
+    evaluated = script(sample, "05_evaluate.sh")
+    assert evaluated.returncode == 0, evaluated.stderr
+    assert "calibration samples too" not in " ".join((evaluated.stdout + evaluated.stderr).split())
 
-def test_the_users_text_replaces_the_samples_and_is_kept(sample, tmp_path):
+
+def test_the_users_text_replaces_the_sentences_and_is_kept(sample, tmp_path):
     script(sample, "00_init.sh")
-    (tmp_path / "mine.txt").write_bytes(
-        f"the class is new\r\n\r\n{'a ' * 80}\r\n".encode("utf-8-sig")
-    )
+    (tmp_path / "mine.txt").write_text("the class is new\n")
     assert script(sample, "00_init.sh", "mine.txt").returncode == 0
     assert script(sample, "00_init.sh").returncode == 0
-    assert len(list(sample.rglob("*.npy"))) == 6
-    assert {name: array.tolist() for name, array in feed(sample, 0).items()} == {
-        "input_ids": [[2, 10, 4, 1] + [0] * 60],
-        "attention_mask": [[1] * 4 + [0] * 60],
-        "token_type_ids": [[0] * 64],
-    }
-    assert feed(sample, 1)["input_ids"].tolist() == [[3] * 64]
-
-
-@pytest.mark.parametrize(("content", "remedy"), [(b"\n", "one a line"), (b"caf\xe9", "as UTF-8")])
-def test_unusable_text_names_the_remedy(sample, tmp_path, content, remedy):
-    (tmp_path / "mine.txt").write_bytes(content)
-    result = script(sample, "00_init.sh", "mine.txt")
-    assert result.returncode == 2
-    assert remedy in result.stderr
+    assert (sample / "sentences.txt").read_text() == "the class is new\n"
+    assert script(sample, "05_evaluate.sh", "origin", "mine.txt").returncode == 0
 
 
 def test_a_failed_download_says_what_to_do(sample, tmp_path):
