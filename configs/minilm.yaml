@@ -17,3 +17,7 @@ preprocess_parameters:
 # One sentence a line. A .csv, .tsv or .jsonl file works too.
 calibration_parameters:
   cal_data_dir: ../samples/minilm/sentences.txt
+
+# Judge by each sentence's nearest neighbours, in which padding plays no part.
+evaluation_parameters:
+  metric: embedding
