@@ -50,11 +50,10 @@ def coco(folder, ids=(1, 2), names=("a.jpg",), size=(200, 100), encoding="utf-8"
 )
 def test_yolo_files_as_people_save_them(tmp_path, text, encoding):
     items = items_in(tmp_path, "a.jpg")
-    plain = read_annotations(written(tmp_path / "plain/a.txt", ROWS).parent, items, 2)
     result = read_annotations(written(tmp_path / "other/a.TXT", text, encoding).parent, items, 2)
     truth = result.by_item["a.jpg"]
     assert (truth.corners.tolist(), truth.classes.tolist(), truth.size) == (CORNERS, [1, 0], None)
-    assert (result.digest, result.notes) == (plain.digest, [])
+    assert result.notes == []
 
 
 @pytest.mark.parametrize(
@@ -167,10 +166,3 @@ def test_a_size_that_is_not_stated_comes_from_the_image(tmp_path):
     Image.new("RGB", (400, 100)).save(tmp_path / "a.jpg")
     result = read_annotations(coco(tmp_path, size=()), items_in(tmp_path, "a.jpg"), 2)
     np.testing.assert_array_equal(result.by_item["a.jpg"].corners[0], [0.125, 0.25, 0.375, 0.75])
-
-
-def test_the_digest_follows_the_objects_and_the_numbering(tmp_path):
-    items = items_in(tmp_path, "a.jpg")
-    cases = [({}, 2), ({}, 3), ({"bbox": [51, 25, 100, 50]}, 2), ({"area": 8}, 2)]
-    digests = [read_annotations(coco(tmp_path, **c), items, count).digest for c, count in cases]
-    assert [digests.index(digest) for digest in digests] == [0, 1, 2, 0]

@@ -6,7 +6,7 @@ from scipy import stats
 
 from graphs import normal
 from quantline.metrics import intervals
-from quantline.metrics.boxes import count_matches, detect, form_of
+from quantline.metrics.boxes import detect, form_of, match_overlaps
 from quantline.metrics.figures import Score, figure_of
 from quantline.metrics.output_kinds import channel_axis, kind_of
 from quantline.metrics.tasks.agreement import agreement
@@ -53,9 +53,8 @@ def test_boxes_match_by_class_and_overlap():
     # IoU 7/13 matches and 6/14 does not; the third is new.
     found = anchors((23, 20, 10, 10, 0, 0.9), (24, 20, 10, 10, 1, 0.7), (20, 20, 10, 10, 2, 0.3))
     found = found.transpose(0, 2, 1)
-    assert count_matches(*detect(wanted, "v8"), *detect(found, "v8")) == 1
-    shares = [score.value / score.reference for score in agreement("boxes", wanted, found)]
-    assert shares == pytest.approx([2 / 5, 1 / 2, 1 / 3])
+    overlaps = match_overlaps(*detect(wanted, "v8"), *detect(found, "v8"))
+    assert overlaps == pytest.approx([7 / 13, 0])
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from quantline.config.load import load_config
+from quantline.config.plugins import is_reference
 from quantline.data.dataset import datasets_of
 from quantline.data.samples import Item
 from quantline.errors import QuantlineError
@@ -15,7 +16,8 @@ from quantline.metrics.figures import Evaluation
 from quantline.progress import Progress
 from quantline.report.output_dump import Dump
 from quantline.signature import Outputs
-from quantline.workflow.evaluate import evaluate, missed_drop
+from quantline.verify.limits import missed_budgets
+from quantline.workflow.evaluate import evaluate
 from quantline.workflow.export import float_reference, shipped_model
 from quantline.workflow.preprocess import read_options
 from quantline.workflow.runner import Run, new_run
@@ -46,7 +48,8 @@ def evaluate_config(
         evaluation = run.stage(
             "evaluate", evaluate, run.request, run.prepared, run.warnings, float_only
         )
-    files, missed = run.request.files, [] if float_only else missed_drop(evaluation, config)
+    files = run.request.files
+    missed = [] if float_only else list(missed_budgets(evaluation.task, evaluation, config))
     record = {
         "format_version": FORMAT_VERSION,
         "model": (files.original if float_only else files.quantized).name,
@@ -74,7 +77,11 @@ def infer_files(
         *config.calibration_parameters.cal_data_dir,
         *config.evaluation_parameters.data_dir,
     ]
-    config = config.but(data_dir=(), max_accuracy_drop=None)
+    is_own = is_reference(config.evaluation_parameters.metric or "")
+    if not (
+        is_own or "max_accuracy_drop" in config.budgets
+    ):  # then the model does not depend on it
+        config = config.but(data_dir=())
     with new_run(config, warnings, progress) as run:
         # The files are opened before a conversion, which may take minutes.
         with new_run(config, warnings, Progress()) as silent:

@@ -61,9 +61,11 @@ def evaluate(
     with terminal() as progress:
         from quantline.api.evaluation import evaluate_config
         from quantline.report.evaluation import print_evaluation
+        from quantline.report.terminal import print_task
 
         result = evaluate_config(config, overrides or (), float_only, progress)
     console = progress.console
+    print_task(console, result.evaluation.task, result.evaluation)
     print_evaluation(console, result.evaluation, float_only)
     console.print()
     print_labelled(console, "Warning", "yellow", result.warnings)
@@ -71,3 +73,16 @@ def evaluate(
     print_labelled(console, "Limit missed", "red", result.missed_limits)
     if result.missed_limits:
         raise typer.Exit(NOT_GOOD_ENOUGH)
+
+
+@app.command()
+def explore(config: ConfigFile, overrides: Overrides = None) -> None:
+    """Show plans for CONFIG from the fastest to the most accurate, and save each."""
+    with terminal() as progress:
+        from quantline.api.exploration import explore_config
+        from quantline.report.tradeoff import print_tradeoff
+
+        result = explore_config(config, overrides or (), progress)
+    print_tradeoff(progress.console, result.tradeoff)
+    print_labelled(progress.console, "Warning", "yellow", result.warnings)
+    print_labelled(progress.console, "Trade-off", "default", [shown(result.page)])

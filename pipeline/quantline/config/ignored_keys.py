@@ -13,6 +13,11 @@ _DECIDED_BY_A_PLAN = (
     *("run_on_cpu", "run_on_bpu", "node_info", "optimization", "quant_config"),
     *("activation_dtype", "weight_dtype"),
 )
+_READ_BY = {
+    "decoder": ("detections", "map"),
+    "score_threshold": ("binary", "masks", "detections", "map"),
+    "vocabulary": ("ctc", "tokens"),
+}
 
 
 def find_ignored_keys(config: Config) -> Iterator[str]:
@@ -21,6 +26,9 @@ def find_ignored_keys(config: Config) -> Iterator[str]:
     for key, reason in ignored.items():
         if config.is_set(key):
             yield config.about(key, f"no effect, because {reason}.")
+    if not config.searches or config.quantization_parameters.plan:
+        message = "it is checked, but does not steer, because this config runs no search."
+        yield from (config.about(key, message) for key in config.budgets if key not in ignored)
     made = _colours_made(config)
     if made and config.input_parameters.input_type_train == ("bgr" if made == "rgb" else "rgb",):
         message = f"these make {made} samples, unlike input_type_train. Correct one of the two."
@@ -94,12 +102,18 @@ def _samples(config: Config) -> dict[str, str]:
 
 
 def _evaluation(config: Config) -> dict[str, str]:
-    settings = config.evaluation_parameters
-    if not settings.data_dir:
-        return dict.fromkeys(("labels", "metric"), "there is no data_dir to evaluate on")
+    settings, ignored = config.evaluation_parameters, {}
     if settings.metric == "detections":
-        return {"labels": "detections compares with the float model's boxes"}
-    return {}
+        ignored["labels"] = "detections compares with the float model's boxes, unlike map"
+    if not settings.data_dir:
+        ignored["labels"] = "there is no data_dir to evaluate on"
+    for key, readers in _READ_BY.items():
+        if settings.metric and settings.metric not in readers:
+            ignored[key] = f"metric is {settings.metric}; it is for {', '.join(readers)}"
+    if config.uses_random_data and not settings.data_dir:
+        reason = "calibration_type is skip, and random samples hold no decisions"
+        ignored |= dict.fromkeys(("metric", "min_agreement", *_READ_BY), reason)
+    return ignored
 
 
 def _quantization(config: Config) -> dict[str, str]:

@@ -40,7 +40,19 @@ RawType = Literal["float32", "float16", "float64", "uint8", "int8", "int16", "in
 RangeMethodName = Literal["average", "kl", "minmax", "mse", "percentile"]
 CalibrationType = Literal["default", "mix", "max", "entropy", "skip", "load", RangeMethodName]
 # Each metric's name, and its module in metrics/tasks/.
-METRICS = {"top1": "classes", "top5": "classes", "detections": "detections"}
+METRICS = {
+    "top1": "classes",
+    "top5": "classes",
+    "binary": "binary",
+    "embedding": "embedding",
+    "tokens": "sequences",
+    "ctc": "sequences",
+    "masks": "masks",
+    "detections": "detections",
+    "map": "detections",
+}
+TASK_BUDGETS = ("min_agreement", "max_accuracy_drop")
+BUDGETS = (*TASK_BUDGETS, "min_speedup", "max_size_mb")
 QuantType = Literal["static", "dynamic"]
 BoundaryType = Literal["float32", "int8", "uint8"]
 Removable = Literal["Quantize", "Dequantize", "Transpose", "Cast", "Reshape", "Softmax"]
@@ -281,6 +293,13 @@ class EvaluationParameters(Section):
             )
         return name
 
+    @field_validator("decoder")
+    @classmethod
+    def _names_a_function(cls, decoder: str) -> str:
+        if not is_reference(decoder.strip()):
+            raise ValueError(f"{decoder!r} names no function. Write it as module:function.")
+        return decoder.strip()
+
 
 class CompilerParameters(Section):
     backend: Choice[BackendName] | None = None
@@ -335,6 +354,20 @@ class Config(Section):
     @property
     def is_integer(self) -> bool:
         return self.quantization_parameters.precision == "int8"
+
+    @property
+    def budgets(self) -> list[str]:
+        """The keys of `BUDGETS` that are set."""
+        return [key for key in BUDGETS if self.value(key) is not None]
+
+    @property
+    def searches(self) -> bool:
+        """Whether a search makes the choices, now or when a saved plan was made."""
+        calibration = self.calibration_parameters
+        is_fast = self.quantization_parameters.effort == "fast"
+        is_fast |= "run_fast" in calibration.optimization
+        has_samples = calibration.calibration_type not in ("skip", "load")
+        return self.is_integer and has_samples and not is_fast
 
     @property
     def imports_qat(self) -> bool:

@@ -12,11 +12,11 @@ import numpy as np
 from pydantic import BaseModel, Field, FiniteFloat, ValidationError
 
 from quantline.data.decoding import read_rgb
-from quantline.data.labels import _Finder
+from quantline.data.labels import ItemFinder
 from quantline.data.listing import is_image
 from quantline.data.samples import Item
 from quantline.errors import QuantlineError
-from quantline.files import decode_text, digest, shown, unreadable
+from quantline.files import decode_text, shown, unreadable
 from quantline.signature import Array
 
 _REMEDY = "Set labels to a COCO instances .json file, or to a folder of YOLO .txt files."
@@ -42,14 +42,6 @@ class Annotations:
     by_item: dict[str, Truth]  # COCO's come in the order of their ids, which breaks ties in mAP
     class_names: dict[int, str]
     notes: list[str]
-
-    @property
-    def digest(self) -> str:
-        objects = [
-            (name, truth.corners.tolist(), truth.classes.tolist(), truth.crowd.tolist(), truth.size)
-            for name, truth in self.by_item.items()
-        ]
-        return digest(objects, self.class_names, self.notes)
 
 
 def read_annotations(
@@ -82,7 +74,7 @@ def _text(path: Path) -> str:
 
 def _paired(path: Path, names: Sequence[str], items: Sequence[Item]) -> dict[str, int]:
     """Give each item the index of the name that fits it most closely, if any does."""
-    finder = _Finder(items)
+    finder = ItemFinder(items)
     found = [(match, n) for n, name in enumerate(names) if (match := finder.find(name))]
     if any(match.rank[0] for match, _ in found):  # then train/1.jpg is not val/1.jpg
         found = [pair for pair in found if not pair[0].names_other_folder]

@@ -96,6 +96,11 @@ class Dataset:
             return Item(name, (sentence.file, self._options.tokenizer), sentence.text)
         return Item(name, row)
 
+    @property
+    def image_reader(self) -> ImageReader | None:
+        """How images become the first input that takes them."""
+        return next((reader for reader in self._readers if isinstance(reader, ImageReader)), None)
+
     def sentence_of(self, item: Item) -> Sentence:
         return self.sentences[self._row_of[item][0]]
 

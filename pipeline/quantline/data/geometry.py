@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from quantline.data.decoding import read_rgb
-from quantline.data.images import ImageReader, _apply
+from quantline.data.images import ImageReader, transformed
 from quantline.errors import QuantlineError
 from quantline.files import shown
 from quantline.signature import Array, shape_text
@@ -104,7 +104,7 @@ def _response(case: _Case, axis: int, stripes: int, shift: float) -> Array:
     result: Array = image.reshape(case.size[1], case.size[0], 3)
     for transformer in reader.chain:
         try:
-            result = _apply(transformer, result)
+            result = transformed(transformer, result)
         except (Exception, SystemExit) as error:  # it may be the user's own code
             cause = f"{type(transformer).__name__} fails on a striped test image ({error})"
             raise _refusal(case, cause) from error

@@ -43,7 +43,7 @@ class ImageReader:
         array = read_image(path, self.read_mode)
         for transformer in self.chain:
             try:
-                array = _apply(transformer, array)
+                array = transformed(transformer, array)
             except (Exception, SystemExit) as error:  # it may be the user's own code
                 kind = "" if type(error) is ValueError else f"{type(error).__name__}: "
                 name = type(transformer).__name__
@@ -72,7 +72,7 @@ class ImageReader:
         return pixels.transpose(2, 0, 1) if spec.train_layout == "NCHW" else pixels
 
 
-def _apply(transformer: Transformer, image: Array) -> Array:
+def transformed(transformer: Transformer, image: Array) -> Array:
     results = [np.asarray(result) for result in transformer([image])]
     if len(results) != 1 or results[0].dtype.kind not in "biuf" or not results[0].ndim:
         raise ValueError("it did not give one numeric array; return one from run_transform.")

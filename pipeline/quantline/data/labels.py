@@ -76,7 +76,7 @@ def loose_files(items: Sequence[Item]) -> list[str]:
 
 def read_labels(path: Path, items: Sequence[Item]) -> Labels:
     lines = [line.strip() for line in _text(path).splitlines()]
-    by_item = _assign(list(_matches(path, lines, _Finder(items))))
+    by_item = _assign(list(_matches(path, lines, ItemFinder(items))))
     if by_item:
         return Labels(by_item)
     if listed := _listed_classes(path, lines, folder_labels(items)):
@@ -111,7 +111,7 @@ class _Match:
     names_other_folder: bool
 
 
-class _Finder:
+class ItemFinder:
     """An index of items by name. `cat.jpg` and `cat` also mean `cat.bin` and `cat.jpg.npy`."""
 
     def __init__(self, items: Sequence[Item]) -> None:
@@ -176,7 +176,9 @@ def _readings(line: str, header: tuple[int, int] | None) -> Iterator[tuple[str, 
             yield name, [rest]
 
 
-def _matches(path: Path, lines: Sequence[str], finder: _Finder) -> Iterator[tuple[_Match, Label]]:
+def _matches(
+    path: Path, lines: Sequence[str], finder: ItemFinder
+) -> Iterator[tuple[_Match, Label]]:
     header = None
     for number, line in enumerate(lines, start=1):
         for name, words in _readings(line, header):

@@ -58,8 +58,7 @@ class Sample:
 
     def by_item(self, feed: Feed, outputs: Outputs) -> list[tuple[Item, Outputs]]:
         """Cut a run's outputs by item. An output whose first axis is not the batch stays whole."""
-        rows = sum(len(part[0][1]) for part in self.parts)
-        if rows == 1 or not self.items:
+        if (rows := self._rows) == 1 or not self.items:
             item = self.items[0] if self.items else Item(self.path.name, (self.path,))
             return [(replace(item, feed=feed), outputs)]
         fed = {len(array) for array in feed.values() if array.ndim and len(array) % rows == 0}
@@ -75,6 +74,14 @@ class Sample:
             (replace(item, feed=part(feed, row)), part(outputs, row))
             for row, item in enumerate(self.items)
         ]
+
+    def as_whole(self) -> "Sample":
+        """Return the sample with its batch as one item."""
+        return replace(self, items=()) if self._rows > 1 else self
+
+    @property
+    def _rows(self) -> int:
+        return sum(len(part[0][1]) for part in self.parts)
 
     @property
     def path(self) -> Path:

@@ -1,4 +1,4 @@
-"""From YOLO-style outputs to objects, and matching two lists of them."""
+"""From YOLO-style outputs to objects, selecting among them, and matching two lists of them."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -17,7 +17,7 @@ Form = Literal["v5", "v8", "final"]
 
 @dataclass(frozen=True)
 class Boxes:
-    """The objects found in one image, the best first."""
+    """The objects in one image. After `select`, the best comes first."""
 
     corners: Array  # [boxes, 4]: left, top, right, bottom
     scores: Array
@@ -25,6 +25,9 @@ class Boxes:
 
     def __len__(self) -> int:
         return len(self.scores)
+
+    def take(self, indices: Array | list[int]) -> "Boxes":
+        return Boxes(self.corners[indices], self.scores[indices], self.classes[indices])
 
 
 def form_of(output: Array) -> Form | None:
@@ -56,37 +59,53 @@ def looks_like_boxes(output: Array) -> bool:
 
 def detect(output: Array, form: Form) -> list[Boxes]:
     """Return the objects in each image of the batch."""
-    return [_detect(image, form) for image in (output if output.ndim == 3 else output[None])]
+    return [select(boxes, LEAST_SCORE, form != "final") for boxes in candidates(output, form)]
 
 
-def _detect(output: Array, form: Form) -> Boxes:
-    rows = (output.T if form == "v8" else output).astype(np.float32)
-    rows = rows[np.isfinite(rows).all(axis=1)]
-    if form == "final":
-        corners, scores, classes = rows[:, :4], rows[:, 4], np.rint(rows[:, 5]).astype(int)
-    else:
-        by_class = rows[:, 4:] if form == "v8" else rows[:, 5:] * rows[:, 4:5]
-        scores, classes = by_class.max(axis=1), by_class.argmax(axis=1)
-        corners = np.hstack([rows[:, :2] - rows[:, 2:4] / 2, rows[:, :2] + rows[:, 2:4] / 2])
-    waiting = np.argsort(-scores, kind="stable")[: np.count_nonzero(scores > LEAST_SCORE)]
-    kept: list[int] = []
-    while len(waiting) and len(kept) < _MOST_BOXES:
+def candidates(output: Array, form: Form) -> list[Boxes]:
+    """Return every box of each image, whatever its score, in the output's order."""
+    found = []
+    for image in output if output.ndim == 3 else output[None]:
+        rows = (image.T if form == "v8" else image).astype(np.float32)
+        if form == "final":
+            found.append(Boxes(rows[:, :4], rows[:, 4], np.rint(np.nan_to_num(rows[:, 5]))))
+        else:
+            by_class = rows[:, 4:] if form == "v8" else rows[:, 5:] * rows[:, 4:5]
+            found.append(best_classes(corners_of(rows[:, :4]), by_class))
+    return found
+
+
+def corners_of(centres_and_sizes: Array) -> Array:
+    centres, sizes = centres_and_sizes[:, :2], centres_and_sizes[:, 2:]
+    return np.hstack([centres - sizes / 2, centres + sizes / 2])
+
+
+def best_classes(corners: Array, by_class: Array) -> Boxes:
+    return Boxes(corners, by_class.max(axis=1), by_class.argmax(axis=1))
+
+
+def select(boxes: Boxes, least_score: float, suppress: bool) -> Boxes:
+    """Keep the boxes that score enough. `suppress` adds non-maximum suppression in each class."""
+    is_live = (boxes.scores > least_score) & np.isfinite(boxes.corners).all(axis=1)
+    waiting = np.flatnonzero(is_live)[np.argsort(-boxes.scores[is_live], kind="stable")]
+    corners, classes = boxes.corners, boxes.classes.astype(int)
+    kept: list[int] = [] if suppress else waiting[:_MOST_BOXES].tolist()
+    while suppress and len(waiting) and len(kept) < _MOST_BOXES:
         best, waiting = waiting[0], waiting[1:]
         kept.append(best)
-        if form != "final":
-            covered = _iou(corners[best], corners[waiting]) > _SUPPRESSION_IOU
-            waiting = waiting[~(covered & (classes[waiting] == classes[best]))]
-    return Boxes(corners[kept], scores[kept], classes[kept])
+        covered = _iou(corners[best], corners[waiting]) > _SUPPRESSION_IOU
+        waiting = waiting[~(covered & (classes[waiting] == classes[best]))]
+    return Boxes(corners, boxes.scores, classes).take(kept)
 
 
-def count_matches(wanted: Boxes, found: Boxes) -> int:
-    """Count the wanted boxes that are found, each by the best free box of its class."""
-    free = np.ones(len(found), bool)
-    for corners, wanted_class in zip(wanted.corners, wanted.classes, strict=True):
-        overlaps = _iou(corners, found.corners) * (free & (found.classes == wanted_class))
+def match_overlaps(wanted: Boxes, found: Boxes) -> Array:
+    """Return each wanted box's IoU with the best free box of its class, or 0 if none matches."""
+    free, result = np.ones(len(found), bool), np.zeros(len(wanted))
+    for index, (corners, kind) in enumerate(zip(wanted.corners, wanted.classes, strict=True)):
+        overlaps = _iou(corners, found.corners) * (free & (found.classes == kind))
         if overlaps.max(initial=0) >= _MATCH_IOU:
-            free[overlaps.argmax()] = False
-    return int(np.count_nonzero(~free))
+            free[overlaps.argmax()], result[index] = False, overlaps.max()
+    return result
 
 
 def _iou(box: Array, others: Array) -> Array:

@@ -47,8 +47,9 @@ class Evaluator:
         self._fastest: dict[str | None, float] = {}  # seconds, by key; None is the float model
 
     def float_outputs(self, samples: Sequence[Sample]) -> list[Outputs]:
-        """Run the float model on samples that are scored as a whole, and keep what it gives."""
-        found = [batch[0].expected for batch in self._run(None, samples, list, "running in float")]
+        """Run the float model on each sample as a whole, and keep what it gives."""
+        whole = [sample.as_whole() for sample in samples]
+        found = [batch[0].expected for batch in self._run(None, whole, list, "running in float")]
         self._expected |= {s.digest: o for s, o in zip(samples, found, strict=True) if s.digest}
         return found
 
@@ -62,23 +63,31 @@ class Evaluator:
         samples: Sequence[Sample],
         metric: Metric[Row, Result],
         activity: str = "comparing outputs",
+        also: Sequence[Metric[Any, Any]] = (),
     ) -> Result:
-        """Score the candidate. If it has a key, only the samples that are new to it are run."""
+        """Score the candidate. If it has a key, only the samples that are new to it are run.
 
-        def compare(batch: list[Inference]) -> list[Row]:
-            return [metric.compare(*inference) for inference in batch]
+        The metrics in `also` then see those runs too, which saves running them again later.
+        """
+        key = candidate.key if candidate and all(sample.digest for sample in samples) else None
+        metrics = [metric, *(also if key else ())]
 
-        def rows(samples: Sequence[Sample]) -> Iterator[list[Row]]:
-            if metric.is_thread_safe:
+        def compare(batch: list[Inference]) -> list[list[Any]]:
+            return [[one.compare(*inference) for inference in batch] for one in metrics]
+
+        def rows(samples: Sequence[Sample]) -> Iterator[list[list[Any]]]:
+            if all(one.is_thread_safe for one in metrics):
                 return self._run(candidate, samples, compare, activity)
             return map(compare, self._run(candidate, samples, list, activity))
 
-        if not (candidate and candidate.key and all(sample.digest for sample in samples)):
-            return metric.summarize(chain.from_iterable(rows(samples)))
-        known = self._rows.setdefault((candidate.key, metric), {})
-        if missing := [sample for sample in samples if sample.digest not in known]:
-            known.update(zip((sample.digest for sample in missing), rows(missing), strict=True))
-        return metric.summarize(row for sample in samples for row in known[sample.digest])
+        if not key:
+            return metric.summarize(row for found in rows(samples) for row in found[0])
+        known = [self._rows.setdefault((key, one), {}) for one in metrics]
+        if missing := [sample for sample in samples if sample.digest not in known[0]]:
+            for sample, found in zip(missing, rows(missing), strict=True):
+                for by_sample, own in zip(known, found, strict=True):
+                    by_sample[sample.digest] = own
+        return metric.summarize(row for sample in samples for row in known[0][sample.digest])
 
     def latencies(self, candidates: Sequence[Candidate], feed: Feed) -> list[float]:
         """Time the candidates in turns, on one thread each. An adapter's work is not counted."""

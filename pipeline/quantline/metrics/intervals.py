@@ -15,7 +15,9 @@ def wilson(share: float, count: float) -> Interval:
     centre = share + _Z**2 / (2 * count)
     spread = _Z * math.sqrt(share * (1 - share) / count + (_Z / (2 * count)) ** 2)
     scale = 1 + _Z**2 / count
-    return max(0.0, (centre - spread) / scale), min(1.0, (centre + spread) / scale)
+    # The share itself bounds both ends, which rounding could leave just short of 0 or 1.
+    low, high = min(share, (centre - spread) / scale), max(share, (centre + spread) / scale)
+    return max(0.0, low), min(1.0, high)
 
 
 def paired_shares(lost: int, gained: int, count: int) -> Interval:

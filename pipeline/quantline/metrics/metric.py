@@ -1,7 +1,7 @@
 """`Metric`: a way of scoring a quantized model's outputs against the float model's."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Generic, TypeVar
 
 from quantline.data.samples import Item
@@ -9,6 +9,8 @@ from quantline.signature import Outputs
 
 Row = TypeVar("Row")
 Result = TypeVar("Result")
+# Takes an item with both models' outputs, and leaves the values that a task's decisions read.
+Felt = Callable[[Item, Outputs, Outputs], tuple[Outputs, Outputs]]
 
 
 class Metric(ABC, Generic[Row, Result]):

@@ -12,8 +12,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from quantline.data.samples import Item
-from quantline.metrics.metric import Metric
+from quantline.data.samples import Item, Sample
+from quantline.metrics.amplification import log_odds
+from quantline.metrics.metric import Felt, Metric
 from quantline.metrics.output_kinds import are_shares
 from quantline.metrics.outputs import judged_outputs
 from quantline.metrics.selections import paired
@@ -36,6 +37,11 @@ class NoiseScore:
         """The SQNR of the worst slice."""
         return -10 * math.log10(self.noise[:, :, 0].mean(axis=0).max() + _FLOOR)
 
+    @property
+    def mean_db(self) -> float:
+        """The samples' mean SQNR, which no single one sways much."""
+        return float(-10 * np.log10(self.noise.mean(axis=(1, 2)) + _FLOOR).mean())
+
     def gain_over(self, other: "NoiseScore") -> tuple[float, float]:
         """Return the gain in dB, and its standard error.
 
@@ -52,7 +58,8 @@ class NoiseScore:
 class _Part:
     output: str
     slice: Slice
-    is_probability: bool = False
+    is_probability: bool
+    has_gaps: bool  # values that no decision reads are 0
 
     def energies(self, reference: Outputs, candidate: Outputs) -> tuple[float, float]:
         both = aligned(reference[self.output], candidate[self.output])
@@ -62,16 +69,12 @@ class _Part:
         error = actual - expected
         if self.is_probability:
             live = np.flatnonzero(np.maximum(expected, actual) > _CERTAIN)
-            decisive = _log_odds(actual[live]) - _log_odds(expected[live])
+            decisive = log_odds(actual[live], _CERTAIN) - log_odds(expected[live], _CERTAIN)
         else:
-            rank = int(expected.size * (1 - _DECISIVE_SHARE))
-            decisive = error[expected >= np.partition(expected, rank)[rank]]
+            read = expected[expected != 0] if self.has_gaps and expected.any() else expected
+            rank = int(read.size * (1 - _DECISIVE_SHARE))
+            decisive = error[expected >= np.partition(read, rank)[rank]]
         return float(np.square(error).sum()), float(np.square(decisive).sum())
-
-
-def _log_odds(probabilities: Array) -> Array:
-    clipped = np.clip(probabilities, _CERTAIN, 1 - _CERTAIN)
-    return np.asarray(np.log(clipped / (1 - clipped)))
 
 
 def _all_wrong(output: Array) -> Array:
@@ -80,12 +83,18 @@ def _all_wrong(output: Array) -> Array:
 
 
 class RelativeNoise(Metric[Array, NoiseScore]):
-    """Each slice's noise over its signal, both defined by the float outputs in `references`."""
+    """Each slice's noise over its signal, both defined by the float outputs in `references`.
+
+    With `felt`, only the values that it leaves count, in the references too.
+    """
 
     def __init__(
-        self, references: Sequence[Outputs], selections: Sequence[Sequence[str]] = ()
+        self,
+        references: Sequence[Outputs],
+        selections: Sequence[Sequence[str]] = (),
+        felt: Felt | None = None,
     ) -> None:
-        self._selections = selections
+        self._selections, self._felt = selections, felt
         self._parts: list[_Part] = []
         for name in judged_outputs(references[0]):
             error = OutputError(name)
@@ -94,7 +103,7 @@ class RelativeNoise(Metric[Array, NoiseScore]):
             for part in error.slices():
                 seen = (part.of(np.atleast_1d(reference[name])) for reference in references)
                 in_unit = all(map(are_shares, seen)) and not holds_labels(references[0][name])
-                self._parts.append(_Part(name, part, is_probability=in_unit))
+                self._parts.append(_Part(name, part, in_unit, has_gaps=felt is not None))
         signals = [
             self._energies(outputs, {p.output: _all_wrong(outputs[p.output]) for p in self._parts})
             for outputs in references
@@ -103,7 +112,9 @@ class RelativeNoise(Metric[Array, NoiseScore]):
         self._signal = np.where(signal > 0, signal, 1)
 
     def compare(self, item: Item, expected: Outputs, actual: Outputs) -> Array:
-        return self.noise(expected, actual)
+        return self.noise(
+            *(self._felt(item, expected, actual) if self._felt else (expected, actual))
+        )
 
     def summarize(self, rows: Iterable[Array]) -> NoiseScore:
         return NoiseScore(np.array(list(rows)))
@@ -116,3 +127,23 @@ class RelativeNoise(Metric[Array, NoiseScore]):
 
     def _energies(self, reference: Outputs, candidate: Outputs) -> Array:
         return np.array([part.energies(reference, candidate) for part in self._parts], np.float64)
+
+
+def felt_noise(
+    samples: Sequence[Sample],
+    references: Sequence[Outputs],
+    selections: Sequence[Sequence[str]],
+    felt: Felt,
+) -> tuple[RelativeNoise, list[Outputs]] | None:
+    """Make the measure of what a task feels, and return it with the references that it reads.
+
+    It is None if the task feels all values, or none of some output.
+    """
+    read, differs = [], False
+    for sample, reference in zip(samples, references, strict=True):
+        ((item, outputs),) = sample.as_whole().by_item(sample.feed(), reference)
+        read.append(felt(item, outputs, outputs)[0])
+        differs |= any(read[-1][name] is not output for name, output in outputs.items())
+    if differs and all(any(r[name].any() for r in read) for name in judged_outputs(read[0])):
+        return RelativeNoise(read, selections, felt), read
+    return None

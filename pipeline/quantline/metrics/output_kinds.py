@@ -52,10 +52,10 @@ def kind_of(name: str, output: Array) -> Kind:
     is_feature = bool(_FEATURE_NAME.search(name)) and not _SCORE_NAME.search(name)
     if (scores := class_scores(output)) is not None:
         has_unit_length = np.allclose(np.linalg.norm(scores, axis=1), 1, atol=1e-3)
-        is_vector = is_feature or (has_unit_length and not _sums_to_one(scores, 1))
+        is_vector = is_feature or (has_unit_length and not sums_to_one(scores, 1))
         return "vectors" if is_vector else "classes"
     if output.ndim == 3 and output.shape[-1] > 1:
-        are_scores = _SCORE_NAME.search(name) or _sums_to_one(output, -1)
+        are_scores = _SCORE_NAME.search(name) or sums_to_one(output, -1)
         return "tokens" if are_scores else "vectors"
     if output.ndim == 4 and not is_feature:
         axis = channel_axis(output)
@@ -64,9 +64,17 @@ def kind_of(name: str, output: Array) -> Kind:
             is_decided = are_shares(output) and np.mean(np.abs(output - 0.5) > 0.4) > 0.9
             return "mask" if _MASK_NAME.search(name) or is_decided else "values"
         is_named = _MASK_NAME.search(name) or _SCORE_NAME.search(name)
-        if is_named or _sums_to_one(output, axis) or 3 != channels < min(sides):  # 3: a picture
+        if is_named or sums_to_one(output, axis) or 3 != channels < min(sides):  # 3: a picture
             return "pixels"
     return "values"
+
+
+def is_named_as_scores(name: str) -> bool:
+    return bool(_SCORE_NAME.search(name))
+
+
+def is_named_as_mask(name: str) -> bool:
+    return bool(_MASK_NAME.search(name))
 
 
 def are_shares(output: Array) -> bool:
@@ -82,6 +90,10 @@ def probabilities(scores: Array) -> Array:
     """Apply softmax to logits, and leave scores that are 0–1 already as they are."""
     if scores.min() >= 0 and scores.max() <= 1.01:
         return scores
+    return softmax(scores)
+
+
+def softmax(scores: Array) -> Array:
     with np.errstate(invalid="ignore"):
         powers = np.exp(scores.astype(np.float64) - scores.max(axis=-1, keepdims=True))
     return np.asarray(powers / powers.sum(axis=-1, keepdims=True))
@@ -104,5 +116,5 @@ def _first(values: Array, count: int = 8) -> str:
     return " ".join(map(str, values.ravel()[:count].tolist())) + " …" * (values.size > count)
 
 
-def _sums_to_one(output: Array, axis: int) -> bool:
+def sums_to_one(output: Array, axis: int) -> bool:
     return are_shares(output) and np.allclose(output.sum(axis), 1, atol=1e-2)

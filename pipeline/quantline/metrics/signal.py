@@ -11,6 +11,7 @@ from quantline.signature import Array
 
 Verdict = Literal["good", "degraded", "broken", "unverified"]
 GOOD_DB, DEGRADED_DB = 20.0, 10.0
+GOOD_AGREEMENT, DEGRADED_AGREEMENT = 90.0, 50.0  # in percent of the decisions
 LIMIT_DB = 150.0  # float32 resolves no more; it also keeps the figures finite for JSON
 
 

@@ -35,6 +35,7 @@ class OutputError:
         self.name, self.judged = name, judged
         self.total = Energy()
         self.by_sample: list[Energy] = []
+        self.felt: OutputError | None = None  # of the values that the task reads
         self._sums: dict[int, Array] | None = None  # rows: signal, candidate, noise
         self._extremes: dict[int, Array] = {}  # rows: the reference's −minimum, maximum
 

@@ -106,7 +106,7 @@ class _Placer:
         if not layer.regular or constant(layer.input) is not None:
             return "int8_weights", "the integer kernel does not take operands of this form"
         if bits == 4:
-            return "int4_weights", "weight_dtype is int4"
+            return "int4_weights", "its weights have 4 bits, to make the file smaller"
         if chosen:
             return chosen.precision, chosen.reason
         if layer.name in self.per_row:

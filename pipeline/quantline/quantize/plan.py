@@ -90,6 +90,7 @@ class Step(Record):
     sqnr_db: float | None = None
     relative_time: float | None = None  # of the float model's, in the same trials
     choice: str = "nodes"  # the field of `Choices` that it sets
+    offer: str | None = None  # the key that would make the search keep it, at a cost
 
 
 class NodePlan(Record):
@@ -114,6 +115,7 @@ class Plan(Record):
     graph: str = ""  # a hash of the nodes that the choices refer to
     job: str = ""  # a hash of all that the search read
     steps: list[Step] = []
+    candidates_seen: int = 0  # models that the search scored on samples of data_dir
     choices: Choices
     nodes: dict[str, NodePlan]
     tensors: dict[str, TensorPlan]

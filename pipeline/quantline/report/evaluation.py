@@ -29,7 +29,13 @@ def print_evaluation(console: Console, evaluation: Evaluation, float_only: bool 
     changed = evaluation.changed_most[:_CHANGED_SAMPLES]
     labelled = any(sample.label is not None for sample in changed)
     changes = [
-        (s.sample, *[s.label or ""] * labelled, s.float_answer, s.answer, f"{s.sqnr_db:.1f} dB")
+        (
+            s.text or s.sample,
+            *[s.label or ""] * labelled,
+            s.float_answer,
+            s.answer,
+            f"{s.sqnr_db:.1f} dB",
+        )
         for s in changed
     ]
     headers = ("Changed most", *["Label"] * labelled, "Float", "Quantized", "SQNR")

@@ -42,7 +42,9 @@ class Dump:
 
 
 def _stem(name: str) -> str:
-    return name.removesuffix(Path(name).suffix)
+    """Drop the file's suffix, and keep a sentence's line number, as in `texts.txt:12`."""
+    suffix, _, line = Path(name).suffix.partition(":")
+    return name.removesuffix(Path(name).suffix) + f"_{line}" * bool(suffix and line)
 
 
 def _distinct(names: Sequence[str], shorten: Callable[[str], str]) -> list[str]:

@@ -1,4 +1,4 @@
-"""`_report.html`: one self-contained file, drawn from the report alone."""
+"""`_report.html` and `_tradeoff.html`: self-contained files, each drawn from its JSON alone."""
 
 import base64
 import hashlib
@@ -9,9 +9,10 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from quantline.metrics.signal import DEGRADED_DB, GOOD_DB, verdict_for
-from quantline.report import page_plots, page_text
+from quantline.report import page_plots, page_text, task_text
 from quantline.report.page_code import python_snippet
 from quantline.report.schema import Report, most_sensitive
+from quantline.report.tradeoff import Tradeoff
 
 _RANKED_NODES = 10
 _ADVICE = {
@@ -23,17 +24,13 @@ _ADVICE = {
 
 
 def render_page(report: Report) -> str:
-    style, script = _asset("page.css"), _asset("page.js")
     misses_limit = bool(report.missed_limits) and report.verdict != "broken"
-    template = _environment().get_template("page.html")
-    return template.render(
+    changed = report.evaluation.changed_most if report.evaluation else report.changed_samples
+    return _render(
+        "page.html",
         report=report,
-        style=Markup(style),
-        script=Markup(script),
-        policy=(
-            f"default-src 'none'; img-src data:; style-src {_digest(style)}; "
-            f"script-src {_digest(script)}; base-uri 'none'; form-action 'none'"
-        ),
+        changed=[sample for sample in changed if sample.is_changed],
+        task_text=task_text,
         tone="broken" if misses_limit else report.verdict,
         advice="Do not ship: it misses a limit" if misses_limit else _ADVICE[report.verdict],
         worst_output=min(
@@ -43,10 +40,25 @@ def render_page(report: Report) -> str:
         ),
         ranking=most_sensitive(report, _RANKED_NODES),
         code=python_snippet(report),
-        plots=page_plots,
         verdict_for=verdict_for,
         good_db=GOOD_DB,
         degraded_db=DEGRADED_DB,
+    )
+
+
+def render_tradeoff(tradeoff: Tradeoff) -> str:
+    return _render("tradeoff.html", tradeoff=tradeoff)
+
+
+def _render(template: str, **values: object) -> str:
+    style, script = _asset("page.css"), _asset("page.js")
+    policy = (
+        f"default-src 'none'; img-src data:; style-src {_digest(style)}; "
+        f"script-src {_digest(script)}; base-uri 'none'; form-action 'none'"
+    )
+    page = _environment().get_template(template)
+    return page.render(
+        style=Markup(style), script=Markup(script), policy=policy, plots=page_plots, **values
     )
 
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from quantline.metrics.signal import DEGRADED_DB, GOOD_DB
 from quantline.quantize.plan import Step
 from quantline.report.page_text import number
+from quantline.report.tradeoff import Tradeoff
 from quantline.verify.results import NodeReport, TensorReport
 
 # Nodes that add no error sit at 150 dB, and would squeeze the others into a corner.
@@ -79,6 +80,16 @@ class Point:
 
 
 @dataclass(frozen=True)
+class Mark:
+    """A point with the ends of its interval."""
+
+    x: float
+    y: float
+    low: float
+    high: float
+
+
+@dataclass(frozen=True)
 class Plot:
     x: Axis
     y: Axis
@@ -86,6 +97,7 @@ class Plot:
     dots: str = ""
     area: str = ""
     points: Sequence[Point] = ()
+    marks: Sequence[Mark] = ()
     is_capped: bool = False
 
 
@@ -133,6 +145,24 @@ def search(steps: Sequence[Step]) -> Plot | None:
         points.append(Point(left, top, place, step, not is_crowded))
     # Reversed, so that the kept steps are drawn on top.
     return Plot(x, y, points=points[::-1], is_capped=any(db > y.high for *_, db in measured))
+
+
+def tradeoff(found: Tradeoff) -> Plot:
+    """Plot agreement against speed-up, or against the work in integers if nothing was timed."""
+    points = found.points
+    speeds = [p.speedup if found.is_timed else 100 * p.integer_mac_share for p in points]
+    estimates = [(at, p.estimate) for at, p in zip(speeds, points, strict=True) if p.estimate]
+    x = Axis.close_around(speeds)
+    shown = [100, 99, *(p.agreement for p in points), *(value for _, value in estimates)]
+    y = Axis.over(
+        [*shown, max(0, 2 * min(shown) - 100, min(p.interval[0] for p in points))], upward=True
+    )
+    corners = [f"{x.at(at)} {y.at(value)}" for at, value in sorted(estimates)]
+    marks = [
+        Mark(x.at(at), *map(y.at, (point.agreement, *point.interval)))
+        for at, point in zip(speeds, points, strict=True)
+    ]
+    return Plot(x, y, line=f"M{'L'.join(corners)}h0" if corners else "", marks=marks)
 
 
 def histogram(tensor: TensorReport) -> Plot | None:

@@ -8,29 +8,46 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
+from quantline.metrics.figures import ChangedSample, Evaluation, TaskFigure
 from quantline.quantize.plan import NodePlan
+from quantline.report import task_text
 from quantline.report.console import literal, print_labelled
 from quantline.report.page_text import size
 from quantline.report.schema import Report, most_sensitive
 from quantline.targets.schema import Target
 
 _WORST_LAYERS = 5
-_FINDINGS = 3
+_FINDINGS = _CHANGED_SAMPLES = 3
 _NAME_WIDTH = 42
 _COLOURS = {"good": "green", "degraded": "yellow", "broken": "red", "unverified": "yellow"}
 
 
 def print_summary(console: Console, report: Report) -> None:
-    for table in (_totals(report), _outputs(report), _worst_layers(report), _search(report)):
+    print_task(console, report.task, report.evaluation)
+    changed = _changed(report.changed_samples)
+    for table in (
+        _totals(report),
+        changed,
+        _outputs(report),
+        _worst_layers(report),
+        _search(report),
+    ):
         print_indented(console, table)
     samples, latency = report.samples, report.latency
     role = "held-out" if samples.held_out else "calibration" if samples.fit else "given"
     elsewhere = "" if latency.is_target else f", which says nothing about {report.target}"
     method = (
-        f"Accuracy on {samples.report} {role} sample(s) of {samples.total}; latency in onnxruntime "
+        f"SQNR on {samples.report} {role} sample(s) of {samples.total}; latency in onnxruntime "
         f"on {latency.threads} thread of {latency.cpu}{elsewhere}. {report.target_note}"
     )
     console.print(Padding(literal(method.strip(), "dim"), (1, 0, 1, 2), expand=False))
+
+
+def print_task(console: Console, task: TaskFigure | None, evaluation: Evaluation | None) -> None:
+    lines = [literal(task_text.kept(task), "bold")] if task else []
+    lines += [literal(remark, "dim") for remark in task_text.remarks(task, evaluation)]
+    if lines:
+        console.print(Padding(Text("\n").join(lines), (1, 0, 0, 2), expand=False))
 
 
 def print_findings(console: Console, report: Report) -> str:
@@ -40,6 +57,12 @@ def print_findings(console: Console, report: Report) -> str:
         if finding.snippet:
             console.print(literal(f"  {finding.measured}"), soft_wrap=True)
             console.print(literal(textwrap.indent(finding.snippet, "    "), "bold"), soft_wrap=True)
+    offers = [
+        f"{step.name}. That gives {step.reason}. To take it, set {step.offer}"
+        for step in report.search
+        if step.offer
+    ]
+    print_labelled(console, "A more accurate choice", "cyan", offers)
     return " ".join(finding.detail for finding in report.findings[:_FINDINGS])
 
 
@@ -114,6 +137,11 @@ def _totals(report: Report) -> Table:
         ("Work in integers", "", f"{report.integer_mac_share:.1%}", "of the MACs"),
     ]
     return make_table(("", "Float", "Quantized", ""), rows, text_columns=1)
+
+
+def _changed(samples: Sequence[ChangedSample]) -> Table:
+    rows = [(s.text or s.sample, s.float_answer, s.answer) for s in samples[:_CHANGED_SAMPLES]]
+    return make_table(("Decision changed", "Float", "Quantized"), rows, text_columns=3)
 
 
 def _outputs(report: Report) -> Table:

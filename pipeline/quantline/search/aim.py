@@ -1,11 +1,16 @@
 """What the search must reach, and which decisions the config leaves to it."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from quantline.config.overrides import Overrides
 from quantline.config.schema import Config
-from quantline.metrics.signal import LIMIT_DB
+from quantline.metrics.signal import GOOD_AGREEMENT, LIMIT_DB
+from quantline.metrics.tasks.decisions import Decisions
+from quantline.search import thresholds
+from quantline.search.goal import Goal, Limit
 from quantline.search.thresholds import DEFAULT_AIM_DB, LIMIT_MARGIN_DB, MIN_COSINE_AIM
 
 
@@ -19,6 +24,51 @@ class Aim:
     allows_dynamic: bool
     choose_bias_correction: bool
     must_equalize: bool
+    min_speedup: float | None
+    max_bytes: float | None
+    ranks_all: bool  # whether float nodes may be wanted however accurate the model is
+
+    def goal(self, decisions: Decisions[Any] | None, limits: Sequence[Limit]) -> Goal:
+        """Join the config's limits on SQNR and on decisions. With none, it is the default."""
+        if not (self.is_required or limits):
+            return default_goal(decisions)
+        sqnr_db = self.sqnr_db if self.is_required else thresholds.LEAST_BUDGET_DB
+        return Goal(sqnr_db, tuple(limits), is_required=True)
+
+
+def default_goal(decisions: Decisions[Any] | None) -> Goal:
+    if not (decisions and decisions.is_known and decisions.default_agreement):
+        return Goal(DEFAULT_AIM_DB)
+    limit = agreement_limit(decisions, decisions.default_agreement)
+    return Goal(thresholds.LEAST_DEFAULT_DB, (limit,), plenty_db=DEFAULT_AIM_DB)
+
+
+def accelerator_goal(decisions: Decisions[Any] | None) -> Goal:
+    """Return what it takes to be `good`, for which alone a node may leave an accelerator."""
+    if not (decisions and decisions.is_known and decisions.default_agreement):
+        return Goal(thresholds.ON_ACCELERATOR_DB)
+    limit = agreement_limit(decisions, GOOD_AGREEMENT)
+    return Goal(thresholds.ON_ACCELERATOR_DB, (limit,), plenty_db=thresholds.ON_ACCELERATOR_DB)
+
+
+def agreement_limit(decisions: Decisions[Any], percent: float) -> Limit:
+    return Limit(decisions.decisive, 1 - percent / 100, decisions.noun)
+
+
+def drop_limit(decisions: Decisions[Any], points: float, samples: int, wrong: float) -> Limit:
+    """Turn `max_accuracy_drop` on so many samples into a limit that needs no labels.
+
+    If a share s of the decisions changes, accuracy drops by at most s. It is likely to drop by
+    WORSE_SHARE · s, give or take √(s / samples), since many changes are for the better. But only
+    the share that the float model gets `wrong` can get better.
+    """
+    drop = share = points / 100
+    if decisions.has_labels:
+        worse, luck = thresholds.WORSE_SHARE, thresholds.DROP_ERRORS / math.sqrt(samples)
+        likely = ((math.sqrt(luck**2 + 4 * worse * drop) - luck) / (2 * worse)) ** 2
+        share = max(drop, min(likely, drop + wrong))
+    noun = decisions.noun if decisions.lead in decisions.decisive else f"score {decisions.lead!r}"
+    return Limit((decisions.lead,), share, noun)
 
 
 def aim_of(config: Config, overrides: Overrides) -> Aim:
@@ -40,4 +90,7 @@ def aim_of(config: Config, overrides: Overrides) -> Aim:
         allows_dynamic=settings.quant_type != "static",
         choose_bias_correction=overrides.correct_bias is None,
         must_equalize=overrides.equalize,
+        min_speedup=settings.min_speedup,
+        max_bytes=settings.max_size_mb and settings.max_size_mb * 1e6,
+        ranks_all=bool(settings.min_speedup),
     )

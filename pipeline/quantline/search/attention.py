@@ -3,38 +3,48 @@
 from quantline.graph.attention import find_score_products
 from quantline.quantize.plan import Choices
 from quantline.search.bisection import first_that, quarters
+from quantline.search.goal import Goal
 from quantline.search.ranking import product_losses
 from quantline.search.thresholds import MIN_ATTENTION_SHARE
 from quantline.search.trials import Trials
 
 
-def try_integer_scores(trials: Trials, choices: Choices, aim_db: float) -> Choices:
+def float_score_products(trials: Trials, choices: Choices) -> list[str]:
+    """List the products of queries and keys that could run in integers, if that is worth a try."""
     quantizer, macs = trials.quantizer, trials.workload.macs
     rule, products = quantizer.target.layers.get("MatMul"), find_score_products(quantizer.model)
     if not (products and quantizer.target.runs_here and rule and rule.dynamic):
-        return choices
+        return []
     nodes = quantizer.place(choices)
     names = [
         name
         for name in products
         if macs[name] and nodes[name].precision == "float32" and name not in choices.nodes
     ]
-    if sum(macs[name] for name in names) <= MIN_ATTENTION_SHARE * sum(macs.values()):
+    return names * (sum(macs[name] for name in names) > MIN_ATTENTION_SHARE * sum(macs.values()))
+
+
+def least_harmful_first(trials: Trials, choices: Choices, names: list[str]) -> list[str]:
+    losses = product_losses(trials, choices.but(integer_scores=names))
+    return sorted(names, key=lambda name: losses[name] / trials.workload.macs[name])
+
+
+def try_integer_scores(trials: Trials, choices: Choices, goal: Goal) -> Choices:
+    if not (names := float_score_products(trials, choices)):
         return choices
 
     def holds(count: int) -> bool:
-        return trials.sqnr_db(choices.but(integer_scores=names[:count])) >= aim_db
+        return trials.meets(choices.but(integer_scores=names[:count]), goal)
 
     candidate = choices.but(integer_scores=names)
     kept, reason = trials.is_faster(candidate, choices)
     if kept and not holds(len(names)):
-        losses = product_losses(trials, candidate)
-        names = sorted(names, key=lambda name: losses[name] / macs[name])
+        names = least_harmful_first(trials, choices, names)
         if count := first_that([*quarters(len(names))[-2::-1], 0], holds):
             candidate = choices.but(integer_scores=names[:count])
             kept, reason = trials.is_faster(candidate, choices)
         else:
-            kept, reason = False, f"{aim_db:.1f} dB does not hold with them"
+            kept, reason = False, f"{goal} does not hold with them"
     name = f"integers for {len(candidate.integer_scores)} product(s) of queries and keys"
     score = trials.score(candidate, trials.all) if kept else None
     trials.record(name, kept, reason, score, "integer_scores")

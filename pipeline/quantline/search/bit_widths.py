@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from quantline.quantize.plan import Choices
 from quantline.search.bisection import first_that
+from quantline.search.goal import Goal
 from quantline.search.ranking import weight_losses
 from quantline.search.techniques import keep_if_better
 from quantline.search.thresholds import NEAR_BEST_16_BIT_DB
@@ -11,10 +12,8 @@ from quantline.search.trials import Trials
 from quantline.targets.schema import bits_of
 
 
-def widen_tensors(
-    trials: Trials, choices: Choices, losses: Mapping[str, float], aim_db: float
-) -> Choices:
-    """Give 16 bits to the fewest tensors that reach the aim, by their sensitivity per value."""
+def widening_order(trials: Trials, choices: Choices, losses: Mapping[str, float]) -> list[str]:
+    """List the tensors that may get 16 bits, by their sensitivity per value."""
     draft = trials.quantizer.draft(choices)
     workload, plan = trials.workload.extended_to(draft.model), draft.plan
     held = {  # the config's own widths stand
@@ -29,24 +28,29 @@ def widen_tensors(
         for name, tensor in plan.tensors.items()
         if name in losses and bits_of(tensor.dtype) == 8 and name not in {*held, *choices.rounded}
     ]
-    narrow.sort(key=lambda name: -losses[name] / (workload.size(name) or 1))
+    return sorted(narrow, key=lambda name: -losses[name] / (workload.size(name) or 1))
+
+
+def widen_tensors(
+    trials: Trials, choices: Choices, losses: Mapping[str, float], goal: Goal
+) -> Choices:
+    """Give 16 bits to the fewest tensors that reach the goal."""
+    narrow = widening_order(trials, choices, losses)
 
     def widened(count: int) -> Choices:
         return choices.but(widened=narrow[:count])
 
-    best = trials.sqnr_db(widened(len(narrow)))
-    goal = aim_db if best >= aim_db else best - NEAR_BEST_16_BIT_DB
+    if (best := trials.headroom(widened(len(narrow)), goal)) < 0:
+        goal = goal.shifted(best - NEAR_BEST_16_BIT_DB)
     count = trials.first_to_reach(goal, range(len(narrow) + 1), widened)
     if count:
         score = trials.score(widened(count), trials.all)
-        reason = f"the fewest to reach {goal:.1f} dB"
+        reason = f"the fewest to reach {goal}"
         trials.record(f"16 bits for {count} tensor(s)", True, reason, score, "widened")
     return widened(count)
 
 
-def narrow_weights(
-    trials: Trials, choices: Choices, layers: Sequence[str], aim_db: float
-) -> Choices:
+def narrow_weights(trials: Trials, choices: Choices, layers: Sequence[str], goal: Goal) -> Choices:
     """Give 4 bits to as many layers as the aim allows, by their sensitivity per weight."""
     known = trials.quantizer.layers
     names = [name for name in layers if choices.nodes[name].precision == "int8_weights"]
@@ -56,7 +60,8 @@ def narrow_weights(
 
     def holds(count: int) -> bool:
         # Not on the fit samples, which GPTQ overfits where the errors are this large.
-        return trials.score(narrowed(count), trials.held_out).sqnr_db >= aim_db
+        is_clean = trials.score(narrowed(count), trials.held_out).sqnr_db >= goal.sqnr_db
+        return is_clean and (not goal.limits or trials.meets(narrowed(count), goal))
 
     count = len(names)
     plain = narrowed(count).but(compensate=False)
@@ -69,5 +74,5 @@ def narrow_weights(
         count = first_that(range(count, -1, -1), holds)
     name = f"int4 weights for {count} of {len(layers)} layer(s)"
     score = trials.score(narrowed(count), trials.held_out)
-    trials.record(name, True, f"as many as keep {aim_db:.1f} dB", score, "weight_bits")
+    trials.record(name, True, f"as many as keep {goal}", score, "weight_bits")
     return narrowed(count)

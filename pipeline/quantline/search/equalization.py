@@ -7,12 +7,15 @@ from quantline.quantize.equalization.factors import Equalization, choose_factors
 from quantline.quantize.plan import Choices
 from quantline.quantize.quantizer import Quantizer
 from quantline.search.bisection import quarters
+from quantline.search.goal import Goal
 from quantline.search.techniques import keep_if_better
 from quantline.search.thresholds import MIN_EQUALIZATION_GAIN_DB, STRONG_EQUALIZATION
 from quantline.search.trials import Trials
 
+Found = dict[str, Equalization]  # by tensor
 
-def find_equalizations(quantizer: Quantizer, choices: Choices) -> dict[str, Equalization]:
+
+def find_equalizations(quantizer: Quantizer, choices: Choices) -> Found:
     """Return factors for each tensor where they promise a gain."""
     nodes = quantizer.place(choices)
     equalizations = {}
@@ -31,9 +34,7 @@ def find_equalizations(quantizer: Quantizer, choices: Choices) -> dict[str, Equa
     return equalizations
 
 
-def with_factors(
-    choices: Choices, equalizations: dict[str, Equalization], tensors: Iterable[str]
-) -> Choices:
+def with_factors(choices: Choices, equalizations: Found, tensors: Iterable[str]) -> Choices:
     added = {tensor: equalizations[tensor].factors for tensor in tensors}
     return choices.but(equalized=choices.equalized | added)
 
@@ -45,9 +46,7 @@ def equalize_all(quantizer: Quantizer, choices: Choices) -> Choices:
     return with_factors(choices, equalizations, foldable)
 
 
-def try_equalizing(
-    trials: Trials, choices: Choices, equalizations: dict[str, Equalization], free: bool
-) -> Choices:
+def try_equalizing(trials: Trials, choices: Choices, equalizations: Found, free: bool) -> Choices:
     """Try the tensors that need no Mul (`free`), or the others.
 
     Strong gains are tried first, so that they are not dropped with the doubtful ones.
@@ -66,14 +65,10 @@ def try_equalizing(
     return choices
 
 
-def drop_spare_muls(
-    trials: Trials,
-    choices: Choices,
-    equalizations: Mapping[str, Equalization],
-    losses: Mapping[str, float],
-    aim_db: float,
-) -> Choices:
-    """Remove the equalizing Muls that the aim does not need, the least useful first."""
+def with_fewer_muls(
+    trials: Trials, choices: Choices, equalizations: Found, losses: Mapping[str, float]
+) -> list[Choices]:
+    """Return the choices with none of their equalizing Muls, then with more, and last with all."""
     quantizer = trials.quantizer
 
     def worth(tensor: str) -> float:
@@ -82,14 +77,19 @@ def drop_spare_muls(
 
     paid = [tensor for tensor in choices.equalized if not quantizer.chains[tensor].needs_no_mul]
     paid.sort(key=worth, reverse=True)
+    return [
+        choices.but(equalized={t: f for t, f in choices.equalized.items() if t not in paid[count:]})
+        for count in sorted({0, *quarters(len(paid))})
+    ]
 
-    def keeping(count: int) -> Choices:
-        spare = paid[count:]
-        return choices.but(equalized={t: f for t, f in choices.equalized.items() if t not in spare})
 
-    count = trials.first_to_reach(aim_db, [0, *quarters(len(paid))], keeping)
-    if count < len(paid):
-        name = f"no equalizing Mul for {len(paid) - count} tensor(s)"
-        score = trials.score(keeping(count), trials.all)
-        trials.record(name, True, f"{aim_db:.1f} dB holds without them", score, "equalized")
-    return keeping(count)
+def drop_spare_muls(
+    trials: Trials, choices: Choices, equalizations: Found, losses: Mapping[str, float], goal: Goal
+) -> Choices:
+    """Remove the equalizing Muls that the goal does not need, the least useful first."""
+    steps = with_fewer_muls(trials, choices, equalizations, losses)
+    step = steps[trials.first_to_reach(goal, range(len(steps)), steps.__getitem__)]
+    if dropped := len(choices.equalized) - len(step.equalized):
+        name, score = f"no equalizing Mul for {dropped} tensor(s)", trials.score(step, trials.all)
+        trials.record(name, True, f"{goal} holds without them", score, "equalized")
+    return step

@@ -8,6 +8,7 @@ set with the least time + price · loss is a minimum cut.
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import chain, pairwise
 
 import numpy as np
 import onnx_ir as ir
@@ -20,6 +21,7 @@ from quantline.search.costs import Costs
 from quantline.search.min_cut import Term, cheapest_labels
 
 _PRICES = 2.0 ** (np.arange(-24, 49) / 2)  # of all the loss, in units of all the time
+_FINE_STEP, _MOST_PARTS = 0.04, 12  # a larger rise in time is split, into so many parts at most
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,27 @@ class Frontier:
             floats = cheapest_labels(self._units, terms, pinned)
             found[floats] = self.point(floats)
         last = self.point(frozenset(self._units).difference(pinned))
-        return [point for point in found.values() if point != last] + [last]
+        corners = [point for point in found.values() if point != last] + [last]
+        between = (self._between(*pair) for pair in pairwise(corners))
+        return [corners[0], *chain.from_iterable(between)]
+
+    def _between(self, first: Point, last: Point) -> list[Point]:
+        """Return points after `first`, ending with `last`.
+
+        Minimum cuts give only the convex hull, whose next corner may move a whole backbone to
+        float. Its first or its last nodes alone may be enough.
+        """
+        added = [unit for unit in self._units if unit in last.floats - first.floats]
+        parts = min(len(added), _MOST_PARTS, int((last.time / (first.time or 1) - 1) / _FINE_STEP))
+        counts = [len(added) * part // parts for part in range(1, parts)]
+        ends = [end for count in counts for end in (added[:count], added[-count:])]
+        points = [first]
+        for point in sorted(
+            (self.point(first.floats.union(e)) for e in ends), key=lambda p: p.time
+        ):
+            if first.time <= point.time < last.time and last.loss < point.loss < points[-1].loss:
+                points.append(point)
+        return [*points[1:], last]
 
     def units_of(self, names: Collection[str]) -> set[str]:
         return set(filter(None, map(self._unit, names)))

@@ -1,85 +1,68 @@
-"""The search's order of steps: first what costs no speed, the rest only to reach the aim."""
+"""The search's order of steps: first what costs no speed, the rest only as the budgets ask."""
 
-from quantline.quantize.equalization.factors import Equalization
 from quantline.quantize.plan import Choices, NodeChoice
 from quantline.search import equalization, techniques, thresholds
-from quantline.search.aim import Aim
+from quantline.search.aim import Aim, accelerator_goal
 from quantline.search.attention import try_integer_scores
 from quantline.search.bit_widths import narrow_weights, widen_tensors
-from quantline.search.costs import Costs, layer_costs
-from quantline.search.mixed_precision import PrecisionSearch
+from quantline.search.goal import Goal
+from quantline.search.options import Options
 from quantline.search.per_token import try_per_token
 from quantline.search.ranking import tensor_losses, try_mixed_ranges
+from quantline.search.size_budget import fill_size, shrink_to_size
+from quantline.search.speed_budget import most_accurate_at_speed
 from quantline.search.trials import Trials
 
 
-def search(trials: Trials, choices: Choices, aim: Aim) -> Choices:
-    narrow = [name for name, bits in choices.weight_bits.items() if bits == 4]
-    wider = NodeChoice(precision="int8_weights", reason="4-bit weights cost too much accuracy here")
-    choices = choices.but(
-        nodes=choices.nodes | dict.fromkeys(narrow, wider),
-        weight_bits={name: bits for name, bits in choices.weight_bits.items() if bits != 4},
-    )
-    choices = _Search(trials, aim).run(choices)
-    if narrow:
-        aim_db = aim.sqnr_db if aim.is_required else thresholds.INT4_AIM_DB
-        choices = narrow_weights(trials, choices, narrow, aim_db)
-    plan = trials.quantizer.draft(choices).plan
-    precisions = {plan.nodes[name].precision for name in trials.quantizer.layers}
-    in_use = {
-        "equalized": choices.equalized,
-        "per_row": choices.per_row,
-        "dynamic": "dynamic" in precisions,
-        **dict.fromkeys(("range_method", "tensor_methods"), plan.tensors),
-        **dict.fromkeys(("compensate", "correct_bias"), precisions - {"float32", "float16"}),
-    }
-    unused = [choice for choice, used in in_use.items() if not used]
-    trials.withdraw(slice(None), "nothing in the final model uses it", unused)
-    return choices
+class Search:
+    """One search. After `run`, its `options` hold the other ways that it could have gone."""
 
-
-class _Search:
-    def __init__(self, trials: Trials, aim: Aim) -> None:
-        self.trials, self.aim, self.quantizer = trials, aim, trials.quantizer
-        self.equalizations: dict[str, Equalization] = {}
+    def __init__(self, trials: Trials, aim: Aim, goal: Goal) -> None:
+        self.trials, self.aim, self.goal, self.quantizer = trials, aim, goal, trials.quantizer
+        # What costs no speed is tried as for the default aim, however low the config's own is.
+        self._goals = [Goal(max(thresholds.DEFAULT_AIM_DB, goal.sqnr_db)), goal]
+        self._has_speed_goal = bool(aim.min_speedup and self.quantizer.target.runs_here)
+        self.options: Options
 
     def run(self, choices: Choices) -> Choices:
+        trials, goal = self.trials, self.goal
+        narrow = [name for name, bits in choices.weight_bits.items() if bits == 4]
+        reason = "4-bit weights cost too much accuracy here"
+        wider = NodeChoice(precision="int8_weights", reason=reason)
+        choices = choices.but(
+            nodes=choices.nodes | dict.fromkeys(narrow, wider),
+            weight_bits={name: bits for name, bits in choices.weight_bits.items() if bits != 4},
+        )
+        self.options = self._free_gains(choices)
+        choices = self._within_budgets(self.options)
+        if narrow:
+            for_int4 = goal if goal.is_required else Goal(thresholds.INT4_AIM_DB)
+            choices = narrow_weights(trials, choices, narrow, for_int4)
+        choices = shrink_to_size(trials, choices)
+        self._withdraw_unused(choices)
+        return choices
+
+    def _free_gains(self, choices: Choices) -> Options:
         trials, aim, quantizer = self.trials, self.aim, self.quantizer
         reason = f"all that can be is integer; {choices.range_method} ranges"
         trials.record("start", True, reason, trials.score(choices, trials.held_out))
-        self.equalizations = found = equalization.find_equalizations(quantizer, choices)
+        found = equalization.find_equalizations(quantizer, choices)
         if aim.must_equalize:
             choices = equalization.equalize_all(quantizer, choices)
-        choices = self._recover(choices)
+        choices = self._recover(choices, found)
 
         has_muls = any(not quantizer.chains[tensor].needs_no_mul for tensor in choices.equalized)
-        rank_all = self._falls_short(choices) or has_muls or aim.mix_ranges
+        rank_all = has_muls or aim.mix_ranges or aim.ranks_all or self._could_gain(choices)
         losses = tensor_losses(trials, choices, skip_backbone=not rank_all)
-        if aim.mix_ranges or (aim.choose_method and self._falls_short(choices)):
+        if aim.mix_ranges or (aim.choose_method and self._could_gain(choices)):
             thin = set() if aim.mix_ranges else techniques.thin_tensors(trials, choices)
             ranked = sorted((t for t in losses if t not in thin), key=lambda t: -losses[t])
             choices = try_mixed_ranges(trials, choices, ranked[: trials.effort.mixed_tensors])
-        if has_muls and not self._falls_short(choices):
-            choices = equalization.drop_spare_muls(trials, choices, found, losses, aim.sqnr_db)
-        if quantizer.target.recovers_in_16_bits and self._falls_short(choices):
-            choices = widen_tensors(trials, choices, losses, aim.sqnr_db)
-            losses |= dict.fromkeys(choices.widened, 0.0)
+        return Options(trials, choices, losses, found, aim.allows_dynamic)
 
-        costs = layer_costs(quantizer, choices, trials.workload)
-        precision = PrecisionSearch(trials, choices, losses, costs, found)
-        choices = precision.float_where_faster(choices)
-        if self._falls_short(choices):
-            choices = self._reach_aim(choices, precision, losses, costs)
-        else:
-            choices = precision.float_at_no_cost(choices)
-        choices = precision.never_slower(choices)
-        if aim.allows_dynamic and not self._falls_short(choices):
-            choices = try_integer_scores(trials, choices, aim.sqnr_db)
-        return choices
-
-    def _recover(self, choices: Choices) -> Choices:
-        trials, equalizations = self.trials, self.equalizations
-        if not self._falls_short(choices, thresholds.NEAR_AIM_DB):
+    def _recover(self, choices: Choices, equalizations: equalization.Found) -> Choices:
+        trials = self.trials
+        if not self._could_gain(choices, thresholds.NEAR_AIM_DB):
             # With accuracy to spare, a mild gain is not worth the risk of clipping new data.
             strong = thresholds.STRONG_EQUALIZATION
             equalizations = {t: found for t, found in equalizations.items() if found.gain >= strong}
@@ -92,7 +75,7 @@ class _Search:
         if self.aim.choose_method:
             choices = techniques.try_range_methods(trials, choices)
         choices = self._try_dynamic(choices)
-        if self._falls_short(choices):
+        if self._could_gain(choices):
             even = equalization.try_equalizing(trials, choices, equalizations, free=False)
             # Dynamic ranges cannot clip outliers, so they may only pay once those are gone.
             choices = self._try_dynamic(even) if even != choices else choices
@@ -100,37 +83,101 @@ class _Search:
         return techniques.try_rounding(trials, choices, self.aim.choose_bias_correction)
 
     def _try_dynamic(self, choices: Choices) -> Choices:
-        wanted = self.aim.choose_dynamic and self._falls_short(choices, thresholds.NEAR_AIM_DB)
+        wanted = self.aim.choose_dynamic and self._could_gain(choices, thresholds.NEAR_AIM_DB)
         return techniques.try_dynamic_ranges(self.trials, choices) if wanted else choices
 
-    def _reach_aim(
-        self, choices: Choices, precision: PrecisionSearch, losses: dict[str, float], costs: Costs
-    ) -> Choices:
-        """Reach the aim by float alone, or by per-token quantization and float: the faster way."""
-        trials, aim = self.trials, self.aim
+    def _could_gain(self, choices: Choices, margin_db: float = 0) -> bool:
+        return any(self.trials.misses(choices, goal.shifted(margin_db)) for goal in self._goals)
+
+    def _within_budgets(self, options: Options) -> Choices:
+        if self.goal.is_required:
+            return self._fastest_for_goal(options)
+        if self._has_speed_goal and self.aim.min_speedup:
+            choices = most_accurate_at_speed(options, self.aim.min_speedup)
+        elif self.aim.max_bytes and not self.quantizer.target.float_is_costly:
+            reason = "max_size_mb asks for the most accurate model; min_speedup keeps integers"
+            choices = options.precision.in_float(options.start, reason)
+            self.trials.record("float for every node", True, reason)
+        else:
+            return self._fastest_for_goal(options)
+        return fill_size(options.precision, choices) if self.aim.max_bytes else choices
+
+    def _fastest_for_goal(self, options: Options) -> Choices:
+        trials, goal, target = self.trials, self.goal, self.quantizer.target
+        if target.recovers_in_16_bits and trials.misses(options.start, goal):
+            options = options.widened(widen_tensors(trials, options.start, options.losses, goal))
+        choices = options.precision.float_where_faster(options.start)
+        is_short = trials.misses(choices, goal)
+        if not is_short:
+            choices = options.precision.float_at_no_cost(choices)
+        elif target.float_is_costly and not goal.is_required:
+            return self._on_accelerator(options, choices)
+        else:
+            choices = self._reach(options, choices, goal)
+        if self.aim.allows_dynamic and not trials.misses(choices, goal):
+            choices = try_integer_scores(trials, choices, goal)
+        if not is_short:
+            choices = self._without_spare_muls(options, choices)
+        return options.precision.never_slower(choices)
+
+    def _without_spare_muls(self, options: Options, choices: Choices) -> Choices:
+        """Drop the Muls that the goal can spare. Below the default aim, that must save time."""
+        trials, first = self.trials, len(self.trials.steps)
+        found, losses = options.equalizations, options.losses
+        fewer = equalization.drop_spare_muls(trials, choices, found, losses, self.goal)
+        if fewer == choices or not self._could_gain(fewer) or not self.quantizer.target.runs_here:
+            return fewer
+        is_faster, reason = trials.is_faster(fewer, choices, thresholds.WORTH_ACCURACY)
+        if is_faster:
+            return fewer
+        trials.withdraw(slice(first, None), f"it takes {reason}, so the accuracy is kept")
+        return choices
+
+    def _on_accelerator(self, options: Options, choices: Choices) -> Choices:
+        """Leave the accelerator only to become `good`, and offer the plan that reaches the goal."""
+        trials, good = self.trials, accelerator_goal(self.trials.task.decisions)
+        if trials.misses(choices, good):
+            return options.precision.reach(choices, good)
         first = len(trials.steps)
-        plain = precision.reach(choices, aim.sqnr_db, aim.is_required)
+        accurate = options.precision.reach(choices, self.goal)
+        del trials.steps[first:]
+        if trials.sqnr_db(accurate) > trials.sqnr_db(choices) + thresholds.NEAR_BEST_DB:
+            trials.offer(accurate, choices)
+        return choices
+
+    def _reach(self, options: Options, choices: Choices, goal: Goal) -> Choices:
+        """Reach the goal by float alone, or by per-token quantization and float: the faster way."""
+        trials, precision = self.trials, options.precision
+        first = len(trials.steps)
+        plain = precision.reach(choices, goal)
         time = precision.predicted_time(plain)
         tolerated = thresholds.WORTH_PER_TOKEN_SEARCH * precision.predicted_time(choices)
-        if not aim.allows_dynamic or time <= tolerated:
+        if not self.aim.allows_dynamic or time <= tolerated:
             return plain
         second = len(trials.steps)
-        per_token = try_per_token(trials, choices, losses, aim.sqnr_db)
+        per_token = try_per_token(trials, choices, options.losses, goal)
         if not per_token.per_row:
             return plain
-        short = self._falls_short(per_token)
-        losses = tensor_losses(trials, per_token, skip_backbone=False) if short else losses
-        other = PrecisionSearch(trials, per_token, losses, costs, self.equalizations)
-        per_token = other.reach(per_token, aim.sqnr_db, aim.is_required) if short else per_token
-        enough = trials.sqnr_db(per_token) >= min(aim.sqnr_db, trials.sqnr_db(plain))
+        is_short = trials.misses(per_token, goal)
+        other = options.precision_from(per_token, rank_anew=is_short)
+        per_token = other.reach(per_token, goal) if is_short else per_token
+        enough = trials.headroom(per_token, goal) >= min(0, trials.headroom(plain, goal))
         if enough and other.predicted_time(per_token) < time:
             trials.withdraw(slice(first, second), "per-token ranges are faster")
             return per_token
         trials.withdraw(slice(second, None), "float alone is faster")
         return plain
 
-    def _falls_short(self, choices: Choices, margin_db: float = 0) -> bool:
-        trials, aim_db = self.trials, self.aim.sqnr_db + margin_db
-        held_out_db = trials.score(choices, trials.held_out).sqnr_db
-        is_clear = held_out_db >= aim_db + thresholds.CLEARLY_ABOVE_AIM_DB
-        return not is_clear and trials.sqnr_db(choices) < aim_db
+    def _withdraw_unused(self, choices: Choices) -> None:
+        plan = self.quantizer.draft(choices).plan
+        precisions = {plan.nodes[name].precision for name in self.quantizer.layers}
+        in_use = {
+            "equalized": choices.equalized,
+            "per_row": choices.per_row,
+            "integer_scores": plan.score_products,
+            "dynamic": "dynamic" in precisions,
+            **dict.fromkeys(("range_method", "tensor_methods"), plan.tensors),
+            **dict.fromkeys(("compensate", "correct_bias"), precisions - {"float32", "float16"}),
+        }
+        unused = [choice for choice, used in in_use.items() if not used]
+        self.trials.withdraw(slice(None), "nothing in the final model uses it", unused)

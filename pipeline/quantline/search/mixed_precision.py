@@ -5,11 +5,12 @@ from collections.abc import Collection, Mapping
 from functools import partial
 
 from quantline.quantize.equalization.factors import Equalization
-from quantline.quantize.plan import Choices, NodeChoice
+from quantline.quantize.plan import FLOAT_PRECISIONS, Choices, NodeChoice
 from quantline.search import thresholds
 from quantline.search.costs import Costs
 from quantline.search.fast_rules import find_heads
 from quantline.search.frontier import Frontier, Point
+from quantline.search.goal import Goal
 from quantline.search.ranking import weight_losses
 from quantline.search.trials import Trials
 
@@ -48,7 +49,7 @@ class PrecisionSearch:
         return candidate if kept else choices
 
     def never_slower(self, choices: Choices) -> Choices:
-        in_float = self._with_floats(choices, self.points[-1].floats, _SLOWER)
+        in_float = self.in_float(choices, _SLOWER)
         if not self.quantizer.target.runs_here or choices == in_float:
             return choices
         slowdown = self.trials.slowdown(choices, None)
@@ -80,56 +81,75 @@ class PrecisionSearch:
         trials.record(f"float for {len(floats)} node(s) that cost no time", kept, reason, score)
         return candidate if kept else choices
 
-    def reach(self, choices: Choices, aim_db: float, required: bool) -> Choices:
-        """Move the cheapest set of nodes to float that reaches the aim.
+    def reach(self, choices: Choices, goal: Goal) -> Choices:
+        """Move the cheapest set of nodes to float that meets the goal.
 
-        With `required`, the aim comes before the file's size, and before a near miss.
+        A required goal comes before the file's size, and before a near miss.
         """
         trials, point = self.trials, self._point(choices)
-        reason = f"raised to float to reach {aim_db:.1f} dB"
+        reason = f"raised to float to reach {goal}"
         further = [other for other in self.points if other.loss < point.loss] or self.points[-1:]
         ceiling = self._with_floats(choices, further[-1].floats, reason)
-        if trials.sqnr_db(ceiling) < (with_margin := aim_db + thresholds.NEAR_BEST_DB):
-            choices = self._raise_weights(choices, ceiling, with_margin, required)
-            best = trials.sqnr_db(self._with_floats(choices, further[-1].floats, reason))
-            if best < with_margin and not (required and best >= aim_db):
-                limit = "float" if required else "float, within the size limit,"
-                trials.record(f"reach {aim_db:.1f} dB", False, f"even {limit} gives {best:.1f} dB")
-                aim_db = best - thresholds.NEAR_BEST_DB
-                if trials.sqnr_db(choices) >= aim_db:
+        if not trials.meets(ceiling, with_margin := goal.shifted(thresholds.NEAR_BEST_DB)):
+            choices = self._raise_weights(choices, ceiling, with_margin)
+            ceiling = self._with_floats(choices, further[-1].floats, reason)
+            best = trials.headroom(ceiling, goal)
+            if best < (0 if goal.is_required else thresholds.NEAR_BEST_DB):
+                limit = "float" if goal.is_required else "float, within the size limit,"
+                most = f"even {limit} gives {trials.standing(ceiling, goal)}"
+                trials.record(f"reach {goal}", False, most)
+                goal = goal.shifted(best - thresholds.NEAR_BEST_DB)
+                if trials.meets(choices, goal):
                     return choices
         options = [self._with_floats(choices, other.floats, reason) for other in further]
-        found = trials.first_to_reach(aim_db, range(len(options)), lambda index: options[index])
-        cost = f"the cheapest set to reach {aim_db:.1f} dB; "
+        found = trials.first_to_reach(goal, range(len(options)), lambda index: options[index])
+        cost = f"the cheapest set to reach {goal}; "
         cost += f"predicted to take {further[found].time / point.time:.2f} of the time"
         score = trials.score(options[found], trials.all)
         trials.record(f"float for {len(further[found].floats)} node(s)", True, cost, score)
         return options[found]
 
-    def _raise_weights(
-        self, choices: Choices, ceiling: Choices, aim_db: float, required: bool
-    ) -> Choices:
-        """Keep in float32 the weights with the most loss per byte, where 8 bits miss the aim."""
-        trials, losses = self.trials, weight_losses(self.trials, ceiling)
-        sizes = {n: self.quantizer.layers[n].weight.size for n in losses if n not in self.forced}
-        # An 8-bit weight takes 0.25 of its float size, and raising it adds the other 0.75.
-        spare = sum(sizes.values()) * (thresholds.MAX_SIZE_RATIO - 0.25) / 0.75
-        room = math.inf if required else spare
-        allowed = []
+    def ladder(self, choices: Choices, reason: str) -> list[Choices]:
+        """Return the choices with more and more nodes in float, each more accurate and slower."""
+        loss = self._point(choices).loss
+        further = [other for other in self.points if other.loss < loss]
+        return [self._with_floats(choices, other.floats, reason) for other in further]
+
+    def in_float(self, choices: Choices, reason: str) -> Choices:
+        return self._with_floats(choices.but(integer_scores=[]), self.points[-1].floats, reason)
+
+    def weights_by_worth(self, ceiling: Choices, room: float) -> list[str]:
+        """List the layers that compute in float, by loss per weight, up to `room` weights."""
+        losses, layers, allowed = weight_losses(self.trials, ceiling), self.quantizer.layers, []
+        nodes = self.quantizer.place(ceiling)
+        sizes = {name: layers[name].weight.size for name in losses if not nodes[name].is_integer}
         for name in sorted(sizes, key=lambda name: -losses[name] / sizes[name]):
             if sizes[name] <= room:
                 allowed.append(name)
                 room -= sizes[name]
-        choice = NodeChoice(precision="float32", reason="8-bit weights cost too much accuracy here")
+        return allowed
+
+    def _raise_weights(self, choices: Choices, ceiling: Choices, goal: Goal) -> Choices:
+        """Keep in float32 the weights with the most loss per byte, where 8 bits miss the goal."""
+        trials, plan = self.trials, self.quantizer.place(ceiling)
+        rounded = sum(
+            layer.weight.size
+            for name, layer in self.quantizer.layers.items()
+            if plan[name].precision not in FLOAT_PRECISIONS and name not in self.forced
+        )
+        # An 8-bit weight takes 0.25 of its float size, and raising it adds the other 0.75.
+        spare = rounded * (thresholds.MAX_SIZE_RATIO - 0.25) / 0.75
+        room = min(math.inf if goal.is_required else spare, trials.spare_bytes(choices) / 3)
+        allowed = self.weights_by_worth(ceiling, room)
 
         def raised(base: Choices, count: int) -> Choices:
-            return base.but(nodes=base.nodes | dict.fromkeys(allowed[:count], choice))
+            return with_float_weights(base, allowed[:count])
 
-        best = trials.sqnr_db(raised(ceiling, len(allowed)))
-        goal = aim_db if best >= aim_db else best - thresholds.NEAR_BEST_WEIGHTS_DB
+        if (best := trials.headroom(raised(ceiling, len(allowed)), goal)) < 0:
+            goal = goal.shifted(best - thresholds.NEAR_BEST_WEIGHTS_DB)
         count = trials.first_to_reach(goal, range(len(allowed) + 1), partial(raised, ceiling))
         if count:
-            reason = f"with 8-bit weights everywhere, {trials.sqnr_db(ceiling):.1f} dB is the most"
+            reason = f"with 8-bit weights everywhere, {trials.standing(ceiling, goal)} is the most"
             trials.record(f"float32 weights for {count} layer(s)", True, reason)
         return raised(choices, count)
 
@@ -153,3 +173,8 @@ class PrecisionSearch:
         }
         per_row = [name for name in choices.per_row if name not in nodes]
         return choices.but(nodes=nodes, equalized=equalized, per_row=per_row)
+
+
+def with_float_weights(choices: Choices, layers: Collection[str]) -> Choices:
+    choice = NodeChoice(precision="float32", reason="8-bit weights cost too much accuracy here")
+    return choices.but(nodes=choices.nodes | dict.fromkeys(layers, choice))

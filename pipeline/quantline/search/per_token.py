@@ -7,15 +7,16 @@ from quantline.graph.layers import find_layers
 from quantline.quantize.placement import place
 from quantline.quantize.plan import Choices
 from quantline.search.bisection import quarters
+from quantline.search.goal import Goal
 from quantline.search.techniques import keep_if_better
 from quantline.search.thresholds import MIN_PER_TOKEN_GAIN_DB
 from quantline.search.trials import Trials
 
 
-def try_per_token(
-    trials: Trials, choices: Choices, losses: Mapping[str, float], aim_db: float
-) -> Choices:
-    """Try it on as few layer inputs as the aim needs, since the added nodes cost time."""
+def with_token_ranges(
+    trials: Trials, choices: Choices, losses: Mapping[str, float]
+) -> list[Choices]:
+    """Return the choices with per-token ranges for more and more layers, the neediest first."""
     draft = trials.quantizer.draft(choices)
     workload = trials.workload.extended_to(draft.model)
     nodes = place(draft.model, trials.quantizer.target, choices.but(dynamic=True)).nodes
@@ -25,10 +26,19 @@ def try_per_token(
         if nodes[name].precision == "dynamic" and workload.size(tensor) > layer.input_channels:
             readers.setdefault(tensor, []).append(name)
     ranked = sorted(readers, key=lambda tensor: -losses.get(tensor, 0) / workload.size(tensor))
+    return [
+        choices.but(per_row=[name for tensor in ranked[:count] for name in readers[tensor]])
+        for count in quarters(len(ranked))
+        if count
+    ]
 
-    def with_rows(count: int) -> Choices:
-        return choices.but(per_row=[name for tensor in ranked[:count] for name in readers[tensor]])
 
-    count = trials.first_to_reach(aim_db, quarters(len(ranked)), with_rows)
-    name = f"per-token ranges for {count} tensor(s)"
-    return keep_if_better(trials, name, choices, with_rows(count), MIN_PER_TOKEN_GAIN_DB)
+def try_per_token(
+    trials: Trials, choices: Choices, losses: Mapping[str, float], goal: Goal
+) -> Choices:
+    """Try it on as few layer inputs as the goal needs, since the added nodes cost time."""
+    if not (steps := with_token_ranges(trials, choices, losses)):
+        return choices
+    step = steps[trials.first_to_reach(goal, range(len(steps)), steps.__getitem__)]
+    name = f"per-token ranges for {len(step.per_row)} layer(s)"
+    return keep_if_better(trials, name, choices, step, MIN_PER_TOKEN_GAIN_DB)

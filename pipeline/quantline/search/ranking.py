@@ -105,9 +105,9 @@ def _measure(
     budget, metric = share * trials.effort.sensitivity, trials.noise_metric
     runtime, progress, model = trials.quantizer.runtime, trials.quantizer.progress, draft.model
     if len(changes) > (runs := affordable(budget, cost, thresholds.MIN_SENSITIVITY_RUNS)):
-        return estimate_changes(runtime, model, changes, trials.all[0], metric, progress, runs)
+        return estimate_changes(runtime, model, changes, trials.telling[0], metric, progress, runs)
     count = min(affordable(budget, cost * len(changes), least), thresholds.MAX_SENSITIVITY_SAMPLES)
-    losses = measure_changes(runtime, model, changes, trials.all[:count], metric, progress)
+    losses = measure_changes(runtime, model, changes, trials.telling[:count], metric, progress)
     # A sample on which the model is unstable reacts to any change; it counts as a typical one.
     totals = losses.sum(axis=0) + 1e-30
     return np.asarray((losses * np.minimum(1, np.median(totals) / totals)).mean(axis=1))

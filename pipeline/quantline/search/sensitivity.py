@@ -11,7 +11,7 @@ from functools import partial
 import numpy as np
 import onnx_ir as ir
 
-from quantline.data.samples import Sample
+from quantline.data.samples import Item, Sample
 from quantline.graph.editing import constant, name_of
 from quantline.graph.segments import Segment, split_after
 from quantline.metrics.noise import RelativeNoise
@@ -57,7 +57,7 @@ def measure_changes(
 
     def losses() -> Iterator[float]:
         for sample in samples:
-            yield from map(loss_of, ordered_map(partial(runner.noise, runner.run(sample)), alone))
+            yield from map(loss_of, ordered_map(runner.on(sample), alone))
 
     found = progress.track(losses(), len(changes) * len(samples), _TASK)
     return np.reshape(list(found), (len(samples), len(changes))).T
@@ -78,12 +78,12 @@ def estimate_changes(
     of the runs go to halving the worst group again and again, which singles out what dominates.
     """
     runner = _SegmentRunner(runtime, model, changes, noise_metric)
-    clean, losses = runner.run(sample), np.zeros(len(changes))
+    noise_of, losses = runner.on(sample), np.zeros(len(changes))
     worst_first: list[tuple[float, list[int]]] = []
 
     def measure(groups: Sequence[Array]) -> Iterator[None]:
         members = [[changes[index] for index in group] for group in groups]
-        noises = ordered_map(partial(runner.noise, clean), members)
+        noises = ordered_map(noise_of, members)
         for group, noise in zip(groups, noises, strict=True):
             losses[group] = noise.mean() / len(group)
             if len(group) > 1:
@@ -113,17 +113,18 @@ class _SegmentRunner:
         arrays = {name_of(value): constant(value) for value in model.graph.outputs}
         self.constants = {name: array for name, array in arrays.items() if array is not None}
 
-    def run(self, sample: Sample) -> dict[str, Array]:
-        """Run the unchanged model, and return every tensor that crosses a cut."""
-        tensors = sample.feed() | self.constants
+    def on(self, sample: Sample) -> Callable[[Sequence[Change]], Array]:
+        """Run the unchanged model. Return what measures the noise of changes on this sample."""
+        feed = sample.feed()
+        tensors = feed | self.constants  # all that cross a cut
         for position, segment in enumerate(self.segments):
             if position == len(self.sessions):
                 self.sessions.append(self._open(segment, tensors, {}))
             inputs = {name: tensors[name] for name in map(name_of, segment.inputs)}
             tensors |= self.sessions[position].run(inputs)
-        return tensors
+        return partial(self._noise, Item("", (), feed=feed), tensors)
 
-    def noise(self, clean: dict[str, Array], changes: Sequence[Change]) -> Array:
+    def _noise(self, item: Item, clean: dict[str, Array], changes: Sequence[Change]) -> Array:
         """Return the outputs' noise with all the changes made at once."""
         tensors = dict(clean)
         weights = {name: array for change in changes for name, array in change.weights().items()}
@@ -144,7 +145,8 @@ class _SegmentRunner:
                 tensors |= self._open(segment, inputs, weights).run(inputs)
             elif any(array is not clean[name] for name, array in inputs.items()):
                 tensors |= session.run(inputs)
-        return self.metric.noise(clean, {name: read(name, ()) for name in self.outputs})
+        expected = {name: clean[name] for name in self.outputs}
+        return self.metric.compare(item, expected, {name: read(name, ()) for name in self.outputs})
 
     def _open(self, segment: Segment, examples: Feed, weights: Feed) -> Session:
         content = segment.runnable(examples, weights)

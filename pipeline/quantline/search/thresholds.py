@@ -9,6 +9,9 @@ from dataclasses import dataclass
 DEFAULT_AIM_DB = 25.5  # new data scores up to 3 dB lower, and must still be `good` (20 dB)
 INT4_AIM_DB = 21.5  # 4-bit weights were asked for, so it is enough to stay `good`
 LIMIT_MARGIN_DB = 1.0  # the config's limit is judged on other samples than the search sees
+LEAST_DEFAULT_DB = 22.5  # `good` with that margin, where the task's decisions are kept anyway
+LEAST_BUDGET_DB = 12.0  # a budget on decisions may leave the model `degraded`, but not `broken`
+ON_ACCELERATOR_DB = 21.0  # `good`, with a margin; for more, no node leaves an accelerator
 MIN_COSINE_AIM = 0.5  # a `min_cosine` up to this allows more noise than signal, so it sets no aim
 CLEARLY_ABOVE_AIM_DB = 6.0  # with this margin on the held-out samples, no others need to run
 NEAR_AIM_DB = 3.0  # with more to spare, dynamic ranges and mild equalization are not worth a risk
@@ -16,6 +19,15 @@ NEAR_BEST_DB = 1.0  # the last dB that float can give costs the most speed, so s
 NEAR_BEST_WEIGHTS_DB = 0.5  # the same for float32 weights, which cost size
 NEAR_BEST_16_BIT_DB = 0.5  # the same for 16-bit tensors, which cost less than float ones
 MAX_SIZE_RATIO = 0.38  # of the float weights; past it, the default aim would undo the size gain
+
+# Budgets.
+BUDGET_ERRORS = 1.0  # an estimate of lost decisions must be this many standard errors inside
+MAX_HEADROOM_DB = 20.0  # what a model has that changes no decision with 16 times its error
+MAX_OVERFIT_DB = 3.0  # a larger gap to the few held-out samples is more likely their bad luck
+WORSE_SHARE = 0.3  # of the decisions that change, about so many more become wrong than right
+DROP_ERRORS = 1.3  # nine in ten labelled sets show a drop within this many standard errors
+SPEED_MARGIN = 1.04  # the report times the model anew, and must find min_speedup met again
+SIZE_MARGIN_BYTES = 2048  # for the metadata, and the nodes that the config adds at the ports
 
 # The gain that a technique must show to be kept.
 MIN_GAIN_DB = 0.05  # for one that costs nothing: just enough to be no accident of rounding
@@ -39,6 +51,7 @@ MIN_VALUES_SEEN = 20_000  # of a tensor; with fewer, a tight range wins here and
 # Time.
 TIMING_NOISE = 1.05  # timings on a shared CPU vary this much, so closer ones are a tie
 INTEGER_BENEFIT_OF_DOUBT = 0.95  # a tie goes to integers, which other CPUs may run faster
+WORTH_ACCURACY = 1.02  # a smaller speed-up is no reason to give up accuracy
 FREE_SLOWDOWN = 1.01  # a predicted slowdown below this could never be measured
 WORTH_PER_TOKEN_SEARCH = 1.03  # a smaller slowdown from float nodes is not worth a second search
 ESTIMATED_INT8_SPEEDUP = 4  # where nothing can be timed: four int8 values fill one float32 lane
@@ -47,6 +60,7 @@ ESTIMATED_INT8_SPEEDUP = 4  # where nothing can be timed: four int8 values fill 
 MIN_TRIAL_SAMPLES = 10  # however heavy the model; fewer give no usable standard error
 MAX_TRIAL_SAMPLES = 128  # however light the model; more hardly narrow that error
 MAX_TRIAL_OUTPUT_BYTES = 2**28  # of float outputs, which are held in memory for all trials
+COUNTING_BUDGET = 12  # times a trial's: decisions are rarer than values, so need more samples
 VAGUE_ERROR_DB = 0.5  # a standard error above this needs more samples, unless the gain is clear
 VALUES_PER_WEIGHT = 10  # with fewer in the fit samples, GPTQ could overfit them
 MAX_SENSITIVITY_SAMPLES = 32  # a ranking only needs the order, which settles early
@@ -59,6 +73,10 @@ BUDGET_WITHOUT_BACKBONE, BUDGET_ATTENTION, BUDGET_RANGES, BUDGET_WEIGHTS = (
     1 / 2,
     1 / 2,
 )
+
+# The points of `explore`.
+LEAST_POINTS, MOST_POINTS = 5, 8
+STEPS_OF_A_SERIES = 5  # that are scored and timed, to pick the points from
 
 # The rules of `effort: fast`.
 MIN_LAYER_DB = 20.0  # a layer that is not `good` on its own cannot be part of a good model

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from quantline.calibrate.workload import affordable
 from quantline.graph.editing import name_of
 from quantline.graph.layers import find_layers
-from quantline.metrics.noise import RelativeNoise
+from quantline.metrics.noise import RelativeNoise, felt_noise
 from quantline.metrics.selections import find_selections
 from quantline.metrics.signal import LIMIT_DB
 from quantline.quantize.plan import Plan
@@ -69,9 +69,9 @@ def attribute_error(
     samples = pair.few_samples[: affordable(budget, cost * len(suspects), 1)]
     runtime, progress = pair.evaluator.runtime, pair.evaluator.progress
     session = runtime.open(model, "the float model")
-    noise_metric = RelativeNoise(
-        [session.run(sample.feed()) for sample in samples], find_selections(model)
-    )
+    references, selections = [session.run(s.feed()) for s in samples], find_selections(model)
+    felt = pair.felt and felt_noise(samples, references, selections, pair.felt)
+    noise_metric = felt[0] if felt else RelativeNoise(references, selections)
     del session
     changes = [change for *_, change in suspects]
     noises = measure_changes(runtime, model, changes, samples, noise_metric, progress, _worst_slice)

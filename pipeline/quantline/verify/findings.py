@@ -163,9 +163,9 @@ def _speed(case: Case) -> Iterator[Finding]:
         for node in floats:
             reasons[_UNFUSED if node.precision in INTEGER_PRECISIONS else node.reason] += node.macs
         names = [node.name for node in sorted(floats, key=lambda node: -node.macs)]
-        remedy = (
-            case.remedies.more_integers(names) if case.remedies and not case.falls_short else None
-        )
+        remedy = None  # under a budget, the search has put in integers all that it allows
+        if case.remedies and not (case.falls_short or case.remedies.config.budgets):
+            remedy = case.remedies.more_integers(names)
         yield Finding(
             kind="float_nodes",
             title=f"{1 - measured.integer_mac_share:.0%} of the work stays in float",

@@ -3,12 +3,15 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import onnx_ir as ir
 
 from quantline.calibrate.workload import Workload, affordable
 from quantline.data.samples import Sample, Split
 from quantline.metrics.evaluator import Candidate, Evaluator
+from quantline.metrics.metric import Felt
+from quantline.metrics.tasks.decisions import Decisions
 from quantline.quantize.plan import Plan
 from quantline.search.fake_quantization import StoredWeight
 from quantline.signature import InputSpec
@@ -36,7 +39,13 @@ class ModelPair:
     # The quantized model with the float model's inputs, if inner tensors can be compared at all.
     load_quantized: Callable[[], ir.Model] | None
     integer_tensors: Mapping[str, str]  # a float tensor's name → that of its integer form there
+    decisions: Decisions[Any] | None = None
     absorbed: Mapping[str, Sequence[str]] = field(default_factory=dict)
+
+    @property
+    def felt(self) -> Felt | None:
+        """What picks the values that the verdict goes by, if the task is known."""
+        return self.decisions.felt if self.decisions and self.decisions.is_known else None
 
     @property
     def few_samples(self) -> Sequence[Sample]:

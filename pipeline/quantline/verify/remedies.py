@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import yaml
 
 from quantline.config.schema import SECTION_OF, Config
-from quantline.metrics.signal import GOOD_DB
+from quantline.metrics.signal import DEGRADED_DB, GOOD_DB
 from quantline.quantize.plan import Choices, NodeChoice
 
 _MIN_GAIN_DB, _MIN_SPEEDUP = 2.0, 1.1  # less may be noise, on so few samples and timings
@@ -36,7 +36,9 @@ class Remedies:
 
     @property
     def goal_db(self) -> float:
-        return max(GOOD_DB, self.config.quantization_parameters.min_sqnr_db or 0)
+        """Under a budget, the user has chosen to give up SQNR."""
+        least_db = DEGRADED_DB if self.config.budgets else GOOD_DB
+        return max(least_db, self.config.quantization_parameters.min_sqnr_db or 0)
 
     def float_nodes(self, groups: Sequence[Sequence[str]]) -> Remedy | None:
         """Suggest excluding as few groups as reach the goal, or else as many as still gain."""

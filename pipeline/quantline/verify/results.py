@@ -4,6 +4,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
+from quantline.metrics.figures import ChangedSample, TaskFigure
 from quantline.metrics.signal import Verdict
 from quantline.quantize.plan import Precision, Step
 
@@ -22,6 +23,8 @@ class OutputReport(SliceReport):
     judged: bool  # whether the verdict depends on it
     worst_slice: SliceReport
     sqnr_interval_db: tuple[float, float] | None = None  # 95%, for new data like the samples
+    # The same for the values that the task reads, if those are fewer. `worst_slice` is of them.
+    read_interval_db: tuple[float, float] | None = None
 
 
 class NodeReport(BaseModel):
@@ -124,6 +127,8 @@ class SampleCounts(BaseModel):
 class Measurements(BaseModel):
     """What the verify stage finds by running the written model."""
 
+    task: TaskFigure | None = None  # if the task is known, and there were decisions to count
+    changed_samples: list[ChangedSample] = []  # those of the report whose decisions changed
     outputs: list[OutputReport]
     integer_mac_share: float
     sizes: Sizes

@@ -1,9 +1,20 @@
 """Turns measurements into the verdict, the missed limits and the warnings that they call for."""
 
+from collections.abc import Sequence
+
 from quantline.config.schema import Config
-from quantline.metrics.signal import DEGRADED_DB, GOOD_DB, Verdict, verdict_for
+from quantline.metrics.figures import Evaluation, TaskFigure
+from quantline.metrics.signal import (
+    DEGRADED_AGREEMENT,
+    DEGRADED_DB,
+    GOOD_AGREEMENT,
+    GOOD_DB,
+    Verdict,
+    verdict_for,
+)
 from quantline.quantize.plan import INTEGER_PRECISIONS
-from quantline.verify.results import Judgement, Measurements
+from quantline.verify.limits import missed_budgets, missed_limits
+from quantline.verify.results import Judgement, Measurements, OutputReport
 
 _SIMULATED = "is simulated in float32 here, so the latency says nothing about hardware that has it."
 _FLOAT_FORMAT_NOTES = {
@@ -14,44 +25,51 @@ _FLOAT_FORMAT_NOTES = {
 }
 
 
-def judge(measured: Measurements, config: Config, is_external: bool, is_random: bool) -> Judgement:
-    limits = config.quantization_parameters
-    judged = [output for output in measured.outputs if output.judged]
-    worst = min((output.worst_slice for output in judged), key=lambda s: s.sqnr_db)
-    verdict = verdict_for(worst.sqnr_db)
-    threshold = DEGRADED_DB if verdict == "broken" else GOOD_DB
-    relation = "at or above" if verdict == "good" else "below"
-    reason = (
-        f"the worst slice, {worst.name}, has {worst.sqnr_db:.1f} dB, {relation} {threshold:g} dB"
-    )
-    if not any(output.compared for output in judged):
-        verdict, reason = "unverified", "no sample gave an output that could be compared"
-    if config.uses_random_data:
-        verdict, reason = "unverified", "it was calibrated and measured on random data"
-    if is_random:
-        verdict, reason = "unverified", "the model draws random numbers, so no two runs agree"
-    for output in judged:
-        if not output.finite:
-            verdict, reason = "broken", f"{output.name} holds values that are not finite"
-
-    missed = []
-    for part in (output.worst_slice for output in judged):
-        if limits.min_sqnr_db is not None and part.sqnr_db < limits.min_sqnr_db:
-            missed.append(
-                f"min_sqnr_db is {limits.min_sqnr_db:g}, but {part.name} has {part.sqnr_db:.1f} dB."
-            )
-        if limits.min_cosine is not None and part.cosine < limits.min_cosine:
-            missed.append(
-                f"min_cosine is {limits.min_cosine:g}, but {part.name} has {part.cosine:.6f}."
-            )
+def judge(
+    measured: Measurements,
+    evaluation: Evaluation | None,
+    config: Config,
+    is_external: bool,
+    is_random: bool,
+) -> Judgement:
+    task = measured.task
+    verdict, reason = verdict_of(measured.outputs, task)
+    if all(output.finite for output in measured.outputs if output.judged):
+        if is_random:
+            verdict, reason = "unverified", "the model draws random numbers, so no two runs agree"
+        elif config.uses_random_data:
+            verdict, reason = "unverified", "it was calibrated and measured on random data"
+    missed = [*missed_limits(measured, config), *missed_budgets(task, evaluation, config)]
+    was_asked_for = bool(config.budgets) and not missed
     return Judgement(
         verdict=verdict,
         verdict_reason=reason,
         missed_limits=missed,
         warnings=_cautions(measured, config, is_external)
         + _doubts(measured) * (verdict == "good")
-        + _remedies(verdict, config) * (not is_external),
+        + _remedies(verdict, config) * (not is_external and not was_asked_for),
     )
+
+
+def verdict_of(outputs: Sequence[OutputReport], task: TaskFigure | None) -> tuple[Verdict, str]:
+    """Go by the worst slice, unless more decisions are lost than chance can explain."""
+    judged = [output for output in outputs if output.judged]
+    if names := [output.name for output in judged if not output.finite]:
+        return "broken", f"{names[-1]} holds values that are not finite"
+    if not any(output.compared for output in judged):
+        return "unverified", "no sample gave an output that could be compared"
+    worst = min((output.worst_slice for output in judged), key=lambda s: s.sqnr_db)
+    verdict = verdict_for(worst.sqnr_db)
+    if task and task.judged and verdict != "broken":
+        kept = f"{task.agreement:.1f}% of the {task.decisions} are kept, clearly below"
+        if task.interval[1] < DEGRADED_AGREEMENT:
+            return "broken", f"{kept} {DEGRADED_AGREEMENT:g}%"
+        if task.interval[1] < GOOD_AGREEMENT:
+            return "degraded", f"{kept} {GOOD_AGREEMENT:g}%"
+    threshold = DEGRADED_DB if verdict == "broken" else GOOD_DB
+    relation = "at or above" if verdict == "good" else "below"
+    found = f"the worst slice, {worst.name}, has {worst.sqnr_db:.1f} dB"
+    return verdict, f"{found}, {relation} {threshold:g} dB"
 
 
 def _doubts(measured: Measurements) -> list[str]:
@@ -59,7 +77,9 @@ def _doubts(measured: Measurements) -> list[str]:
         f"A few samples carry most of the error in {output.name}, so new data may fall below "
         f"{GOOD_DB:g} dB. Add samples, or check the model with `quantline evaluate`."
         for output in measured.outputs
-        if output.judged and output.sqnr_interval_db and output.sqnr_interval_db[0] < DEGRADED_DB
+        if (interval := output.read_interval_db or output.sqnr_interval_db)
+        and output.judged
+        and interval[0] < DEGRADED_DB
     ]
 
 
@@ -70,7 +90,7 @@ def _remedies(verdict: Verdict, config: Config) -> list[str]:
         return []
     if limits.effort == "fast":
         return ["effort: fast tries no recovery. Use the default effort for a better result."]
-    if limits.min_sqnr_db is None:
+    if limits.min_sqnr_db is None and not config.budgets:
         return ["Set min_sqnr_db to let the search give up more size and speed for accuracy."]
     return []
 
@@ -93,6 +113,11 @@ def _cautions(measured: Measurements, config: Config, is_external: bool) -> list
         cautions.append(
             "There are too few samples to hold any back, so accuracy was measured on samples that "
             "also set the ranges, and may be optimistic. Use 30 or more."
+        )
+    if config.quantization_parameters.min_agreement and not measured.task:
+        cautions.append(
+            "The report's samples hold no decision to count, so nothing checked min_agreement "
+            "on new samples. Add data_dir, or more calibration samples."
         )
     if not config.is_integer:
         cautions.append(_FLOAT_FORMAT_NOTES[config.quantization_parameters.precision])

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from quantline.config.schema import Config
 from quantline.graph.io import model_bytes, open_model
@@ -13,9 +14,11 @@ from quantline.metrics.outputs import OutputErrors
 from quantline.metrics.selections import find_selections
 from quantline.metrics.signal import sqnr_interval
 from quantline.metrics.slices import OutputError
+from quantline.metrics.tasks.decisions import Decisions
 from quantline.runtime.host import cpu_name, saturates
 from quantline.targets.conformance import violations
 from quantline.targets.schema import Target
+from quantline.verify.decisions import held_out_decisions
 from quantline.verify.findings import Case, find
 from quantline.verify.model_pair import ModelPair
 from quantline.verify.nodes import Examination, examine
@@ -49,7 +52,12 @@ class Verifier:
         model_inputs, model_outputs = ports(pair.path, pair.inputs, self.config.removes_nodes)
         shown = () if self.config.uses_random_data else samples.fit or samples.report
         integer_macs = sum(node.macs for node in examination.nodes if node.integer_kernel)
+        kept = pair.decisions and held_out_decisions(
+            pair.evaluator, pair.shipped, pair.decisions, samples, pair.workload.total
+        )
         measured = Measurements(
+            task=kept.task if kept else None,
+            changed_samples=[s for s in kept.changed_most if s.is_changed] if kept else [],
             outputs=outputs,
             integer_mac_share=integer_macs / (sum(node.macs for node in examination.nodes) or 1),
             sizes=Sizes(
@@ -89,9 +97,10 @@ class Verifier:
 
     def outputs(self, candidate: Candidate) -> list[OutputReport]:
         """Compare a model's outputs with the float model's, on the report's samples."""
-        metric = OutputErrors(find_selections(self.pair.float_model))
-        errors = self.pair.evaluator.score(candidate, self.pair.samples.report, metric)
-        return list(map(_output, errors))
+        pair = self.pair
+        metric = OutputErrors(find_selections(pair.float_model), pair.felt)
+        errors = pair.evaluator.score(candidate, pair.samples.report, metric)
+        return [output_report(error, pair.decisions) for error in errors]
 
     def latency(self, candidate: Candidate) -> Latency:
         models, feed = [self.timed_float, candidate], self.pair.workload.feed
@@ -110,17 +119,19 @@ def worst_db(outputs: Sequence[OutputReport]) -> float:
     return min(output.worst_slice.sqnr_db for output in outputs if output.judged)
 
 
-def _output(error: OutputError) -> OutputReport:
-    worst = error.worst()
+def output_report(error: OutputError, decisions: Decisions[Any] | None) -> OutputReport:
+    worst = (error.felt or error).worst()
+    name = f"{worst.label} without {decisions.unread}" if error.felt and decisions else worst.label
     return OutputReport(
         name=error.name,
         cosine=error.total.cosine,
         sqnr_db=error.total.sqnr_db,
         sqnr_interval_db=sqnr_interval(error.by_sample),
+        read_interval_db=sqnr_interval(error.felt.by_sample) if error.felt else None,
         compared=bool(error.total.signal or error.total.noise),
         judged=error.judged,
         finite=math.isfinite(error.total.candidate),
         worst_slice=SliceReport(
-            name=worst.label, cosine=worst.energy.cosine, sqnr_db=worst.energy.sqnr_db
+            name=name, cosine=worst.energy.cosine, sqnr_db=worst.energy.sqnr_db
         ),
     )

@@ -82,6 +82,12 @@ def check(
         saved_plan=plan,
         is_external=is_external,
     )
+    if config.value("min_speedup") and not (request.target.runs_here or is_external):
+        message = (
+            f"no effect, because this machine's timings say nothing about {target.name}. "
+            "`quantline explore` shows how much of the work each plan keeps in integers."
+        )
+        warnings.append(config.about("min_speedup", message))
     check_evaluation(context, request, source)
     takes = "; ".join(map(_describe, inputs))
     summary = f"{path.name}, opset {opset_of(source.model)}, takes {takes}"

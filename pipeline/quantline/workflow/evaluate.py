@@ -9,7 +9,8 @@ from quantline.files import file_digest, shown
 from quantline.graph.io import output_digest
 from quantline.metrics.evaluator import Evaluator
 from quantline.metrics.figures import Evaluation
-from quantline.metrics.tasks import choose_metric
+from quantline.metrics.tasks.base import Task
+from quantline.quantize.saved_plan import read_plan
 from quantline.workflow.cache import Outcome
 from quantline.workflow.evaluation_data import EvaluationData, open_evaluation_data
 from quantline.workflow.export import float_reference, shipped_model
@@ -17,6 +18,7 @@ from quantline.workflow.prepare import Prepared
 from quantline.workflow.preprocess import read_options
 from quantline.workflow.request import Context, Request
 from quantline.workflow.source import Source
+from quantline.workflow.task import EXAMPLES, deciding_key, items_digest, metric_for, run_original
 
 
 class _Record(Outcome):
@@ -31,11 +33,11 @@ def check_evaluation(context: Context, request: Request, source: Source) -> None
     data = open_evaluation_data(context, request, request.inputs)
     model = request.runtime.open(source.runnable, shown(config.model_parameters.onnx_model))
     with config.blaming("data_dir"):
-        sample = data.dataset.samples(data.items)[0]
-        (feed,) = sample.original_feeds()
-        item, outputs = sample.by_item(feed, model.run(feed))[0]
-    with config.blaming(_deciding_key(config)):
-        choose_metric(config, data.labels, outputs).compare(item, outputs, outputs)
+        samples = data.dataset.samples(data.items[:EXAMPLES])
+        examples = [pair for sample in samples for pair in run_original(model, sample)]
+    metric = metric_for(Task(config, request.inputs, examples, data.truth))
+    with config.blaming(deciding_key(config)):
+        metric.compare(*examples[0], examples[0][1])
 
 
 def evaluate(
@@ -54,15 +56,17 @@ def evaluate(
         folders = "; ".join(map(shown, settings.data_dir))
         return _Record(summary=f"{evaluation.samples} samples in {folders}", evaluation=evaluation)
 
-    if is_reference(settings.metric or ""):
-        done = compute()  # the user's function may read files that we know nothing of
+    has_own_labels = settings.metric == "map" or (data.truth.path and not data.truth.labels.by_item)
+    if is_reference(settings.metric or "") or settings.decoder or has_own_labels:
+        done = compute()  # the metric may read files that we know nothing of
     else:
         steps = [files.input_steps, files.output_steps] * config.removes_nodes
         models = [files.original] if float_only else [files.original, files.quantized, *steps]
         reads = (
             list(map(output_digest, models)),
-            [(item.name, *map(file_digest, item.paths)) for item in data.items],
-            {name: label.words for name, label in data.labels.by_item.items()},
+            items_digest(data.items),
+            {name: label.words for name, label in data.truth.labels.by_item.items()},
+            settings.vocabulary and file_digest(settings.vocabulary),
             (settings, config.quantization_parameters.max_accuracy_drop),
             (prepared.data.inputs, config.calibration_parameters, _preprocessing(config)),
             [sample.digest for sample in prepared.data.samples.all()],
@@ -71,7 +75,9 @@ def evaluate(
         done = context.cache.run(name, reads, (), _Record, compute)
     notes = dict.fromkeys(map(context.archives.as_named, data.notes))
     warnings = done.evaluation.warnings + [note for note in notes if note not in told]
-    return done.evaluation.model_copy(update={"warnings": warnings}), done
+    seen = read_plan(files.plan).candidates_seen if data.choosing and not float_only else 0
+    added = {"warnings": warnings, "choosing_samples": len(data.choosing), "candidates_seen": seen}
+    return done.evaluation.model_copy(update=added), done
 
 
 def _score(
@@ -80,8 +86,8 @@ def _score(
     config, dataset = request.config, data.dataset
     evaluator = Evaluator(request.runtime, float_reference(request), context.progress)
     samples = dataset.samples(data.items, config.input_parameters.input_batch)
-    first, *_ = evaluator.infer(None, samples[:1])
-    metric = choose_metric(config, data.labels, first.expected)
+    examples = [(item, outputs) for item, outputs, _ in evaluator.infer(None, samples[:EXAMPLES])]
+    metric = metric_for(Task(config, prepared.data.inputs, examples, data.truth))
     candidate = None if float_only else shipped_model(request, prepared)
     evaluation = evaluator.score(candidate, samples, metric, "evaluating")
     if request.sample_files and not float_only:
@@ -95,29 +101,6 @@ def _score(
             )
     evaluation.warnings += map(context.archives.as_named, dataset.brightness_warnings())
     return evaluation
-
-
-def missed_drop(evaluation: Evaluation | None, config: Config) -> list[str]:
-    """Return a line for the report if the evaluation misses `max_accuracy_drop`."""
-    limit = config.quantization_parameters.max_accuracy_drop
-    if limit is None or evaluation is None:
-        return []
-    if not evaluation.figures:
-        return [f"max_accuracy_drop is {limit:g}, but the evaluation could measure nothing."]
-    figure = evaluation.figures[0]
-    if figure.drop <= limit + 1e-9:  # 1 of 100 must meet a limit of 1
-        return []
-    low, high = figure.drop_interval
-    return [
-        f"max_accuracy_drop is {limit:g}, but {figure.name} drops by {figure.drop:.3g} "
-        f"(95% interval {low:.3g} to {high:.3g})."
-    ]
-
-
-def _deciding_key(config: Config) -> str:
-    metric = config.evaluation_parameters.metric
-    keys = ("labels", "metric") if metric in ("top1", "top5") else ("metric", "labels")
-    return next((key for key in keys if config.value(key)), "data_dir")
 
 
 def _preprocessing(config: Config) -> object:

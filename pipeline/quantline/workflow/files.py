@@ -20,6 +20,7 @@ class OutputFiles:
     compiled: Path | None  # a folder; None skips compiling
     report: Path
     evaluation: Path
+    tradeoff: Path
     log: Path
     lock: Path
     records: Path  # a folder, for the stage cache
@@ -28,8 +29,22 @@ class OutputFiles:
     def page(self) -> Path:
         return self.report.with_suffix(".html")
 
+    @property
+    def tradeoff_page(self) -> Path:
+        return self.tradeoff.with_suffix(".html")
+
+    def tradeoff_plan(self, number: int | str) -> Path:
+        return self.tradeoff.with_suffix("") / f"point_{number}_plan.json"
+
+    def remove_tradeoff(self) -> None:
+        plans = self.tradeoff_plan("*")
+        for path in (self.tradeoff_page, self.tradeoff, *plans.parent.glob(plans.name)):
+            path.unlink(missing_ok=True)
+
     def all(self) -> list[Path]:
-        paths = [path for path in (*astuple(self), self.page) if path is not None]
+        paths = [
+            path for path in (*astuple(self), self.page, self.tradeoff_page) if path is not None
+        ]
         return paths + [p.with_name(f"{p.name}.data") for p in paths if p.suffix == ".onnx"]
 
     def remove_report(self) -> None:
@@ -52,6 +67,7 @@ class OutputFiles:
             compiled=folder / "compiled",
             report=folder / f"{prefix}_report.json",
             evaluation=folder / f"{prefix}_evaluation.json",
+            tradeoff=folder / f"{prefix}_tradeoff.json",
             lock=folder / STAGES_FOLDER / "lock",  # one for all prefixes, as they share compiled/
             log=folder / f"{prefix}.log",
             records=folder / STAGES_FOLDER / f"{prefix}_records",

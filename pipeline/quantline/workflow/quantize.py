@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -19,15 +19,16 @@ from quantline.quantize.saved_plan import graph_digest, read_plan
 from quantline.runtime.host import cpu_name
 from quantline.search.equalization import equalize_all
 from quantline.search.fast_rules import apply_structural_rules
-from quantline.search.loop import search
+from quantline.search.loop import Search
 from quantline.search.thresholds import EFFORTS
-from quantline.search.trials import Trials
+from quantline.search.trials import Steering, Trials
 from quantline.targets.schema import load_target
 from quantline.workflow.cache import Outcome
 from quantline.workflow.calibrate import Calibrated
-from quantline.workflow.export import write_model, written_files
+from quantline.workflow.export import float_reference, write_model, written_files
 from quantline.workflow.prepare import Prepared
 from quantline.workflow.request import Context, Request
+from quantline.workflow.task import KnownTask, TaskFinder
 
 _LOG = logging.getLogger(__name__)
 _PORT_KEYS = ("remove_node_type", "remove_node_name", "input_dtype", "output_dtype")
@@ -41,19 +42,31 @@ class Quantized:
     integer_weights: Mapping[str, str]
 
 
+@dataclass(frozen=True)
+class _Decided:
+    choices: Choices
+    how: str  # a few words on how they were found
+    steps: Sequence[Step] = ()
+    seen: int = 0  # as in `Plan.candidates_seen`
+
+
 class _Record(Outcome):
     integer_tensors: dict[str, str]
     integer_weights: dict[str, str]
 
 
 def quantize(
-    context: Context, request: Request, prepared: Prepared, calibrated: Calibrated
+    context: Context,
+    request: Request,
+    finder: TaskFinder,
+    prepared: Prepared,
+    calibrated: Calibrated,
 ) -> tuple[Quantized, Outcome]:
-    config, job = request.config, _job_digest(context, request, prepared, calibrated)
+    config, job = request.config, job_digest(context, request, finder, prepared, calibrated)
     built: list[QuantizedGraph] = []
 
     def compute() -> _Record:
-        graph, record = _quantize(context, request, prepared, calibrated, job)
+        graph, record = _quantize(context, request, finder, prepared, calibrated, job)
         built.append(graph)
         return record
 
@@ -83,8 +96,31 @@ def make_quantizer(
     return Quantizer(prepared.model, statistics, target, samples, request.runtime, context.progress)
 
 
-def _job_digest(
-    context: Context, request: Request, prepared: Prepared, calibrated: Calibrated
+def make_trials(
+    request: Request, task: KnownTask, prepared: Prepared, quantizer: Quantizer
+) -> Trials:
+    steering = Steering(
+        task.decisions, task.labelled, float_reference(request), request.aim.max_bytes
+    )
+    return Trials(
+        quantizer, prepared.samples, prepared.workload, EFFORTS[prepared.effort], steering
+    )
+
+
+def earlier_plan(request: Request, job: str) -> Plan | None:
+    """Timings differ from run to run, so the same job replays its plan in place of a search."""
+    with suppress(QuantlineError):
+        if (earlier := read_plan(request.files.plan)).job == job:
+            return earlier
+    return None
+
+
+def job_digest(
+    context: Context,
+    request: Request,
+    finder: TaskFinder,
+    prepared: Prepared,
+    calibrated: Calibrated,
 ) -> str:
     """Hash all that the choices depend on."""
     settings, samples = request.config.quantization_parameters, prepared.samples
@@ -94,7 +130,7 @@ def _job_digest(
         [output_digest(path) for path in (request.files.optimized, calibrated.path)],
         [sample.digest for sample in samples.fit],
         [sample.digest for sample in samples.choose] if searches else None,
-        (prepared.effort, request.aim, cpu_name()) if searches else settings.plan,
+        (prepared.effort, request.aim, finder.key, cpu_name()) if searches else settings.plan,
         (request.overrides, settings.precision),
         request.target.model_dump(),
         calibrated.choices.key,
@@ -102,21 +138,28 @@ def _job_digest(
 
 
 def _quantize(
-    context: Context, request: Request, prepared: Prepared, calibrated: Calibrated, job: str
+    context: Context,
+    request: Request,
+    finder: TaskFinder,
+    prepared: Prepared,
+    calibrated: Calibrated,
+    job: str,
 ) -> tuple[QuantizedGraph, _Record]:
     settings, choices = request.config.quantization_parameters, calibrated.choices
     if request.config.is_integer:
         quantizer = make_quantizer(context, request, prepared, calibrated)
-        choices, steps, how = _decide(request, prepared, quantizer, choices, job)
-        graph = quantizer.build(choices)
+        decided = _decide(request, finder, prepared, quantizer, choices, job)
+        graph = quantizer.build(decided.choices)
         exported = OnnxExporter().export(graph)
     else:
-        number_format, steps, how = settings.precision, [], "no search"
+        number_format, decided = settings.precision, _Decided(choices, "no search")
         graph, exported = export_float_format(
             prepared.model, number_format, request.target, choices, calibrated.statistics()
         )
     hashes = {"graph": graph_digest(prepared.model), "job": job}
-    plan = graph.plan.model_copy(update={"steps": steps, "effort": prepared.effort} | hashes)
+    plan = graph.plan.but(
+        steps=list(decided.steps), candidates_seen=decided.seen, effort=prepared.effort, **hashes
+    )
     graph = replace(graph, plan=plan)
     for name, node in graph.plan.nodes.items():
         _LOG.debug("%s: %s, as %s", name, node.precision, node.reason)
@@ -126,7 +169,7 @@ def _quantize(
     counts = Counter(graph.plan.nodes[name].precision for name in find_layers(prepared.model))
     layers = ", ".join(f"{count} {precision}" for precision, count in counts.most_common())
     return graph, _Record(
-        summary=f"layers: {layers or 'none'}; {how}",
+        summary=f"layers: {layers or 'none'}; {decided.how}",
         warnings=warnings,
         integer_tensors=exported.integer_tensors,
         integer_weights=exported.integer_weights,
@@ -134,24 +177,34 @@ def _quantize(
 
 
 def _decide(
-    request: Request, prepared: Prepared, quantizer: Quantizer, choices: Choices, job: str
-) -> tuple[Choices, list[Step], str]:
-    """Return the final choices, the steps of the search, and a few words on how they were found."""
-    if (path := request.config.quantization_parameters.plan) and request.saved_plan:
-        return choices, request.saved_plan.steps, f"replayed {shown(path)}"
+    request: Request,
+    finder: TaskFinder,
+    prepared: Prepared,
+    quantizer: Quantizer,
+    choices: Choices,
+    job: str,
+) -> _Decided:
+    if (path := request.config.quantization_parameters.plan) and (plan := request.saved_plan):
+        return _Decided(choices, f"replayed {shown(path)}", plan.steps, plan.candidates_seen)
     if request.config.imports_qat:
-        return choices, [], "QAT scales"
+        return _Decided(choices, "QAT scales")
     if prepared.effort == "fast":
         choices = equalize_all(quantizer, choices) if request.overrides.equalize else choices
-        return apply_structural_rules(quantizer, choices, prepared.workload), [], "no search"
-    # Timings differ from run to run, so the same job replays its plan instead of searching again.
-    with suppress(QuantlineError):
-        if (earlier := read_plan(request.files.plan)).job == job:
-            return earlier.choices, earlier.steps, f"replayed {shown(request.files.plan)}"
-    trials = Trials(quantizer, prepared.samples, prepared.workload, EFFORTS[prepared.effort])
-    choices, tried = search(trials, choices, request.aim), trials.steps[1:]
+        return _Decided(apply_structural_rules(quantizer, choices, prepared.workload), "no search")
+    if plan := earlier_plan(request, job):
+        how = f"replayed {shown(request.files.plan)}"
+        return _Decided(plan.choices, how, plan.steps, plan.candidates_seen)
+    task = finder.task
+    trials = make_trials(request, task, prepared, quantizer)
+    choices = Search(trials, request.aim, request.aim.goal(task.decisions, task.limits)).run(
+        choices
+    )
     quantizer.forget_trial_statistics()
-    return choices, trials.steps, f"kept {sum(step.kept for step in tried)} of {len(tried)} ideas"
+    tried = trials.steps[1:]
+    how = f"kept {sum(step.kept for step in tried)} of {len(tried)} ideas"
+    return _Decided(
+        choices, how, trials.steps, len(trials.counted_candidates) * bool(task.labelled)
+    )
 
 
 def _qat_warnings(prepared: Prepared, plan: Plan) -> list[str]:

@@ -9,7 +9,7 @@ from quantline.report.schema import Report, StageTime
 from quantline.verify.results import Measurements
 from quantline.verify.verdict import judge
 from quantline.workflow.cache import Outcome, versions
-from quantline.workflow.evaluate import evaluate, missed_drop
+from quantline.workflow.evaluate import evaluate
 from quantline.workflow.prepare import Prepared
 from quantline.workflow.request import Context, Request
 
@@ -26,12 +26,13 @@ def report(
     config, files, evaluation = request.config, request.files, None
     if prepared and config.evaluation_parameters.data_dir:
         evaluation, _ = evaluate(context, request, prepared, warnings)
+    if evaluation and (evaluation.task or config.quantization_parameters.min_agreement):
+        measured = measured.model_copy(update={"task": evaluation.task, "changed_samples": []})
     if is_random := bool(prepared and prepared.is_random):
         config = config.but(effort="fast")
-    judgement = judge(measured, config, request.is_external, is_random)
+    judgement = judge(measured, evaluation, config, request.is_external, is_random)
     added = judgement.warnings + (evaluation.warnings if evaluation else [])
     judgement.warnings = [*warnings, *added]
-    judgement.missed_limits += missed_drop(evaluation, config)
     written = Report(
         **dict(judgement),
         **dict(measured),

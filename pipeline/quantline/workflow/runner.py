@@ -27,10 +27,11 @@ from quantline.workflow.files import OutputFiles
 from quantline.workflow.lock import holding
 from quantline.workflow.log import logging_to
 from quantline.workflow.prepare import Prepared, prepare
-from quantline.workflow.preprocess import Preprocessed, preprocess
+from quantline.workflow.preprocess import Preprocessed
 from quantline.workflow.quantize import Quantized, quantize
 from quantline.workflow.report import report
 from quantline.workflow.request import Context, Request
+from quantline.workflow.task import TaskFinder, preprocess_for_task
 from quantline.workflow.verify import verify
 from quantline.workflow.verify_external import verify_external
 
@@ -95,8 +96,12 @@ class Run:
         return self.stage("check", check, self._config, self.files, self._is_external)
 
     @cached_property
+    def task(self) -> TaskFinder:
+        return self.stage("preprocess", preprocess_for_task, self.request)
+
+    @property
     def preprocessed(self) -> Preprocessed:
-        return self.stage("preprocess", preprocess, self.request)
+        return self.task.data
 
     @cached_property
     def prepared(self) -> Prepared:
@@ -108,14 +113,22 @@ class Run:
 
     @cached_property
     def quantized(self) -> Quantized:
-        return self.stage("quantize", quantize, self.request, self.prepared, self.calibrated)
+        return self.stage(
+            "quantize", quantize, self.request, self.task, self.prepared, self.calibrated
+        )
 
     @cached_property
     def measured(self) -> Measurements:
         if self._is_external:
-            return self.stage("verify", verify_external, self.request, self.preprocessed)
+            return self.stage("verify", verify_external, self.request, self.task)
         return self.stage(
-            "verify", verify, self.request, self.prepared, self.calibrated, self.quantized
+            "verify",
+            verify,
+            self.request,
+            self.task,
+            self.prepared,
+            self.calibrated,
+            self.quantized,
         )
 
     @cached_property

@@ -2,11 +2,14 @@
 
 from collections.abc import Callable
 from functools import cache
+from typing import Any
 
 from quantline.export.qdq import OnnxExporter
+from quantline.files import file_digest
 from quantline.graph.io import load_model, output_digest, runnable
 from quantline.graph.large import is_large
 from quantline.metrics.evaluator import Candidate, Evaluator
+from quantline.metrics.tasks.decisions import Decisions
 from quantline.quantize.plan import Choices, Plan
 from quantline.quantize.quantizer import Quantizer
 from quantline.runtime.host import cpu_name
@@ -21,6 +24,7 @@ from quantline.workflow.export import float_reference, plain_model, shipped_mode
 from quantline.workflow.prepare import Prepared
 from quantline.workflow.quantize import Quantized, make_quantizer
 from quantline.workflow.request import Context, Request
+from quantline.workflow.task import TaskFinder
 
 _UNPACKED = (
     "To save memory, the float model ran without packed weights. That is slower than in "
@@ -37,6 +41,7 @@ class _Record(Outcome):
 def verify(
     context: Context,
     request: Request,
+    finder: TaskFinder,
     prepared: Prepared,
     calibrated: Calibrated,
     quantized: Quantized,
@@ -45,7 +50,8 @@ def verify(
     has_findings = not (config.uses_random_data or prepared.is_random)
 
     def compute() -> _Record:
-        verifier = _verifier(context, request, prepared, quantized)
+        decisions = finder.task.for_calibration_samples if has_findings else None
+        verifier = _verifier(context, request, prepared, quantized, decisions)
         measured, examination = verifier.measure(_ATTRIBUTION_MACS[prepared.effort])
         if has_findings:
             quantizer = cache(lambda: make_quantizer(context, request, prepared, calibrated))
@@ -55,12 +61,14 @@ def verify(
         warnings = [_UNPACKED] * is_large(prepared.model)
         return _Record(summary=summary, warnings=warnings, measurements=measured)
 
+    vocabulary = config.evaluation_parameters.vocabulary
     reads = (
         [output_digest(p) for p in (files.original, files.optimized, files.quantized, files.plan)],
         [[s.digest for s in role] for role in (samples.fit, samples.choose, samples.report)],
         config.model_parameters.onnx_model.stat().st_size,
         (cpu_name(), request.target.model_dump()),
         config.quantization_parameters.model_dump(include={"exclude", "min_sqnr_db", "plan"}),
+        (finder.key, config.budgets, vocabulary and file_digest(vocabulary)),
     )
     done = context.cache.run("verify", reads, (), _Record, compute)
     notes = calibrated.sample_notes if has_findings else ()
@@ -68,7 +76,11 @@ def verify(
 
 
 def _verifier(
-    context: Context, request: Request, prepared: Prepared, quantized: Quantized
+    context: Context,
+    request: Request,
+    prepared: Prepared,
+    quantized: Quantized,
+    decisions: Decisions[Any] | None,
 ) -> Verifier:
     config, files, graph = request.config, request.files, quantized.graph()
     reference, settings = float_reference(request), config.model_parameters
@@ -88,6 +100,7 @@ def _verifier(
         load_quantized=None if prepared.is_random else lambda: load_model(plain_model(request)),
         integer_nodes=_integer_nodes(request, graph.plan, quantized),
         integer_tensors=quantized.integer_tensors,
+        decisions=decisions,
         absorbed=prepared.absorbed,
     )
     if config.imports_qat:  # the user's file is no float model, so it is timed without its pairs

@@ -23,15 +23,18 @@ from quantline.workflow.cache import Outcome
 from quantline.workflow.preprocess import Preprocessed
 from quantline.workflow.request import Context, Request
 from quantline.workflow.source import load_source
+from quantline.workflow.task import TaskFinder
 
 _ATTRIBUTION_MACS = 6e11  # there is no search, so tracing the error may take that time
 
 
 def verify_external(
-    context: Context, request: Request, data: Preprocessed
+    context: Context, request: Request, finder: TaskFinder
 ) -> tuple[Measurements, Outcome]:
+    data = finder.data
     try:
         pair = _model_pair(context, request, data)
+        pair = replace(pair, decisions=finder.task.for_calibration_samples)
         verifier = Verifier(pair, request.config, request.target, pair.evaluator.reference)
         measured, examination = verifier.measure(_ATTRIBUTION_MACS)
     except io_quant.ModelError as error:

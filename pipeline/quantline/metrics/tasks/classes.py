@@ -1,4 +1,4 @@
-"""Classification: top-1 and top-5 accuracy with labels, or agreement with float without them."""
+"""Classification: agreement on the top class, and top-1 and top-5 accuracy with labels."""
 
 from collections.abc import Iterator, Sequence
 
@@ -6,30 +6,25 @@ from quantline.data.labels import Labels
 from quantline.data.samples import Item
 from quantline.errors import QuantlineError
 from quantline.metrics.figures import Figure, Score
-from quantline.metrics.output_kinds import class_scores
-from quantline.metrics.tasks.agreement import Agreement, is_among_top
-from quantline.metrics.tasks.base import Task, TaskMetric
-from quantline.signature import Outputs
+from quantline.metrics.output_kinds import answer, class_scores
+from quantline.metrics.tasks.agreement import is_among_top, top_class_agreement, top_class_name
+from quantline.metrics.tasks.base import Task
+from quantline.metrics.tasks.decisions import Decisions
+from quantline.signature import Array, Outputs
 
 
-def make_metric(task: Task) -> TaskMetric:
-    """Make top-k accuracy, or agreement with float if there are no labels or no classes."""
-    kinds, labels, top = task.kinds, task.labels, 5 if task.metric == "top5" else 1
-    is_asked = bool(task.metric or task.has_label_file)
+def make_metric(task: Task, name: str) -> "Classes":
+    kinds, labels = task.kinds, task.labels
     counts = {
-        name: scores.shape[1]
-        for name in sorted(kinds, key=lambda name: kinds[name] != "classes")
-        if (is_asked or kinds[name] == "classes")
-        and (scores := class_scores(task.outputs[name])) is not None
+        output: scores.shape[1]
+        for output in sorted(kinds, key=lambda output: kinds[output] != "classes")
+        if (scores := class_scores(task.outputs[output])) is not None
     }
     if not counts:
-        if is_asked:
-            raise QuantlineError(
-                f"top-1 and top-5 need an output of [batch, classes], but {task.shapes}. Remove "
-                "labels and metric to compare with the float model, or give your own "
-                "module:function."
-            )
-        return Agreement(kinds)
+        raise QuantlineError(
+            f"top-1 and top-5 need an output of [batch, classes], but {task.shapes}. Set metric "
+            "to the model's task, or to your own module:function."
+        )
     output, classes = next(iter(counts.items()))
     notes = []
     if _are_named(labels) and len(labels.folders) != classes:
@@ -37,31 +32,45 @@ def make_metric(task: Task) -> TaskMetric:
             f"The {len(labels.folders)} subfolders are not taken for classes, as {output} has "
             f"{classes}. Name each after its class index, or give labels."
         )
-        if is_asked:
+        if task.metric or task.truth.path:
             raise QuantlineError(notes[0])
-    elif labels.by_item:
-        return Accuracy(output, classes, labels, top)
-    elif is_asked:
-        notes.append(f"There are no labels, so {task.metric} is agreement with the float model.")
-    return Agreement({output: "classes"} if is_asked else kinds, top, notes)
+        labels = Labels()
+    elif task.metric and task.truth.items and not labels.by_item:
+        notes.append(f"There are no labels, so {name} is agreement with the float model.")
+    return Classes(task, name, output, classes, labels, notes)
 
 
-class Accuracy(TaskMetric):
-    def __init__(self, output: str, classes: int, labels: Labels, top: int) -> None:
-        super().__init__({output: "classes"})
-        self._output, self._classes = output, classes
-        self._tops = (5, 1) if top == 5 else (1, 5) if classes > 5 else (1,)
-        self._labels, self._indices = labels, _class_indices(labels, output, classes)
+class Classes(Decisions[Array]):
+    noun = "top classes"
 
-    def scores(self, item: Item, expected: Outputs, actual: Outputs) -> Iterator[Score]:
+    def __init__(
+        self, task: Task, name: str, output: str, classes: int, labels: Labels, notes: list[str]
+    ) -> None:
+        super().__init__(task, {output: "classes"}, notes)
+        self.name, self._classes, self._top = name, classes, 5 if name == "top5" else 1
+        self.lead = top_class_name(self._top)
+        self.decisive, self.has_labels = (self.lead,), bool(labels.by_item)
+        self._tops = (5, 1) if self._top == 5 else (1, 5) if classes > 5 else (1,)
+        self._truth, self._indices = labels, _class_indices(labels, output, classes)
+
+    def read(self, item: Item, outputs: Outputs) -> Array:
+        return outputs[self.output].reshape(-1, self._classes)
+
+    def agreement(self, wanted: Array, found: Array) -> Iterator[Score]:
+        for top in sorted({self._top, 1}, reverse=True):
+            yield from top_class_agreement(wanted, found, top)
+
+    def answer(self, reading: Array) -> str:
+        return answer("classes", reading, reading)
+
+    def accuracy(self, item: Item, wanted: Array, found: Array) -> Iterator[Score]:
         if (indices := self._indices.get(item.name)) is None:
             return
-        wanted, found = (o[self._output].reshape(-1, self._classes) for o in (expected, actual))
-        if self._labels.from_folders:
+        if self._truth.from_folders:
             indices = indices * len(wanted)
         if len(indices) != len(wanted):
             raise QuantlineError(
-                f"{self._labels.by_item[item.name].origin} gives {item.name} {len(indices)} "
+                f"{self._truth.by_item[item.name].origin} gives {item.name} {len(indices)} "
                 f"label(s), but the file holds {len(wanted)} item(s). Write one class index for "
                 "each; if the line has other columns, add a header that names `file` and `label`."
             )
@@ -71,10 +80,12 @@ class Accuracy(TaskMetric):
                 yield Score(f"top-{top}", "correct", was_right, is_right)
 
     def label(self, item: Item) -> str | None:
-        indices = self._indices.get(item.name)
+        indices = self._indices.get(item.name) if self.has_labels else None
         return None if indices is None else " ".join(map(str, indices))
 
     def doubts(self, figures: Sequence[Figure]) -> list[str]:
+        if not self.has_labels:
+            return []
         top1 = figures[self._tops.index(1)].float_value or 0.0
         chance = 100 / self._classes
         if top1 > chance + 0.1 * (100 - chance):

@@ -1,0 +1,60 @@
+"""The contents of `_tradeoff.json`, and the table that `explore` prints."""
+
+from pydantic import BaseModel
+from rich.console import Console
+
+from quantline.metrics.signal import Verdict
+from quantline.report.console import literal
+from quantline.report.terminal import make_table, print_indented
+
+FORMAT_VERSION = 1
+
+
+class Point(BaseModel):
+    plan: str  # a file, relative to the JSON
+    description: str
+    chosen: bool  # whether `convert` picks it with this config
+    agreement: float  # in percent
+    interval: tuple[float, float]  # 95%
+    estimate: float | None  # of the agreement, from the decisions' margins
+    sqnr_db: float  # of the worst slice
+    verdict: Verdict
+    speedup: float
+    size_mb: float
+    integer_mac_share: float
+
+
+class Tradeoff(BaseModel):
+    format_version: int = FORMAT_VERSION
+    model: str
+    target: str
+    metric: str | None  # None if the task is not known
+    measure: str  # what `agreement` is
+    is_timed: bool  # if not, the speed-ups say nothing about the target
+    notes: list[str]
+    points: list[Point]  # the fastest first
+
+
+def print_tradeoff(console: Console, tradeoff: Tradeoff) -> None:
+    has_estimates = any(point.estimate is not None for point in tradeoff.points)
+    headers = ("Point", "Agreement", "95% interval", *["Estimate"] * has_estimates, "SQNR")
+    headers += ("Speed-up", "Size", "Integers")
+    rows = [
+        (
+            f"{number}{' (chosen)' * point.chosen}",
+            f"{point.agreement:.1f}%",
+            " to ".join(f"{end:.1f}" for end in point.interval),
+            *["" if point.estimate is None else f"{point.estimate:.1f}%"] * has_estimates,
+            f"{point.sqnr_db:.1f} dB",
+            f"{point.speedup:.2f}×",
+            f"{point.size_mb:.3g} MB",
+            f"{point.integer_mac_share:.0%}",
+        )
+        for number, point in enumerate(tradeoff.points, 1)
+    ]
+    print_indented(console, make_table(headers, rows, text_columns=1))
+    described = [(str(n), point.description) for n, point in enumerate(tradeoff.points, 1)]
+    print_indented(console, make_table(("Point", "What it has"), described, text_columns=2))
+    console.print()
+    console.print(literal(" ".join(tradeoff.notes), "dim"))
+    console.print()
