@@ -89,7 +89,7 @@ class Comparison:
         self._announce(f"converting with {tool.name}")
         remove(self._folder.record(tool.name))  # it describes the model about to be replaced
         limits = self._settings.limits
-        conversion = convert(tool, self._folder, self._benchmark.is_transformer, limits)
+        conversion = convert(tool, self._folder, self._benchmark, limits)
         return Record(self._settings.machine.peer_conditions(), conversion)
 
     def _evaluate(self, result: ToolResult, record: Record, tool: Tool) -> None:

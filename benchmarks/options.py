@@ -39,7 +39,7 @@ def parse_options(machine: Machine) -> argparse.Namespace:
         type=_chosen_from(TOOLS),
         metavar="A,B",
         help=f"of {', '.join(TOOLS)} (default: all, but 7bit only on AVX2 without VNNI, and "
-        "the targets and OpenVINO only on resnet18)",
+        "some only on the models that they are meant for)",
     )
     parser.add_argument(
         "--cache",

@@ -41,6 +41,7 @@ def _row(result: ToolResult, other_shape: str | None) -> dict[str, str]:
         ),
         "Unpadded dB": _cell(score and score.unpadded_sqnr_db, "{:.1f}"),
         "Kept": _cell(score and score.decisions_kept, "{:.1%}"),
+        "Estimated": _cell(conversion and conversion.reported_kept, "{:.1f}%"),
         "Top-1": _cell(score and score.top1, "{:.1%}"),
         f"At {other_shape}": "failed" if result.other_shape_failure else other_cell,
         "ms": _cell(result.milliseconds, "{:.1f}"),
@@ -50,6 +51,7 @@ def _row(result: ToolResult, other_shape: str | None) -> dict[str, str]:
         "Peak GB": _cell(conversion and conversion.peak_bytes / 1e9, "{:.2f}"),
         "Integer": _cell(conversion and conversion.integer_mac_share, "{:.0%}"),
         "Rules broken": _cell(conversion and conversion.violations, "{}"),
+        "Limits missed": _cell(conversion and conversion.missed_limits, "{}"),
         "Verdict": _cell(conversion and conversion.verdict, "{}"),
     }
 

@@ -20,6 +20,7 @@ class Benchmark:
     # Fills an empty folder. Takes the photos as well, if `needs_photos`.
     build: Callable[..., None]
     decision: decisions.Decision[Any]
+    metric: str  # the same decision, as a config names it
     needs_photos: bool = False
     is_transformer: bool = False
     other_shape: str | None = None
@@ -28,12 +29,17 @@ class Benchmark:
 BENCHMARKS = {
     benchmark.name: benchmark
     for benchmark in (
-        Benchmark("resnet18", classifiers.prepare_resnet18, decisions.TOP_CLASS, needs_photos=True),
-        Benchmark("resnet50", classifiers.prepare_resnet50, decisions.TOP_CLASS, needs_photos=True),
+        Benchmark(
+            "resnet18", classifiers.prepare_resnet18, decisions.TOP_CLASS, "top1", needs_photos=True
+        ),
+        Benchmark(
+            "resnet50", classifiers.prepare_resnet50, decisions.TOP_CLASS, "top1", needs_photos=True
+        ),
         Benchmark(
             "vit",
             classifiers.prepare_vit,
             decisions.TOP_CLASS,
+            "top1",
             needs_photos=True,
             is_transformer=True,
         ),
@@ -41,25 +47,32 @@ BENCHMARKS = {
             "minilm",
             minilm.prepare,
             decisions.NEAREST_SENTENCE,
+            "embedding",
             is_transformer=True,
             other_shape=minilm.OTHER_SHAPE,
         ),
-        Benchmark("ocr-det", ocr.prepare_detector, decisions.TEXT_MASK),
-        Benchmark("ocr-rec", ocr.prepare_recognizer, decisions.DECODED_LINE),
-        Benchmark("yolo", yolo.prepare, decisions.DETECTED_OBJECT),
+        Benchmark("ocr-det", ocr.prepare_detector, decisions.TEXT_MASK, "masks"),
+        Benchmark("ocr-rec", ocr.prepare_recognizer, decisions.DECODED_LINE, "ctc"),
+        Benchmark("yolo", yolo.prepare, decisions.DETECTED_OBJECT, "detections"),
         Benchmark(
             "distilbert",
             families.prepare_distilbert,
             decisions.NEAREST_SENTENCE,
+            "embedding",
             is_transformer=True,
         ),
         Benchmark(
-            "whisper", families.prepare_whisper, decisions.NEAREST_SAMPLE, is_transformer=True
+            "whisper",
+            families.prepare_whisper,
+            decisions.NEAREST_SAMPLE,
+            "embedding",
+            is_transformer=True,
         ),
         Benchmark(
             "detr",
             families.prepare_detr,
             decisions.QUERY_CLASS,
+            "detections",
             needs_photos=True,
             is_transformer=True,
         ),
@@ -67,6 +80,7 @@ BENCHMARKS = {
             "dinov2",
             families.prepare_dinov2,
             decisions.NEAREST_SAMPLE,
+            "embedding",
             needs_photos=True,
             is_transformer=True,
         ),

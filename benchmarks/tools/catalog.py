@@ -6,7 +6,12 @@ from pathlib import Path
 from typing import Literal
 
 from benchmarks.cache import ModelFolder
+from benchmarks.models.catalog import Benchmark
 from quantline.targets.schema import built_in_targets
+
+_EMBEDDERS = ("minilm", "distilbert", "whisper", "dinov2")
+# Each min_agreement, and the models that get it by default. None is all of them.
+_BUDGETS = {90: ("detr", "ocr-rec"), 95: None, 98: ()}
 
 
 @dataclass(frozen=True)
@@ -17,13 +22,14 @@ class Tool:
     transformer_options: tuple[str, ...] = ()
     avoids_saturation: bool = False
     in_openvino: bool = False
-    only_for: str | None = None  # by default, it runs on this model alone
+    only_for: tuple[str, ...] | None = None  # by default, it runs on these models alone
+    knows_task: bool = False  # it is told what the model decides
 
     @property
     def is_peer(self) -> bool:
         return self.program != "quantline"
 
-    def command(self, folder: ModelFolder, is_transformer: bool) -> list[str]:
+    def command(self, folder: ModelFolder, benchmark: Benchmark) -> list[str]:
         output = folder.quantized_model(self.name)
         arguments: list[str | Path]
         if self.is_peer:
@@ -33,7 +39,11 @@ class Tool:
             arguments = ["quantline", "quantize", folder.float_model, "-o", output]
             for samples in folder.calibration.input_folders():
                 arguments += ["-c", f"{samples.name};{samples}"]
-        arguments += self.options + (self.transformer_options if is_transformer else ())
+        if self.knows_task and self.is_peer:
+            arguments += ["--benchmark", benchmark.name]
+        elif self.knows_task:
+            arguments += ["--set", f"metric={benchmark.metric}"]
+        arguments += self.options + (self.transformer_options if benchmark.is_transformer else ())
         return [sys.executable, "-m", *map(str, arguments)]
 
 
@@ -42,6 +52,18 @@ TOOLS = {
     for tool in (
         Tool("quantline", "quantline"),
         Tool("quantline-fast", "quantline", ("--effort", "fast")),
+        Tool("quantline-task", "quantline", only_for=_EMBEDDERS, knows_task=True),
+        *(
+            Tool(
+                f"quantline-{least}",
+                "quantline",
+                ("--set", f"min_agreement={least}"),
+                only_for=models,
+                knows_task=True,
+            )
+            for least, models in _BUDGETS.items()
+        ),
+        Tool("quantline-1.7x", "quantline", ("--set", "min_speedup=1.7"), only_for=("whisper",)),
         Tool("ort-minmax", "onnxruntime_peer", ("minmax",)),
         Tool("ort-minmax-7bit", "onnxruntime_peer", ("minmax", "--7bit"), avoids_saturation=True),
         Tool("ort-percentile", "onnxruntime_peer", ("percentile",)),
@@ -51,11 +73,22 @@ TOOLS = {
         Tool("nncf-7bit", "nncf_peer", ("--7bit",), ("--transformer",), avoids_saturation=True),
         *(
             Tool(
+                f"nncf-{least}",
+                "nncf_peer",
+                ("--min-agreement", str(least)),
+                ("--transformer",),
+                only_for=models,
+                knows_task=True,
+            )
+            for least, models in _BUDGETS.items()
+        ),
+        *(
+            Tool(
                 f"target-{name}",
                 "quantline",
                 ("--target", name),
                 in_openvino=name == "openvino",
-                only_for="resnet18",
+                only_for=("resnet18",),
             )
             for name in built_in_targets()
             if name != "cpu"
@@ -66,7 +99,7 @@ TOOLS = {
             (),
             ("--transformer",),
             in_openvino=True,
-            only_for="resnet18",
+            only_for=("resnet18",),
         ),
     )
 }
@@ -76,5 +109,6 @@ def default_tools(model: str, kernels_saturate: bool) -> list[Tool]:
     return [
         tool
         for tool in TOOLS.values()
-        if tool.only_for in (None, model) and (kernels_saturate or not tool.avoids_saturation)
+        if model in (tool.only_for if tool.only_for is not None else [model])
+        and (kernels_saturate or not tool.avoids_saturation)
     ]

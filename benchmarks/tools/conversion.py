@@ -8,6 +8,7 @@ from pathlib import Path
 
 from benchmarks.cache import ModelFolder
 from benchmarks.files import remove
+from benchmarks.models.catalog import Benchmark
 from benchmarks.tools.catalog import Tool
 from benchmarks.tools.folding import fold
 
@@ -29,11 +30,13 @@ class Conversion:
     verdict: str | None = None
     integer_mac_share: float | None = None
     violations: int | None = None
+    missed_limits: int | None = None
+    reported_kept: float | None = None  # estimated, in percent
     reported_db: float | None = None
     reported_interval_db: list[float] | None = None
 
 
-def convert(tool: Tool, folder: ModelFolder, is_transformer: bool, limits: Limits) -> Conversion:
+def convert(tool: Tool, folder: ModelFolder, benchmark: Benchmark, limits: Limits) -> Conversion:
     if tool.is_peer and not folder.folded_model.exists():
         fold(folder.float_model, folder.folded_model)
     output, log = folder.quantized_model(tool.name), folder.log(tool.name)
@@ -42,7 +45,7 @@ def convert(tool: Tool, folder: ModelFolder, is_transformer: bool, limits: Limit
     for earlier in output, report, output.with_name(f"{output.stem}_plan.json"):
         remove(earlier)
 
-    figures = json.loads(_supervise(tool.command(folder, is_transformer), limits, log))
+    figures = json.loads(_supervise(tool.command(folder, benchmark), limits, log))
     conversion = Conversion(figures["seconds"], figures["peak_bytes"])
     status = figures["exit_status"]
     if status != 0 and (tool.is_peer or status != QUANTLINE_WROTE_A_POOR_MODEL):
@@ -55,6 +58,8 @@ def convert(tool: Tool, folder: ModelFolder, is_transformer: bool, limits: Limit
         conversion.integer_mac_share = summary.get("integer_mac_share")
         conversion.reported_db = summary["outputs"][0]["sqnr_db"]
         conversion.reported_interval_db = summary["outputs"][0]["sqnr_interval_db"]
+        conversion.missed_limits = len(summary["missed_limits"]) or None
+        conversion.reported_kept = (summary["task"] or {}).get("estimate")
         conversion.violations = len(summary["violations"])
     return conversion
 
