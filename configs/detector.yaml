@@ -28,4 +28,4 @@ calibration_parameters:
   preprocess_on: true
 
 quantization_parameters:
-  min_sqnr_db: 20  # boxes and scores are judged apart; exit 3 if either falls short
+  min_agreement: 95  # the fastest model that keeps 95% of the float model's boxes; else exit 3
