@@ -37,7 +37,7 @@ def test_sensitivity_equals_changing_the_whole_model():
         Change("pool", np.negative, readers=frozenset({"inner"})),
         Change("inner", weights=lambda: {"b2": np.zeros(32, np.float32)}),
     ]
-    squared = SimpleNamespace(noise=lambda a, b: np.sum((a["y"] - b["y"]) ** 2))
+    squared = SimpleNamespace(compare=lambda _, a, b: np.sum((a["y"] - b["y"]) ** 2))
     sample = SimpleNamespace(feed=lambda: feed)
     found = measure_changes(
         get_runtime(), ir.from_proto(model), changes, [sample], squared, Progress()
@@ -57,13 +57,13 @@ def test_a_ranking_keeps_its_budget_and_singles_out_what_dominates(culprits):
     ]
     runs = []
 
-    def noise(clean, changed):
+    def noise(_, clean, changed):
         runs.append(None)
         return np.mean((clean["t200"] - changed["t200"]) ** 2)
 
     sample = SimpleNamespace(feed=lambda: {"t0": np.zeros(20000, np.float32)})
     found = estimate_changes(
-        get_runtime(), model, changes, sample, SimpleNamespace(noise=noise), Progress(), 40
+        get_runtime(), model, changes, sample, SimpleNamespace(compare=noise), Progress(), 40
     )
     assert len(runs) <= 40
     np.testing.assert_allclose(found, sizes**2, rtol=0.1)
