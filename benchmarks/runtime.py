@@ -1,6 +1,7 @@
 """Runs a model as a user would: in stock onnxruntime or OpenVINO, here on one thread."""
 
 import threading
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -25,12 +26,12 @@ class Model:
         except Exception as error:  # onnxruntime's exceptions share no narrower base
             raise BenchmarkError(f"{path.name} does not load: {error}") from error
         self._file_name = path.name
-        self._first_output = self._session.get_outputs()[0].name
+        self._outputs = [output.name for output in self._session.get_outputs()]
 
-    def run(self, feed: Feed) -> np.ndarray:
-        """The first output."""
+    def run(self, feed: Feed, outputs: int = 1) -> np.ndarray:
+        """The first `outputs`, joined along their last axis."""
         try:
-            return self._session.run([self._first_output], feed)[0]
+            return joined(self._session.run(self._outputs[:outputs], feed))
         except Exception as error:
             raise BenchmarkError(f"{self._file_name} does not run: {error}") from error
 
@@ -44,6 +45,10 @@ class OpenVinoModel(Model):
             raise BenchmarkError(f"{path.name} does not load in OpenVINO: {error}") from error
         self._turn = threading.Lock()  # the compiled model has one request
 
-    def run(self, feed: Feed) -> np.ndarray:
+    def run(self, feed: Feed, outputs: int = 1) -> np.ndarray:
         with self._turn:
-            return self._compiled(feed)[0]
+            return joined(self._compiled(feed).to_tuple()[:outputs])
+
+
+def joined(outputs: Sequence[np.ndarray]) -> np.ndarray:
+    return outputs[0] if len(outputs) == 1 else np.concatenate(outputs, axis=-1)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
@@ -37,7 +38,7 @@ class Scorer:
     ) -> None:
         self._folder, self._samples, self._decision = folder, samples, decision
         self.count = min(len(samples), limit or len(samples))
-        self.key = f"{samples.root.name}, {self.count} samples"
+        self.key = f"{samples.root.name}, {self.count} samples, {decision.outputs} output(s)"
         labels = folder.labels() if samples == folder.evaluation else None
         self._labels = labels and labels[: self.count]
         self._save_float_outputs()
@@ -56,7 +57,7 @@ class Scorer:
 
     def _compare(self, model: Model, index: int) -> tuple[Energies, Energies, Any]:
         feed, reference = self._samples[index], self._float_output(index).astype(np.float64)
-        output = model.run(feed)
+        output = model.run(feed, self._decision.outputs)
         if output.shape != reference.shape:
             raise BenchmarkError(f"its output has shape {output.shape}, not {reference.shape}")
         if not np.isfinite(output).all():
@@ -71,10 +72,14 @@ class Scorer:
         return share_equal(self._labels, readings) if self._labels else None
 
     def _float_output(self, index: int) -> np.ndarray:
-        return np.load(self._folder.float_output(self._samples, index))
+        return np.load(self._float_path(index))
+
+    def _float_path(self, index: int) -> Path:
+        path = self._folder.float_output(self._samples, index)
+        return path.with_stem(path.stem + "+" * (self._decision.outputs - 1))
 
     def _save_float_outputs(self) -> None:
-        paths = [self._folder.float_output(self._samples, index) for index in range(self.count)]
+        paths = list(map(self._float_path, range(self.count)))
         missing = [index for index, path in enumerate(paths) if not path.exists()]
         if not missing:
             return
@@ -82,7 +87,7 @@ class Scorer:
 
         def save(index: int) -> None:
             with atomic(paths[index]) as partial, partial.open("wb") as stream:
-                np.save(stream, model.run(self._samples[index]))
+                np.save(stream, model.run(self._samples[index], self._decision.outputs))
 
         _on_all_cores(save, missing)
 

@@ -71,7 +71,7 @@ BENCHMARKS = {
         Benchmark(
             "detr",
             families.prepare_detr,
-            decisions.QUERY_CLASS,
+            decisions.QUERY_OBJECT,
             "detections",
             needs_photos=True,
             is_transformer=True,

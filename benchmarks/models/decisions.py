@@ -7,10 +7,11 @@ from typing import Generic, TypeVar
 import numpy as np
 
 from benchmarks.cache import Feed
-from benchmarks.models.yolo.detections import detect, share_found
+from benchmarks.models.yolo.detections import Detections, detect, share_found
 
 MASK_THRESHOLD = 0.3
 CTC_BLANK = 0
+QUERY_SCORE = 0.5
 
 Reading = TypeVar("Reading")
 
@@ -22,6 +23,7 @@ class Decision(Generic[Reading]):
     read: Callable[[np.ndarray, Feed], Reading]
     # From the float model's readings and the quantized model's, to a share in [0, 1].
     share_kept: Callable[[list[Reading], list[Reading]], float]
+    outputs: int = 1  # it reads so many of the model's, joined along their last axis
 
 
 def share_equal(expected: list[Reading], actual: list[Reading]) -> float:
@@ -43,11 +45,17 @@ def _same_neighbours(expected: list[np.ndarray], actual: list[np.ndarray]) -> fl
     return share_equal(_neighbours(expected), _neighbours(actual))
 
 
-def _same_objects(expected: list[np.ndarray], actual: list[np.ndarray]) -> float:
-    """Classes are counted from the last, which means no object."""
-    left, right = np.concatenate(expected), np.concatenate(actual)
-    either = (left > 0) | (right > 0)
-    return float((left == right)[either].mean()) if either.any() else 1.0
+def _queries(output: np.ndarray, _: Feed) -> Detections:
+    """Read rows of class logits, the logit of no object, and a box's centre and size."""
+    logits, centres, sizes = np.split(output[0], [-4, -2], axis=1)
+    odds = np.exp(logits - logits.max(axis=1, keepdims=True))
+    found = odds[:, :-1].max(axis=1) > QUERY_SCORE * odds.sum(axis=1)
+    boxes = np.concatenate([centres - sizes / 2, centres + sizes / 2], axis=1)
+    return Detections(boxes[found], logits[found].argmax(axis=1))
+
+
+def _neither_lost_nor_added(expected: list[Detections], actual: list[Detections]) -> float:
+    return min(share_found(expected, actual), share_found(actual, expected))
 
 
 def _neighbours(batches: list[np.ndarray]) -> list[int]:
@@ -75,10 +83,8 @@ NEAREST_SENTENCE = Decision(
     _same_neighbours,
 )
 NEAREST_SAMPLE = Decision("a sample's nearest neighbour", _direction, _same_neighbours)
-QUERY_CLASS = Decision(
-    "the class of a query that finds an object",
-    lambda logits, _: logits[0, :, ::-1].argmax(axis=1),
-    _same_objects,
+QUERY_OBJECT = Decision(
+    "a detection scoring over 0.5, matched both ways", _queries, _neither_lost_nor_added, outputs=2
 )
 TEXT_MASK = Decision("the text mask, by IoU", lambda mask, _: mask > MASK_THRESHOLD, _mask_iou)
 DECODED_LINE = Decision("the whole decoded line", _decoded_line, share_equal)

@@ -14,6 +14,7 @@ from benchmarks.cache import Feed, SampleSet
 from benchmarks.machine import this_machine
 from benchmarks.models.catalog import BENCHMARKS
 from benchmarks.models.decisions import Decision
+from benchmarks.runtime import joined
 
 Validation = Callable[[onnx.ModelProto, Iterable[int]], tuple[float, None]]
 
@@ -23,7 +24,7 @@ def agreement_with(original: Path, samples: SampleSet, decision: Decision[Any]) 
     reference = onnxruntime.InferenceSession(original)
 
     def read(session: onnxruntime.InferenceSession, feed: Feed) -> Any:
-        return decision.read(session.run(None, feed)[0], feed)
+        return decision.read(joined(session.run(None, feed)[: decision.outputs]), feed)
 
     expected = cache(lambda index: read(reference, samples[index]))
 

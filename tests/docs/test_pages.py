@@ -23,7 +23,12 @@ def test_the_readmes_commands_run(project, monkeypatch):
     write_photos(job.folder / "photos", 3)
     (job.folder / "my.yaml").write_text(re.search(r"```yaml\n(.*?)```", text, re.DOTALL)[1])
     commands = re.findall(r"(?:^|`)quantline ([^`\n#]+)", text, re.MULTILINE)
-    assert [command.split()[0] for command in commands] == ["convert", "quantize", "init"]
+    assert [command.split()[0] for command in commands] == [
+        "convert",
+        "explore",
+        "quantize",
+        "init",
+    ]
     for command in commands:
         assert cli(*shlex.split(command)).exit_code == 0, command
     for target in re.findall(r"^make (\w+)", text, re.MULTILINE):

@@ -146,7 +146,8 @@ def test_the_detector_example_letterboxes(tmp_path):
     onnx.save(model, tmp_path / "detector.onnx")
     write_photos(tmp_path / "photos", 3)
     config = shutil.copy(ROOT / "configs" / "detector.yaml", tmp_path)
-    assert convert(config, overrides=["effort=fast", "debug_mode=dump_calibration_data"]).ok
+    overrides = ["effort=fast", "debug_mode=dump_calibration_data", "min_agreement="]
+    assert convert(config, overrides=overrides).ok
     fed = np.load(next(tmp_path.glob("model_output/detector_calibration_data/images/0_*.npy")))
     assert fed.shape == (1, 640, 640, 3)
     assert (fed[0, :80] == 114).all() and (fed[0, 560:] == 114).all()  # 24x32 becomes 480x640

@@ -144,6 +144,19 @@ def test_queries_that_find_nothing_are_neither_counted_nor_felt():
     assert wanted["pred_boxes"][0, :2].all()
 
 
+def test_the_estimate_amplifies_queries_near_the_threshold_and_not_empty_ones():
+    before = queries((0.3, 0), (0.7, 1))
+    decisions = task_of(before)
+
+    def lost(query, change):
+        after = {name: array.copy() for name, array in before.items()}
+        after["logits"][0, query, 0] += change
+        return estimate_share_lost([decisions.tally(item(), before, after)], decisions.decisive)
+
+    assert lost(4, 3).value == 0  # from 0.03% to 0.7%
+    assert lost(0, -3).value > 0.05  # from 98% to 73%
+
+
 @pytest.mark.parametrize("objects", [[(0.3, 0)], [(0.3, 0), (0.7, 0)], [(0.3, 0), (0.9, 1)]])
 def test_a_lost_or_changed_or_moved_query_is_a_lost_detection(objects):
     before = queries((0.3, 0), (0.7, 1))

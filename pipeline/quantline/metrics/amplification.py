@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from quantline.metrics.figures import Score
-from quantline.metrics.output_kinds import are_shares
+from quantline.metrics.output_kinds import are_shares, softmax
 from quantline.signature import Array, Outputs
 
 GAINS = (1, -1, 2, -2, 4, -4, 8, -8, 16, -16)
@@ -62,6 +62,37 @@ class Amplifier:
             values[shares] = sigmoid(start + gain * shift)
             outputs[name] = values.reshape(outputs[name].shape)
         return outputs
+
+
+class LogitAmplifier(Amplifier):
+    """Amplifies the probabilities that the output `logits` stands for, and not its own values.
+
+    The logits of a box that holds nothing have large errors, yet never come near the threshold.
+    `axis` is that of the softmax, or None for a sigmoid.
+    """
+
+    def __init__(
+        self,
+        expected: Outputs,
+        actual: Outputs,
+        names: Iterable[str],
+        logits: str,
+        axis: int | None,
+    ) -> None:
+        def activated(outputs: Outputs) -> Outputs:
+            scores = outputs[logits]
+            if axis is None:
+                return outputs | {logits: sigmoid(scores)}
+            return outputs | {logits: softmax(scores.swapaxes(axis, -1)).swapaxes(axis, -1)}
+
+        super().__init__(activated(expected), activated(actual), names)
+        self._logits, self._axis = logits, axis
+
+    def __call__(self, gain: int) -> Outputs:
+        outputs = super().__call__(gain)
+        shares = outputs[self._logits].astype(np.float64)
+        logits = log_odds(shares, 1e-12) if self._axis is None else np.log(shares + 1e-30)
+        return outputs | {self._logits: logits}
 
 
 def log_odds(probabilities: Array, certain: float) -> Array:

@@ -121,7 +121,7 @@ def worst_db(outputs: Sequence[OutputReport]) -> float:
 
 def output_report(error: OutputError, decisions: Decisions[Any] | None) -> OutputReport:
     worst = (error.felt or error).worst()
-    name = f"{worst.label} without {decisions.unread}" if error.felt and decisions else worst.label
+    name = f"{worst.label} {decisions.felt_part}" if error.felt and decisions else worst.label
     return OutputReport(
         name=error.name,
         cosine=error.total.cosine,

@@ -38,7 +38,7 @@ class Decisions(TaskMetric, Generic[Reading]):
     lead: str  # the score that comes first without labels, and that max_accuracy_drop steers by
     # The % that the search keeps with no budget, unless the SQNR of all values is high anyway.
     default_agreement: float | None = 99
-    unread = "padding"  # what `felt` leaves out, for the report
+    felt_part = "without padding"  # what `felt` gives, as the report says after an output's name
     compares_items = False  # true if an item's decision depends on the other items
     has_labels = False
     guess: Guess | None = None

@@ -7,8 +7,8 @@ import numpy as np
 
 from quantline.data.samples import Item
 from quantline.errors import QuantlineError
-from quantline.metrics.amplification import Amplifier
-from quantline.metrics.box_layouts import Layout, find_layout
+from quantline.metrics.amplification import Amplifier, LogitAmplifier
+from quantline.metrics.box_layouts import Layout, Separate, find_layout
 from quantline.metrics.boxes import Boxes, best_classes, match_overlaps, select
 from quantline.metrics.figures import Score
 from quantline.metrics.pictures import as_jpeg, with_boxes
@@ -46,7 +46,7 @@ def make_metric(task: Task, name: str) -> "Detections":
 
 class Detections(Decisions[list[Boxes]]):
     noun, decisive, default_agreement = "detections", (_RECALL, _PRECISION), 97
-    unread = "boxes that find nothing"
+    felt_part = "without empty boxes"
 
     def __init__(self, task: Task, name: str, layout: Layout) -> None:
         super().__init__(task, dict.fromkeys(layout.names, "boxes"))
@@ -96,7 +96,11 @@ class Detections(Decisions[list[Boxes]]):
         return layout.cleared(expected, boxes, scores), layout.cleared(actual, boxes, scores)
 
     def amplifier(self, expected: Outputs, actual: Outputs) -> Amplifier:
-        names = () if self.layout.is_listed else self.layout.names
+        layout = self.layout
+        names = () if layout.is_listed else layout.names
+        if isinstance(layout, Separate) and layout.activation != "none":
+            axis = None if layout.activation == "sigmoid" else -1 - layout.classes_first
+            return LogitAmplifier(expected, actual, names, layout.scores, axis)
         return Amplifier(expected, actual, names, mixed=len(names) == 1 and self.is_thread_safe)
 
     def draw(self, pixels: Array, wanted: list[Boxes], found: list[Boxes]) -> list[str]:

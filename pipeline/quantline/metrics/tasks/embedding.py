@@ -67,7 +67,7 @@ class Embedding(Decisions[Reading]):
         # Unless the config says that they are pooled, each position may be read on its own.
         self._pools = task.metric is not None
         self.lead = _SAME_NEIGHBOUR if self._pools else MEAN_COSINE
-        self.unread = "what pooling removes" if self._pools else self.unread
+        self.felt_part = "after pooling" if self._pools else self.felt_part
         self.has_labels = bool(task.labels.by_item and (self._pools or task.truth.path))
         self._queries: int | None = None
 
