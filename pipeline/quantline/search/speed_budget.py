@@ -15,7 +15,7 @@ def most_accurate_at_speed(options: Options, least: float) -> Choices:
     choices = options.precision.float_at_no_cost(
         options.precision.float_where_faster(options.start)
     )
-    if trials.speedup(choices) < wanted:
+    if not trials.has_speedup(choices, wanted):
         choices = _fast_enough(trials, options.faster(choices), least)
     if trials.speedup(choices) >= wanted * thresholds.WORTH_ACCURACY:
         choices = _spend_spare_time(options, choices, least)
@@ -32,17 +32,23 @@ def _fast_enough(trials: Trials, steps: Sequence[Choices], least: float) -> Choi
         range(len(steps) - 1, -1, -1),
         lambda index: trials.sqnr_db(steps[index]) >= thresholds.LEAST_BUDGET_DB,
     )
-    best, wanted = trials.speedup(steps[last]), least * thresholds.SPEED_MARGIN
-    if best < least:
-        wanted = best / thresholds.WORTH_ACCURACY
-    return steps[first_that(range(last + 1), lambda index: trials.speedup(steps[index]) >= wanted)]
+    if trials.has_speedup(steps[last], least):
+        wanted = least * thresholds.SPEED_MARGIN
+        return steps[first_that(range(last + 1), lambda n: trials.has_speedup(steps[n], wanted))]
+
+    def is_slower(index: int) -> bool:
+        timings = range(thresholds.MOST_TIMINGS)
+        return all(trials.is_faster(steps[last], steps[index])[0] for _ in timings)
+
+    # The budget is missed anyway, so accuracy is given up only for time that every timing shows.
+    return steps[first_that(range(last + 1), lambda index: not is_slower(index))]
 
 
 def _spend_spare_time(options: Options, choices: Choices, least: float) -> Choices:
     trials, wanted, found = options.trials, least * thresholds.SPEED_MARGIN, [choices]
     reason = f"raised to float, as min_speedup {least:g} leaves time for it"
     for number, steps in enumerate(options.more_accurate(choices, reason)):
-        count = bisect_left(steps, True, key=lambda step: trials.speedup(step) < wanted)
+        count = bisect_left(steps, True, key=lambda step: not trials.has_speedup(step, wanted))
         found += steps[:count][-1:]
         if number and count < len(steps):  # the next series starts where this one ends
             break

@@ -50,6 +50,7 @@ MIN_VALUES_SEEN = 20_000  # of a tensor; with fewer, a tight range wins here and
 
 # Time.
 TIMING_NOISE = 1.05  # timings on a shared CPU vary this much, so closer ones are a tie
+CLOSE_TIMING, MOST_TIMINGS = 0.1, 3  # so near to min_speedup, the median of three decides
 INTEGER_BENEFIT_OF_DOUBT = 0.95  # a tie goes to integers, which other CPUs may run faster
 WORTH_ACCURACY = 1.02  # a smaller speed-up is no reason to give up accuracy
 FREE_SLOWDOWN = 1.01  # a predicted slowdown below this could never be measured

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import statistics
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeVar
@@ -74,7 +75,7 @@ class Trials:
         self._float_model = Candidate(lambda: quantizer.model, "the float model")
         self.evaluator = Evaluator(quantizer.runtime, self._float_model, quantizer.progress)
         self._exporter, self._numbers = OnnxExporter(), dict[str, int]()
-        self._speedups: dict[str, float] = {}
+        self._speedups: dict[str, list[float]] = {}
         self._built: tuple[str, ir.Model] | None = None
         self._tallies = Tallies(task.decisions) if task.decisions else None
         self.counted_candidates: set[str] = set()
@@ -173,10 +174,15 @@ class Trials:
 
     def speedup(self, choices: Choices) -> float:
         """Return how many times as fast as the user's own model the choices are."""
-        if choices.key not in self._speedups:
-            original = self.task.original or self._float_model
-            self._speedups[choices.key] = 1 / self._time_over(choices, original)
-        return self._speedups[choices.key]
+        return statistics.median(self._speedups.get(choices.key) or self._time_again(choices))
+
+    def has_speedup(self, choices: Choices, wanted: float) -> bool:
+        """Tell whether they are so fast. A close call is timed again, as one timing may be luck."""
+        while abs(math.log(self.speedup(choices) / wanted)) < thresholds.CLOSE_TIMING:
+            if len(self._speedups[choices.key]) >= thresholds.MOST_TIMINGS:
+                break
+            self._time_again(choices)
+        return self.speedup(choices) >= wanted
 
     def integer_share(self, choices: Choices) -> float:
         nodes, macs = self.quantizer.place(choices), self.workload.macs
@@ -254,6 +260,11 @@ class Trials:
                 return model
             self._built = choices.key, model
         return self._built[1]
+
+    def _time_again(self, choices: Choices) -> list[float]:
+        found = self._speedups.setdefault(choices.key, [])
+        found.append(1 / self._time_over(choices, self.task.original or self._float_model))
+        return found
 
     def _time_over(self, choices: Choices, other: Candidate) -> float:
         own, others = self.evaluator.latencies([self.candidate(choices), other], self.workload.feed)
