@@ -242,6 +242,22 @@ def test_noise_in_padding_costs_neither_speed_nor_the_verdict(project, tmp_path)
     assert "without padding" in report.verdict_reason
 
 
+def test_padding_does_not_count_when_the_task_is_unknown_either(project, tmp_path):
+    def feed(seed):
+        return {"x": normal(1, 8, 32, seed=seed), "attention_mask": np.int64([np.arange(8) < 4])}
+
+    model = padded_encoder()
+    shape = onnx.numpy_helper.from_array(np.int64([1, 8, 2, 2, -1]), "shape")
+    model.graph.initializer.append(shape)
+    states = model.graph.output.pop().name
+    model.graph.node.append(onnx.helper.make_node("Reshape", [states, "shape"], ["folded"]))
+    model.graph.output.append(onnx.helper.make_tensor_value_info("folded", 1, [1, 8, 2, 2, None]))
+
+    report = project(model, feed, effort="default", target=target_file(tmp_path)).convert().report
+    assert (report.verdict, report.integer_mac_share, report.task) == ("good", 1, None)
+    assert report.outputs[0].sqnr_db < 15 and "without padding" in report.verdict_reason
+
+
 def test_an_accelerator_keeps_a_good_model_and_offers_the_more_accurate_one(searched):
     model = build(
         "(float[1, 16, 12, 12] x) => (float[1, 3, 12, 12] y) { a = Conv(x, w, lift) r = Relu(a) "

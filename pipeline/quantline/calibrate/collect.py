@@ -7,9 +7,11 @@ import numpy as np
 import onnx_ir as ir
 
 from quantline.calibrate.statistics import Statistics, summarize
+from quantline.data.padding import with_less_padding
 from quantline.data.samples import Sample
 from quantline.errors import RuntimeRefusal
 from quantline.files import shown
+from quantline.graph.editing import name_of
 from quantline.graph.saturation import Bounds, visible_range
 from quantline.parallel import ordered_map
 from quantline.progress import Progress
@@ -41,6 +43,11 @@ def observe_samples(
     return ordered_map(observe, samples)
 
 
+def inputs_among(tensors: Mapping[str, Array], model: ir.Model) -> dict[str, Array]:
+    names = map(name_of, model.graph.inputs)
+    return {name: tensors[name] for name in names if name in tensors}
+
+
 def collect(
     runtime: Runtime,
     model: ir.Model,
@@ -53,10 +60,13 @@ def collect(
     bounds = {name: visible_range(values[name]) for name in channel_axes}
 
     def reduce(_: Sample, tensors: Mapping[str, Array]) -> Statistics:
-        return {
-            name: summarize(_clipped(tensors[name], bounds[name]), axes)
-            for name, axes in channel_axes.items()
-        }
+        feed, found = inputs_among(tensors, model), {}
+        for name, axes in channel_axes.items():
+            tensor = _clipped(tensors[name], bounds[name])
+            if all(axis in (-1, 2) for axis in axes):
+                tensor = with_less_padding(feed, tensor)
+            found[name] = summarize(tensor, axes)
+        return found
 
     merged: Statistics = {}
     observations = observe_samples(runtime, model, channel_axes, samples, reduce)

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from quantline.calibrate.collect import observe_samples
+from quantline.calibrate.collect import inputs_among, observe_samples
+from quantline.data.padding import with_less_padding
 from quantline.data.samples import Sample
 from quantline.graph.editing import attribute, name_of
 from quantline.graph.layers import Layer
@@ -67,10 +68,13 @@ def collect_hessians(
 
     def draw(sample: Sample, tensors: Mapping[str, Array]) -> dict[str, Array]:
         random = np.random.default_rng(int(sample.digest[:16], 16))
-        return {
-            name: draw_inputs(layer, tensors[name_of(layer.input)], count, random)
-            for name, layer in layers.items()
-        }
+        feed, vectors = inputs_among(tensors, model), {}
+        for name, layer in layers.items():
+            tensor = tensors[name_of(layer.input)]
+            if not layer.is_convolution:
+                tensor = with_less_padding(feed, tensor)
+            vectors[name] = draw_inputs(layer, tensor, count, random)
+        return vectors
 
     hessians = {name: Hessian(layer) for name, layer in layers.items()}
     inputs = [name_of(layer.input) for layer in layers.values()]

@@ -19,7 +19,7 @@ from quantline.metrics.evaluator import Candidate, Evaluator
 from quantline.metrics.metric import Metric
 from quantline.metrics.noise import NoiseScore, RelativeNoise, felt_noise
 from quantline.metrics.selections import find_selections
-from quantline.metrics.tasks.decisions import Decisions, Tallies, Tally
+from quantline.metrics.tasks.decisions import Decisions, Tallies, Tally, felt_by
 from quantline.quantize.description import describe_choices
 from quantline.quantize.plan import Choices, Step
 from quantline.quantize.quantizer import Quantizer
@@ -86,14 +86,11 @@ class Trials:
         selections, task = find_selections(self.quantizer.model), self.task.decisions
         self.noise_metric = self._whole_metric = RelativeNoise(references, selections)
         self.telling = self.all  # for rankings, which may afford only the first few
-        if (
-            task
-            and task.is_known
-            and (felt := felt_noise(self.all, references, selections, task.felt))
-        ):
+        if felt := felt_noise(self.all, references, selections, felt_by(task)):
             self.noise_metric, read = felt
-            sizes = [np.count_nonzero(outputs[task.output]) for outputs in read]
-            self.telling = [self.all[n] for n in np.argsort(np.negative(sizes), kind="stable")]
+            if task and task.is_known:
+                sizes = [np.count_nonzero(outputs[task.output]) for outputs in read]
+                self.telling = [self.all[n] for n in np.argsort(np.negative(sizes), kind="stable")]
 
     def score(self, choices: Choices, samples: Sequence[Sample]) -> NoiseScore:
         """Measure the noise that the choices leave. `samples` is `held_out` or `all`."""

@@ -70,7 +70,7 @@ def attribute_error(
     runtime, progress = pair.evaluator.runtime, pair.evaluator.progress
     session = runtime.open(model, "the float model")
     references, selections = [session.run(s.feed()) for s in samples], find_selections(model)
-    felt = pair.felt and felt_noise(samples, references, selections, pair.felt)
+    felt = felt_noise(samples, references, selections, pair.felt)
     noise_metric = felt[0] if felt else RelativeNoise(references, selections)
     del session
     changes = [change for *_, change in suspects]

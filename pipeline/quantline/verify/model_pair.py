@@ -11,7 +11,7 @@ from quantline.calibrate.workload import Workload, affordable
 from quantline.data.samples import Sample, Split
 from quantline.metrics.evaluator import Candidate, Evaluator
 from quantline.metrics.metric import Felt
-from quantline.metrics.tasks.decisions import Decisions
+from quantline.metrics.tasks.decisions import Decisions, felt_by
 from quantline.quantize.plan import Plan
 from quantline.search.fake_quantization import StoredWeight
 from quantline.signature import InputSpec
@@ -43,9 +43,9 @@ class ModelPair:
     absorbed: Mapping[str, Sequence[str]] = field(default_factory=dict)
 
     @property
-    def felt(self) -> Felt | None:
-        """What picks the values that the verdict goes by, if the task is known."""
-        return self.decisions.felt if self.decisions and self.decisions.is_known else None
+    def felt(self) -> Felt:
+        """What picks the values that the verdict goes by."""
+        return felt_by(self.decisions)
 
     @property
     def few_samples(self) -> Sequence[Sample]:

@@ -121,7 +121,8 @@ def worst_db(outputs: Sequence[OutputReport]) -> float:
 
 def output_report(error: OutputError, decisions: Decisions[Any] | None) -> OutputReport:
     worst = (error.felt or error).worst()
-    name = f"{worst.label} {decisions.felt_part}" if error.felt and decisions else worst.label
+    part = decisions.felt_part if decisions and decisions.is_known else Decisions.felt_part
+    name = f"{worst.label} {part}" if error.felt else worst.label
     return OutputReport(
         name=error.name,
         cosine=error.total.cosine,

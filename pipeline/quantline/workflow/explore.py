@@ -13,7 +13,7 @@ from quantline.metrics.outputs import OutputErrors
 from quantline.metrics.selections import find_selections
 from quantline.metrics.tasks.agreement import Agreement
 from quantline.metrics.tasks.base import Task
-from quantline.metrics.tasks.decisions import Decisions
+from quantline.metrics.tasks.decisions import Decisions, felt_by
 from quantline.quantize.plan import Choices
 from quantline.quantize.saved_plan import graph_digest
 from quantline.report import task_text
@@ -104,8 +104,7 @@ class _Surveyor:
         prepared, trials, decisions = self._prepared, self._trials, self._decisions
         content = runnable(trials.model_of(choices))
         candidate = Candidate(lambda: content, key=choices.key, is_ours=True)
-        felt = decisions.felt if decisions and decisions.is_known else None
-        metric = OutputErrors(find_selections(prepared.model), felt)
+        metric = OutputErrors(find_selections(prepared.model), felt_by(decisions))
         errors = self._evaluator.score(
             replace(candidate, key=None), prepared.samples.report, metric
         )

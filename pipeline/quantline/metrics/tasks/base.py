@@ -10,6 +10,7 @@ from pathlib import Path
 from quantline.config.schema import Config
 from quantline.data.images import ImageReader
 from quantline.data.labels import Labels
+from quantline.data.padding import without_padding
 from quantline.data.samples import Item
 from quantline.metrics.figures import (
     ChangedSample,
@@ -22,7 +23,6 @@ from quantline.metrics.figures import (
 from quantline.metrics.metric import Metric
 from quantline.metrics.output_kinds import Kind, answer, kind_of
 from quantline.metrics.outputs import judged_outputs
-from quantline.metrics.padding import without_padding
 from quantline.metrics.signal import Energy
 from quantline.signature import InputSpec, Outputs, shape_text
 
@@ -117,7 +117,7 @@ class TaskMetric(Metric[Row, Evaluation]):
 
     def felt(self, item: Item, expected: Outputs, actual: Outputs) -> tuple[Outputs, Outputs]:
         """Return both models' outputs, less the values that no decision reads."""
-        return without_padding(item.feed, expected), without_padding(item.feed, actual)
+        return unpadded(item, expected, actual)
 
     def compare(self, item: Item, expected: Outputs, actual: Outputs) -> Row:
         scores = list(self.scores(item, expected, actual))
@@ -185,3 +185,7 @@ def figures_of(scores: Iterable[Score]) -> list[Figure]:
     for score in scores:
         by_name.setdefault(score.name, []).append(score)
     return [figure for group in by_name.values() if (figure := figure_of(group))]
+
+
+def unpadded(item: Item, expected: Outputs, actual: Outputs) -> tuple[Outputs, Outputs]:
+    return without_padding(item.feed, expected), without_padding(item.feed, actual)

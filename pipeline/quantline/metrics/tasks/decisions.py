@@ -9,11 +9,11 @@ from typing import Any, Generic, Self, TypeVar
 from quantline.data.samples import Item
 from quantline.metrics.amplification import GAINS, Amplifier
 from quantline.metrics.figures import ChangedSample, Figure, Score, TaskFigure
-from quantline.metrics.metric import Metric
+from quantline.metrics.metric import Felt, Metric
 from quantline.metrics.output_kinds import Kind
 from quantline.metrics.pictures import as_jpeg, picture_of, reduced
 from quantline.metrics.tasks.agreement import agreement
-from quantline.metrics.tasks.base import Row, Task, TaskMetric
+from quantline.metrics.tasks.base import Row, Task, TaskMetric, unpadded
 from quantline.signature import Array, Outputs
 
 Reading = TypeVar("Reading")
@@ -165,3 +165,8 @@ class Tallies(Metric[Any, list[Tally]]):
 
     def summarize(self, rows: Iterable[Any]) -> list[Tally]:
         return self._decisions.tallies(list(rows))
+
+
+def felt_by(decisions: Decisions[Any] | None) -> Felt:
+    """Return what picks the values that count. Whatever the task is, padding does not."""
+    return decisions.felt if decisions and decisions.is_known else unpadded

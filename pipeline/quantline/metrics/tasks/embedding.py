@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from quantline.data.padding import real_positions
 from quantline.data.samples import Item
 from quantline.errors import QuantlineError
 from quantline.metrics.amplification import GAINS
 from quantline.metrics.figures import Evaluation, Score
 from quantline.metrics.output_kinds import class_scores
-from quantline.metrics.padding import real_positions
 from quantline.metrics.tasks.agreement import MEAN_COSINE, mean_cosine
 from quantline.metrics.tasks.base import Row, Task
 from quantline.metrics.tasks.decisions import Decisions, Tally

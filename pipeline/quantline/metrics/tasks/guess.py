@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from quantline.data.padding import real_positions
 from quantline.metrics.box_layouts import find_layout
 from quantline.metrics.output_kinds import (
     are_shares,
@@ -11,7 +12,6 @@ from quantline.metrics.output_kinds import (
     is_named_as_scores,
     sums_to_one,
 )
-from quantline.metrics.padding import real_positions
 from quantline.metrics.tasks.base import Task
 from quantline.metrics.tasks.decisions import Guess
 from quantline.metrics.tasks.sequences import find_blank

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from quantline.data.padding import real_positions
 from quantline.data.samples import Item
 from quantline.errors import QuantlineError
 from quantline.metrics.figures import Score
-from quantline.metrics.padding import real_positions
 from quantline.metrics.tasks.agreement import SAME_POSITION, best_class
 from quantline.metrics.tasks.base import Task
 from quantline.metrics.tasks.decisions import Decisions
