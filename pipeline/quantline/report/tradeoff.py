@@ -37,24 +37,24 @@ class Tradeoff(BaseModel):
 
 def print_tradeoff(console: Console, tradeoff: Tradeoff) -> None:
     has_estimates = any(point.estimate is not None for point in tradeoff.points)
-    headers = ("Point", "Agreement", "95% interval", *["Estimate"] * has_estimates, "SQNR")
-    headers += ("Speed-up", "Size", "Integers")
-    rows = [
-        (
-            f"{number}{' (chosen)' * point.chosen}",
-            f"{point.agreement:.1f}%",
-            " to ".join(f"{end:.1f}" for end in point.interval),
-            *["" if point.estimate is None else f"{point.estimate:.1f}%"] * has_estimates,
-            f"{point.sqnr_db:.1f} dB",
-            f"{point.speedup:.2f}×",
-            f"{point.size_mb:.3g} MB",
-            f"{point.integer_mac_share:.0%}",
+    headers = ("Point", "Agreement", "95% interval", *["Estimate"] * has_estimates)
+    figures, contents = [], []  # two tables, so that each fits in 80 columns
+    for number, point in enumerate(tradeoff.points, 1):
+        figures.append(
+            (
+                f"{number}{' (chosen)' * point.chosen}",
+                f"{point.agreement:.1f}%",
+                " to ".join(f"{end:.1f}" for end in point.interval),
+                *["" if point.estimate is None else f"{point.estimate:.1f}%"] * has_estimates,
+                f"{point.sqnr_db:.1f} dB",
+                f"{point.speedup:.2f}×",
+            )
         )
-        for number, point in enumerate(tradeoff.points, 1)
-    ]
-    print_indented(console, make_table(headers, rows, text_columns=1))
-    described = [(str(n), point.description) for n, point in enumerate(tradeoff.points, 1)]
-    print_indented(console, make_table(("Point", "What it has"), described, text_columns=2))
+        size, share = f"{point.size_mb:.3g} MB", f"{point.integer_mac_share:.0%}"
+        contents.append((str(number), point.description, size, share))
+    print_indented(console, make_table((*headers, "SQNR", "Speed-up"), figures, text_columns=1))
+    print_indented(console, make_table(("Point", "What it has", "Size", "Integers"), contents, 2))
     console.print()
-    console.print(literal(" ".join(tradeoff.notes), "dim"))
+    for note in tradeoff.notes:
+        console.print(literal(note, "dim"), soft_wrap=True)
     console.print()
