@@ -182,6 +182,21 @@ def test_a_baseline_that_is_lucky_on_few_samples_is_judged_on_more(
     assert job.read("plan")["choices"]["compensate"] is has_many_values
 
 
+@pytest.mark.parametrize(("level", "is_kept"), [(1e-2, True), (1e-4, False)])
+def test_gptq_is_judged_on_the_weights_alone_if_the_aim_is_missed(
+    searched, monkeypatch, level, is_kept
+):
+    real = Trials._score
+
+    def score(self, choices, samples, metric):  # GPTQ seems to harm until all computes in float
+        in_float = self.quantizer.layers.keys() <= choices.nodes.keys()
+        factor = (0.1 if in_float else 2) if choices.compensate else 1
+        return NoiseScore(np.full_like(real(self, choices, samples, metric).noise, level * factor))
+
+    monkeypatch.setattr(Trials, "_score", score)
+    assert searched(chain()).read("plan")["choices"]["compensate"] is is_kept
+
+
 @pytest.mark.parametrize("keys", [{"calibration_type": "mix"}, {"effort": "max"}])
 def test_a_tensor_can_get_its_own_range_method(searched, keys):
     def feed(seed):  # the spike sets the range, but the first layer cannot see it

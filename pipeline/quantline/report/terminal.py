@@ -151,7 +151,8 @@ def _outputs(report: Report) -> Table:
         ends = " to ".join(f"{end:.1f}" for end in output.sqnr_interval_db or ())
         rows.append((label, f"{output.cosine:.5f}", f"{output.sqnr_db:.1f} dB", ends))
         if (part := output.worst_slice).name != output.name:
-            label = f"  worst: {part.name}"
+            # It is better than the whole if it leaves out noisy values that nothing reads.
+            label = f"  {'worst' if part.sqnr_db <= output.sqnr_db else 'judged'}: {part.name}"
             rows.append((label, f"{part.cosine:.5f}", f"{part.sqnr_db:.1f} dB", ""))
     return make_table(("Output", "Cosine", "SQNR", "95% interval"), rows, text_columns=1)
 

@@ -51,8 +51,9 @@ def accelerator_goal(decisions: Decisions[Any] | None) -> Goal:
     return Goal(thresholds.ON_ACCELERATOR_DB, (limit,), plenty_db=thresholds.ON_ACCELERATOR_DB)
 
 
-def agreement_limit(decisions: Decisions[Any], percent: float) -> Limit:
-    return Limit(decisions.decisive, 1 - percent / 100, decisions.noun)
+def agreement_limit(decisions: Decisions[Any], percent: float, is_strict: bool = False) -> Limit:
+    margin = thresholds.STRICT_BUDGET_ERRORS if is_strict else thresholds.BUDGET_ERRORS
+    return Limit(decisions.decisive, 1 - percent / 100, decisions.noun, margin=margin)
 
 
 def drop_limit(decisions: Decisions[Any], points: float, samples: int, wrong: float) -> Limit:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from quantline.metrics.amplification import Estimate, estimate_drop, estimate_share_lost
 from quantline.metrics.tasks.decisions import Tally
-from quantline.search.thresholds import BUDGET_ERRORS, MAX_HEADROOM_DB
+from quantline.search.thresholds import MAX_HEADROOM_DB, STRICT_BUDGET_ERRORS
 
 
 @dataclass(frozen=True)
@@ -17,6 +17,7 @@ class Limit:
     most: float  # a share; or with `is_drop`, a mean in the score's own unit
     noun: str
     is_drop: bool = False  # then gains make up for losses
+    margin: float = STRICT_BUDGET_ERRORS  # in standard errors of the estimate
 
     def estimate(self, tallies: Sequence[Tally]) -> Estimate | None:
         if self.is_drop:
@@ -27,7 +28,7 @@ class Limit:
         """Return how much more error would be allowed; losses grow with its amplitude."""
         if (found := self.estimate(tallies)) is None:
             return None
-        if not (likely := found.value + BUDGET_ERRORS * found.error):
+        if not (likely := found.value + self.margin * found.error):
             return MAX_HEADROOM_DB
         return min(20 * math.log10(max(self.most, 1e-6) / likely), MAX_HEADROOM_DB)
 

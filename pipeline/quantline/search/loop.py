@@ -68,7 +68,7 @@ class Search:
             equalizations = {t: found for t, found in equalizations.items() if found.gain >= strong}
             tensors = self.quantizer.draft(choices).plan.tensors
             if techniques.thin_tensors(trials, choices) == set(tensors):
-                return techniques.try_rounding(trials, choices, self.aim.choose_bias_correction)
+                return self._try_rounding(choices)
         all_equalized = equalization.with_factors(choices, equalizations, equalizations)
         self.quantizer.observe_equalized(all_equalized)
         choices = equalization.try_equalizing(trials, choices, equalizations, free=True)
@@ -80,7 +80,11 @@ class Search:
             # Dynamic ranges cannot clip outliers, so they may only pay once those are gone.
             choices = self._try_dynamic(even) if even != choices else choices
         # Last, since a gain in the weights hides behind larger errors elsewhere.
-        return techniques.try_rounding(trials, choices, self.aim.choose_bias_correction)
+        return self._try_rounding(choices)
+
+    def _try_rounding(self, choices: Choices) -> Choices:
+        correction, is_short = self.aim.choose_bias_correction, self._could_gain(choices)
+        return techniques.try_rounding(self.trials, choices, correction, is_short)
 
     def _try_dynamic(self, choices: Choices) -> Choices:
         wanted = self.aim.choose_dynamic and self._could_gain(choices, thresholds.NEAR_AIM_DB)

@@ -21,7 +21,8 @@ NEAR_BEST_16_BIT_DB = 0.5  # the same for 16-bit tensors, which cost less than f
 MAX_SIZE_RATIO = 0.38  # of the float weights; past it, the default aim would undo the size gain
 
 # Budgets.
-BUDGET_ERRORS = 1.0  # an estimate of lost decisions must be this many standard errors inside
+BUDGET_ERRORS = 0.5  # standard errors of margin for lost decisions; more often costs much speed
+STRICT_BUDGET_ERRORS = 1.0  # the same where a count on `data_dir` will fail the run for any miss
 MAX_HEADROOM_DB = 20.0  # what a model has that changes no decision with 16 times its error
 MAX_OVERFIT_DB = 3.0  # a larger gap to the few held-out samples is more likely their bad luck
 WORSE_SHARE = 0.3  # of the decisions that change, about so many more become wrong than right

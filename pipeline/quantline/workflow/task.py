@@ -70,7 +70,7 @@ class TaskFinder:
             return digest("SQNR")
         own = [source_digest(name, config.folder) for name in named if is_reference(name)]
         if (data := self._evaluation_data) is None:
-            return digest(named, own, budgets, settings.score_threshold)
+            return digest(named, own, budgets, settings.score_threshold, _is_counted(config))
         labels = [data.truth.labels.by_item.get(item.name) for item in data.choosing or data.items]
         return digest(settings, own, budgets, len(data.items), items_digest(data.choosing), labels)
 
@@ -182,12 +182,17 @@ def _budgets(config: Config) -> list[str]:
     return [key for key in TASK_BUDGETS if key in config.budgets]
 
 
+def _is_counted(config: Config) -> bool:
+    """Tell whether `min_agreement` will be held against a count on `data_dir`."""
+    return "min_agreement" in config.budgets and bool(config.evaluation_parameters.data_dir)
+
+
 def _limits(
     config: Config, decisions: Decisions[Any], model: Session, data: EvaluationData | None
 ) -> list[Limit]:
     settings, limits = config.quantization_parameters, []
     if settings.min_agreement is not None:
-        limits.append(agreement_limit(decisions, settings.min_agreement))
+        limits.append(agreement_limit(decisions, settings.min_agreement, _is_counted(config)))
     if (drop := settings.max_accuracy_drop) is not None and isinstance(decisions, UserMetric):
         limits.append(Limit((decisions.lead,), drop / decisions.unit, decisions.lead, is_drop=True))
     elif drop is not None and data:
