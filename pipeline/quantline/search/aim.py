@@ -59,15 +59,19 @@ def agreement_limit(decisions: Decisions[Any], percent: float, is_strict: bool =
 def drop_limit(decisions: Decisions[Any], points: float, samples: int, wrong: float) -> Limit:
     """Turn `max_accuracy_drop` on so many samples into a limit that needs no labels.
 
-    If a share s of the decisions changes, accuracy drops by at most s. It is likely to drop by
-    WORSE_SHARE · s, give or take √(s / samples), since many changes are for the better. But only
-    the share that the float model gets `wrong` can get better.
+    If a share s of the decisions changes, accuracy is likely to drop by WORSE_SHARE · s, since many
+    changes are for the better. But only the share that the float model gets `wrong` can get better.
+    The drop that the samples show is that, give or take √(s / samples).
     """
     drop = share = points / 100
+    luck = thresholds.DROP_ERRORS / math.sqrt(samples)
+
+    def share_for(worse: float, most: float) -> float:  # solves worse · s + luck · √s = most
+        return ((math.sqrt(luck**2 + 4 * worse * most) - luck) / (2 * worse)) ** 2
+
     if decisions.has_labels:
-        worse, luck = thresholds.WORSE_SHARE, thresholds.DROP_ERRORS / math.sqrt(samples)
-        likely = ((math.sqrt(luck**2 + 4 * worse * drop) - luck) / (2 * worse)) ** 2
-        share = max(drop, min(likely, drop + wrong))
+        likely = min(share_for(thresholds.WORSE_SHARE, drop), share_for(1, drop + wrong))
+        share = max(likely, drop / 2)  # the formula overstates the luck of very few changes
     noun = decisions.noun if decisions.lead in decisions.decisive else f"score {decisions.lead!r}"
     return Limit((decisions.lead,), share, noun)
 

@@ -1,5 +1,7 @@
 """The search's order of steps: first what costs no speed, the rest only as the budgets ask."""
 
+from statistics import median
+
 from quantline.quantize.plan import Choices, NodeChoice
 from quantline.search import equalization, techniques, thresholds
 from quantline.search.aim import Aim, accelerator_goal
@@ -131,10 +133,12 @@ class Search:
         fewer = equalization.drop_spare_muls(trials, choices, found, losses, self.goal)
         if fewer == choices or not self._could_gain(fewer) or not self.quantizer.target.runs_here:
             return fewer
-        is_faster, reason = trials.is_faster(fewer, choices, thresholds.WORTH_ACCURACY)
-        if is_faster:
+        # So small a gain is within the noise of one timing.
+        slowdown = median(trials.slowdown(fewer, choices) for _ in range(thresholds.MOST_TIMINGS))
+        if slowdown * thresholds.WORTH_ACCURACY <= 1:
             return fewer
-        trials.withdraw(slice(first, None), f"it takes {reason}, so the accuracy is kept")
+        reason = f"it takes {slowdown:.2f} of the time, so the accuracy is kept"
+        trials.withdraw(slice(first, None), reason)
         return choices
 
     def _on_accelerator(self, options: Options, choices: Choices) -> Choices:

@@ -158,12 +158,10 @@ class Trials:
         """Bisect for the first count whose choices meet the goal; else return the last."""
         return first_that(counts, lambda count: self.meets(choices_for(count), goal))
 
-    def is_faster(
-        self, choices: Choices, baseline: Choices, by: float = thresholds.TIMING_NOISE
-    ) -> tuple[bool, str]:
+    def is_faster(self, choices: Choices, baseline: Choices) -> tuple[bool, str]:
         """Tell whether the choices save more time than timings vary by, and give the reason."""
         slowdown = self.slowdown(choices, baseline)
-        return slowdown * by <= 1, f"{slowdown:.2f} of the time"
+        return slowdown * thresholds.TIMING_NOISE <= 1, f"{slowdown:.2f} of the time"
 
     def slowdown(self, choices: Choices, baseline: Choices | None) -> float:
         """Return the choices' latency over the baseline's, or over the cleaned float model's."""
