@@ -7,7 +7,6 @@ from functools import partial
 from quantline.quantize.equalization.factors import Equalization
 from quantline.quantize.plan import FLOAT_PRECISIONS, Choices, NodeChoice
 from quantline.search import thresholds
-from quantline.search.bisection import first_that_lasts
 from quantline.search.costs import Costs
 from quantline.search.fast_rules import find_heads
 from quantline.search.frontier import Frontier, Point
@@ -103,8 +102,7 @@ class PrecisionSearch:
                 if trials.meets(choices, goal):
                     return choices
         options = [self._with_floats(choices, other.floats, reason) for other in further]
-        confirming = thresholds.CONFIRMING_STEPS * bool(goal.is_required and goal.limits)
-        found = first_that_lasts(len(options), lambda n: trials.meets(options[n], goal), confirming)
+        found = trials.first_of_ladder(goal, options)
         cost = f"the cheapest set to reach {goal}; "
         cost += f"predicted to take {further[found].time / point.time:.2f} of the time"
         score = trials.score(options[found], trials.all)

@@ -23,7 +23,8 @@ MAX_SIZE_RATIO = 0.38  # of the float weights; past it, the default aim would un
 # Budgets.
 BUDGET_ERRORS = 0.5  # standard errors of margin for lost decisions; more often costs much speed
 STRICT_BUDGET_ERRORS = 1.0  # the same where a count on `data_dir` will fail the run for any miss
-CONFIRMING_STEPS = 3  # so many more accurate plans must meet the budget too, or it was met by luck
+ESTIMATE_NOISE_DB = 1.5  # by so much, chance can move one plan's estimate of lost decisions
+SIMILAR_PLANS_DB, LEAST_POOLED_PLANS = 3.0, 3  # so many plans, this near in SQNR, pool theirs
 MAX_HEADROOM_DB = 20.0  # what a model has that changes no decision with 16 times its error
 MAX_OVERFIT_DB = 3.0  # a larger gap to the few held-out samples is more likely their bad luck
 WORSE_SHARE = 0.3  # of the decisions that change, about so many more become wrong than right

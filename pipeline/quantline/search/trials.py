@@ -26,6 +26,7 @@ from quantline.quantize.quantizer import Quantizer
 from quantline.search import thresholds
 from quantline.search.bisection import first_that
 from quantline.search.goal import Goal
+from quantline.search.pooling import first_within_budget
 from quantline.search.thresholds import Effort
 
 _LOG = logging.getLogger(__name__)
@@ -157,6 +158,18 @@ class Trials:
     ) -> int:
         """Bisect for the first count whose choices meet the goal; else return the last."""
         return first_that(counts, lambda count: self.meets(choices_for(count), goal))
+
+    def first_of_ladder(self, goal: Goal, plans: Sequence[Choices]) -> int:
+        """The same for plans that differ little, and whose estimates can therefore be pooled."""
+        if not (goal.is_required and goal.limits) or self.task.labelled:
+            return self.first_to_reach(goal, range(len(plans)), plans.__getitem__)
+
+        def typical_db(index: int) -> float:
+            return self.score(plans[index], self._counted).mean_db
+
+        found = first_within_budget(len(plans), lambda n: self.headroom(plans[n], goal), typical_db)
+        rest = range(found, len(plans))  # the goal's SQNR is measured, so it gets no such leeway
+        return next((n for n in rest if self.sqnr_db(plans[n]) >= goal.sqnr_db), rest[-1])
 
     def is_faster(self, choices: Choices, baseline: Choices) -> tuple[bool, str]:
         """Tell whether the choices save more time than timings vary by, and give the reason."""
