@@ -9,7 +9,11 @@ from quantline.quantize.quantizer import Quantizer
 from quantline.search.bisection import quarters
 from quantline.search.goal import Goal
 from quantline.search.techniques import keep_if_better
-from quantline.search.thresholds import MIN_EQUALIZATION_GAIN_DB, STRONG_EQUALIZATION
+from quantline.search.thresholds import (
+    ESTIMATE_NOISE_DB,
+    MIN_EQUALIZATION_GAIN_DB,
+    STRONG_EQUALIZATION,
+)
 from quantline.search.trials import Trials
 
 Found = dict[str, Equalization]  # by tensor
@@ -88,7 +92,9 @@ def drop_spare_muls(
 ) -> Choices:
     """Remove the equalizing Muls that the goal does not need, the least useful first."""
     steps = with_fewer_muls(trials, choices, equalizations, losses)
-    step = steps[trials.first_to_reach(goal, range(len(steps)), steps.__getitem__)]
+    # They cost little time, which is not worth the risk of missing a budget on decisions.
+    safe = goal.shifted(ESTIMATE_NOISE_DB) if goal.is_required and goal.limits else goal
+    step = steps[trials.first_to_reach(safe, range(len(steps)), steps.__getitem__)]
     if dropped := len(choices.equalized) - len(step.equalized):
         name, score = f"no equalizing Mul for {dropped} tensor(s)", trials.score(step, trials.all)
         trials.record(name, True, f"{goal} holds without them", score, "equalized")
