@@ -174,6 +174,9 @@ class Trials:
     def is_faster(self, choices: Choices, baseline: Choices) -> tuple[bool, str]:
         """Tell whether the choices save more time than timings vary by, and give the reason."""
         slowdown = self.slowdown(choices, baseline)
+        if 1 / thresholds.TIMING_NOISE < slowdown < 1:  # the noise may hide a real gain
+            again = (self.slowdown(choices, baseline) for _ in range(thresholds.MOST_TIMINGS - 1))
+            slowdown = statistics.median([slowdown, *again])
         return slowdown * thresholds.TIMING_NOISE <= 1, f"{slowdown:.2f} of the time"
 
     def slowdown(self, choices: Choices, baseline: Choices | None) -> float:
