@@ -279,12 +279,15 @@ def test_an_accelerator_keeps_a_good_model_and_offers_the_more_accurate_one(sear
 
 @pytest.mark.parametrize("target", ["cpu", "qnn"])
 @pytest.mark.usefixtures("clock")
-def test_explore_gives_plans_that_replay_to_their_figures(searched, target):
+def test_explore_gives_plans_that_replay_to_their_figures(searched, target, monkeypatch):
     job = searched(target=target, min_agreement=90)
     job.convert()
     chosen = job.quantized.read_bytes()
-    assert cli("explore", job.config).exit_code == 0
-    assert job.quantized.read_bytes() == chosen
+    monkeypatch.chdir(job.folder.parent)
+    explored = cli("explore", job.config)
+    assert explored.exit_code == 0 and job.quantized.read_bytes() == chosen
+    hint = explored.output.partition("convert with --set ")[2].split()[0]
+    assert cli("check", job.config, "--set", hint).exit_code == 0
     points = json.loads((job.output / "model_tradeoff.json").read_text())["points"]
     assert len(points) >= 5 and sum(point["chosen"] for point in points) == 1
     assert points[-1]["sqnr_db"] > points[0]["sqnr_db"] + 10

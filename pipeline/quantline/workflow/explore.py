@@ -1,11 +1,13 @@
 """The explore stage: measures plans from the fastest to the most accurate, and saves each."""
 
+import os
+import shlex
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from quantline.files import shown, write_atomically
+from quantline.files import write_atomically
 from quantline.graph.io import runnable
 from quantline.metrics.evaluator import Candidate, Evaluator
 from quantline.metrics.figures import Evaluation
@@ -173,4 +175,6 @@ def _notes(
     notes += task_text.remarks(task and task.model_copy(update={"estimate": None}), None)
     elsewhere = "" if is_timed else f", which says nothing about {request.target.name}"
     notes.append(f"Speed-ups are in onnxruntime on 1 thread of {cpu_name()}{elsewhere}.")
-    return [*notes, f"To build a point, convert with --set plan={shown(first_plan)} or the like."]
+    # `--set` reads a relative path from the config's folder.
+    setting = shlex.quote(f"plan={os.path.relpath(first_plan, request.config.folder)}")
+    return [*notes, f"To build a point, convert with --set {setting} or the like."]
