@@ -90,7 +90,7 @@ class Separate(Layout):
         if self.background is not None:
             scores = scores * (np.arange(scores.shape[2]) != self.background)
         for image, row in enumerate(rows):
-            corners = corners_of(row) if self.has_centres else row[:, :4]
+            corners = corners_of(row[:, :4]) if self.has_centres else row[:, :4]
             if "detection_boxes" in self.boxes:  # TensorFlow's, with y before x
                 corners = corners[:, [1, 0, 3, 2]]
             found.append(best_classes(corners, scores[image]))
@@ -121,7 +121,9 @@ def find_layout(examples: Sequence[Outputs], is_named: bool) -> Layout | None:
     first = {n: o for n, o in examples[0].items() if isinstance(o, np.ndarray)}
     for name, output in first.items():
         if (form := form_of(output)) and looks_like_boxes(output):
-            return Joined(name, form, examples)
+            widths = {outputs[name].shape[-2 if form == "v8" else -1] for outputs in examples}
+            if len(widths) == 1:
+                return Joined(name, form, examples)
     if separate := _separate(examples):
         return separate
     forms = ((name, form_of(output)) for name, output in first.items() if is_named)
@@ -136,6 +138,7 @@ def _separate(examples: Sequence[Outputs]) -> Separate | None:
         if isinstance(output, np.ndarray) and output.ndim and not _COUNT_NAME.search(name)
     }
     holders = [n for n, o in arrays.items() if o.ndim > 1 and o.shape[-1] in (4, 5)]
+    holders = [name for name in holders if len({o[name].shape[-1] for o in examples}) == 1]
     holders = [name for name in holders if "box" in name.lower() or not is_named_as_scores(name)]
     for boxes in sorted(holders, key=lambda name: "box" not in name.lower()):
         if arrays[boxes].dtype.kind != "f" or arrays[boxes].shape[2:-1] not in ((), (1,)):
@@ -160,8 +163,14 @@ def _separate(examples: Sequence[Outputs]) -> Separate | None:
 
 def _complete(layout: Separate, examples: Sequence[Outputs], is_table: bool) -> bool:
     """Work out what the numbers mean, and tell whether they can be boxes and scores at all."""
-    rows = np.concatenate([r for outputs in examples for r in _box_rows(outputs[layout.boxes])])
-    scores = np.concatenate([s for outputs in examples for s in layout.raw_scores(outputs)])
+    counts = [_box_rows(outputs[layout.boxes])[..., 0].size for outputs in examples]
+    if any(o[layout.scores].size % (n or 1) for o, n in zip(examples, counts, strict=True)):
+        return False  # the sizes fitted on one example by chance
+    all_rows = [r for outputs in examples for r in _box_rows(outputs[layout.boxes])]
+    all_scores = [s for outputs in examples for s in layout.raw_scores(outputs)]
+    if len({s.shape[1:] for s in all_scores}) > 1:
+        return False
+    rows, scores = np.concatenate(all_rows), np.concatenate(all_scores)
     if not is_table:  # a list of fixed length is filled up with anything
         rows, scores = rows[scores[:, 0] > 0], scores[scores[:, 0] > 0]
     # A head may cross the corners of a few boxes that hold nothing.

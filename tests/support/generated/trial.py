@@ -66,7 +66,8 @@ def _judge(case: Generated, folder: Path, outcome: Outcome) -> None:
     vary_sizes = not target.static_graph
     config = _write_project(case, folder, outcome, vary_sizes)
     run = convert(config)
-    outcome.verdict = judge(run.measured, run.request.config, False, run.prepared.is_random).verdict
+    judgement = judge(run.measured, None, run.request.config, False, run.prepared.is_random)
+    outcome.verdict = judgement.verdict
     try:
         onnx.checker.check_model(run.files.quantized, full_check=True)
         written = open_session(str(run.files.quantized))

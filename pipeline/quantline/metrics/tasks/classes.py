@@ -54,7 +54,8 @@ class Classes(Decisions[Array]):
         self._truth, self._indices = labels, _class_indices(labels, output, classes)
 
     def read(self, item: Item, outputs: Outputs) -> Array:
-        return outputs[self.output].reshape(-1, self._classes)
+        scores = class_scores(output := outputs[self.output])
+        return output.reshape(-1, self._classes) if scores is None else scores
 
     def agreement(self, wanted: Array, found: Array) -> Iterator[Score]:
         for top in sorted({self._top, 1}, reverse=True):

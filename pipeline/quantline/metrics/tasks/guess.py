@@ -31,7 +31,20 @@ def guess_task(task: Task) -> Guess | None:
             is_flat = class_scores(task.outputs[name]) is not None
             if kind == "classes" or (is_flat and task.truth.path):
                 return Guess("top1", f"there are labels, and {name} has a score for each class")
-    return next(filter(None, (_guess(task, name) for name in task.kinds)), None)
+    steady = [name for name in task.kinds if _has_one_width(task, name)]
+    return next(filter(None, (_guess(task, name) for name in steady)), None)
+
+
+def _has_one_width(task: Task, name: str) -> bool:
+    """Positions and pixels may vary in number between samples, but classes and features may not."""
+    first = task.outputs[name]
+    if task.kinds[name] == "mask" or not first.ndim:
+        return True
+    if (flat := class_scores(first)) is not None:
+        axis = first.ndim - 1 - first.shape[::-1].index(flat.shape[1])
+    else:
+        axis = channel_axis(first) if first.ndim == 4 else -1
+    return all(o[name].shape[axis:][:1] == first.shape[axis:][:1] for _, o in task.examples)
 
 
 def _guess(task: Task, name: str) -> Guess | None:
