@@ -93,7 +93,7 @@ def drop_spare_muls(
     """Remove the equalizing Muls that the goal does not need, the least useful first."""
     steps = with_fewer_muls(trials, choices, equalizations, losses)
     # They cost little time, which is not worth the risk of missing a budget on decisions.
-    safe = goal.shifted(ESTIMATE_NOISE_DB) if goal.is_required and goal.limits else goal
+    safe = goal.shifted(ESTIMATE_NOISE_DB) if goal.is_budget_on_decisions else goal
     step = steps[trials.first_to_reach(safe, range(len(steps)), steps.__getitem__)]
     if dropped := len(choices.equalized) - len(step.equalized):
         name, score = f"no equalizing Mul for {dropped} tensor(s)", trials.score(step, trials.all)

@@ -45,6 +45,10 @@ class Goal:
     plenty_db: float | None = None  # with this SQNR over all values, the limits need not hold
     is_required: bool = False  # the config sets it, so it comes before the file's size
 
+    @property
+    def is_budget_on_decisions(self) -> bool:
+        return self.is_required and bool(self.limits)
+
     def shifted(self, db: float) -> "Goal":
         """Return the goal that allows so many dB less error."""
         limits = tuple(replace(one, most=one.most * 10 ** (-db / 20)) for one in self.limits)

@@ -1,7 +1,5 @@
 """The search's order of steps: first what costs no speed, the rest only as the budgets ask."""
 
-from statistics import median
-
 from quantline.quantize.plan import Choices, NodeChoice
 from quantline.search import equalization, techniques, thresholds
 from quantline.search.aim import Aim, accelerator_goal
@@ -134,7 +132,7 @@ class Search:
         if fewer == choices or not self._could_gain(fewer) or not self.quantizer.target.runs_here:
             return fewer
         # So small a gain is within the noise of one timing.
-        slowdown = median(trials.slowdown(fewer, choices) for _ in range(thresholds.MOST_TIMINGS))
+        slowdown = trials.median_slowdown(fewer, choices)
         if slowdown * thresholds.WORTH_ACCURACY <= 1:
             return fewer
         reason = f"it takes {slowdown:.2f} of the time, so the accuracy is kept"

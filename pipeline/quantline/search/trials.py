@@ -161,7 +161,7 @@ class Trials:
 
     def first_of_ladder(self, goal: Goal, plans: Sequence[Choices]) -> int:
         """The same for plans that differ little, and whose estimates can therefore be pooled."""
-        if not (goal.is_required and goal.limits) or self.task.labelled:
+        if not goal.is_budget_on_decisions or self.task.labelled:
             return self.first_to_reach(goal, range(len(plans)), plans.__getitem__)
 
         def typical_db(index: int) -> float:
@@ -175,9 +175,13 @@ class Trials:
         """Tell whether the choices save more time than timings vary by, and give the reason."""
         slowdown = self.slowdown(choices, baseline)
         if 1 / thresholds.TIMING_NOISE < slowdown < 1:  # the noise may hide a real gain
-            again = (self.slowdown(choices, baseline) for _ in range(thresholds.MOST_TIMINGS - 1))
-            slowdown = statistics.median([slowdown, *again])
+            slowdown = self.median_slowdown(choices, baseline, slowdown)
         return slowdown * thresholds.TIMING_NOISE <= 1, f"{slowdown:.2f} of the time"
+
+    def median_slowdown(self, choices: Choices, baseline: Choices, *known: float) -> float:
+        """Return the median of several timings, of which some may be `known` already."""
+        missing = range(thresholds.MOST_TIMINGS - len(known))
+        return statistics.median([*known, *(self.slowdown(choices, baseline) for _ in missing)])
 
     def slowdown(self, choices: Choices, baseline: Choices | None) -> float:
         """Return the choices' latency over the baseline's, or over the cleaned float model's."""
