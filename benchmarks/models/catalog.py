@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -54,6 +55,12 @@ BENCHMARKS = {
         Benchmark("ocr-det", ocr.prepare_detector, decisions.TEXT_MASK, "masks"),
         Benchmark("ocr-rec", ocr.prepare_recognizer, decisions.DECODED_LINE, "ctc"),
         Benchmark("yolo", yolo.prepare, decisions.DETECTED_OBJECT, "detections"),
+        Benchmark(
+            "shufflenet",
+            partial(yolo.prepare, shuffles=True),
+            decisions.DETECTED_OBJECT,
+            "detections",
+        ),
         Benchmark(
             "distilbert",
             families.prepare_distilbert,

@@ -15,7 +15,7 @@ from pathlib import Path
 from quantline.errors import QuantlineError
 
 STAGES_FOLDER = ".stages"  # in each working folder
-_REMEMBERED_BYTES = 2**28  # writing this much takes longer than one tick of any file clock
+_REMEMBERED_BYTES = 2**25  # writing this much takes longer than one tick of any file clock
 
 
 @contextmanager

@@ -4,6 +4,7 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from typing import TypeVar
 
 _Item = TypeVar("_Item")
@@ -27,3 +28,11 @@ def ordered_map(function: Callable[[_Item], _Result], items: Iterable[_Item]) ->
             yield pending.popleft().result()
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def sharing_cores() -> AbstractContextManager[object]:
+    """Give numpy's products one worker's share of the cores, or its threads would fight ours."""
+    from threadpoolctl import threadpool_limits
+
+    limits: AbstractContextManager[object] = threadpool_limits(CORES // WORKERS, "blas")
+    return limits

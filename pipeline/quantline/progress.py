@@ -1,6 +1,6 @@
 """How long jobs tell whoever is watching where they are."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeVar
 
 Item = TypeVar("Item")
@@ -14,6 +14,9 @@ class Progress:
 
     def stage_finished(self, name: str, seconds: float, summary: str, cached: bool) -> None:
         """Announce that a stage has ended well."""
+
+    def step(self, number: int, steps: Sequence[str]) -> None:
+        """Announce that a long stage has come to that one of its steps, counted from 1."""
 
     def note(self, text: str) -> None:
         """Tell the user something at once, before the job ends."""

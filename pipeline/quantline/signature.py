@@ -21,10 +21,11 @@ Layout = Literal["NCHW", "NHWC"]
 
 @dataclass(frozen=True)
 class Detached:
-    """A large model to run: its graph, and the weights that the graph declares as external."""
+    """A model to run: its graph, and the weights that the graph declares as external."""
 
     graph: bytes
     weights: dict[str, Array]
+    is_large: bool  # so much that a runtime should not copy its weights, even to pack them
 
 
 def shape_text(shape: Sequence[int | None]) -> str:

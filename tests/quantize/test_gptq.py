@@ -36,7 +36,7 @@ def test_the_hessians_input_vectors_times_the_rows_are_the_convolution(attribute
     model, layer = conv(attributes, normal(*w), ", ".join(map(str, shape)))
     x = normal(*shape)
     patches = draw_inputs(layer, x, 10_000, RANDOM)
-    products = layer.rows().reshape(layer.groups, -1, patches.shape[2]) @ patches.transpose(0, 2, 1)
+    products = layer.weight.reshape(layer.groups, -1, patches.shape[1]) @ patches
     expected = np.moveaxis(run(model, {"x": x})[0], 1, 0).reshape(w[0], -1)
     np.testing.assert_allclose(np.sort(products.reshape(w[0], -1)), np.sort(expected), atol=1e-4)
 
@@ -49,10 +49,9 @@ def test_gptq_beats_bias_correction_which_beats_nearest_rounding(groups, channel
     model, layer = conv(
         f"<group = {groups}>", weight(16, channels // groups, 3, 3), f"1, {channels}, 8, 8"
     )
-    hessian = Hessian(layer)
+    hessian = Hessian.empty(layer)
     for seed in range(300):
         hessian.add(draw_inputs(layer, image(seed), 16, RANDOM))
-    hessian.flush()
     form = WeightFormat(limit_pairs=True)
     scale = form.scales(layer.rows())
     nearest = round_nearest(layer, scale, form)

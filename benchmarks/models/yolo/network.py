@@ -70,41 +70,29 @@ def _stage(inputs: int, outputs: int) -> nn.Sequential:
     return nn.Sequential(conv_unit(inputs, outputs, 3, 2), SplitBlock(outputs, outputs))
 
 
-def _join_upsampled(coarse: Tensor, fine: Tensor) -> Tensor:
+def join_upsampled(coarse: Tensor, fine: Tensor) -> Tensor:
     return torch.cat([functional.interpolate(coarse, scale_factor=2.0), fine], dim=1)
 
 
-class Detector(nn.Module):
+class Decoder(nn.Module):
     """Gives [batch, 4 + classes, anchors]: centre x, y, width, height in pixels, then scores."""
 
     def __init__(self, classes: int, side: int) -> None:
         super().__init__()
         self.classes = classes
-        self.to_stride8 = nn.Sequential(conv_unit(3, 16, 3, 2), _stage(16, 32), _stage(32, 64))
-        self.to_stride16 = _stage(64, 96)
-        self.to_stride32 = nn.Sequential(_stage(96, 128), PoolingPyramid(128))
-        self.up16, self.up8 = SplitBlock(128 + 96, 96), SplitBlock(96 + 64, 64)
-        self.reduce8, self.down16 = conv_unit(64, 64, 3, 2), SplitBlock(64 + 96, 96)
-        self.reduce16, self.down32 = conv_unit(96, 96, 3, 2), SplitBlock(96 + 128, 128)
-        self.heads = nn.ModuleList(Head(width, classes) for width in (64, 96, 128))
         self.bin_values = torch.arange(float(DISTANCE_BINS)).view(1, -1, 1, 1)
         self.set_image_side(side)
 
     def set_image_side(self, side: int) -> None:
         self.centres, self.strides = anchor_grid(side)
 
+    def predictions(self, images: Tensor) -> Tensor:
+        """Each anchor's bins for the four distances, then its class logits."""
+        raise NotImplementedError
+
     def corners_and_logits(self, images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Top-left and bottom-right corners in units of the anchor's stride, and class logits."""
-        fine = self.to_stride8(images)
-        middle = self.to_stride16(fine)
-        coarse = self.to_stride32(middle)
-        middle = self.up16(_join_upsampled(coarse, middle))
-        fine = self.up8(_join_upsampled(middle, fine))
-        middle = self.down16(torch.cat([self.reduce8(fine), middle], dim=1))
-        coarse = self.down32(torch.cat([self.reduce16(middle), coarse], dim=1))
-        levels = zip(self.heads, (fine, middle, coarse), strict=True)
-        predictions = torch.cat([head(features) for head, features in levels], dim=2)
-        bins, logits = predictions.split([4 * DISTANCE_BINS, self.classes], dim=1)
+        bins, logits = self.predictions(images).split([4 * DISTANCE_BINS, self.classes], dim=1)
 
         # The distance to each edge is the mean of a distribution over whole numbers of strides.
         bins = bins.reshape(-1, 4, DISTANCE_BINS, len(self.strides)).transpose(1, 2)
@@ -116,3 +104,26 @@ class Detector(nn.Module):
         first, last, logits = self.corners_and_logits(images)
         boxes = torch.cat([(first + last) / 2, last - first], dim=1) * self.strides
         return torch.cat([boxes, logits.sigmoid()], dim=1)
+
+
+class Detector(Decoder):
+    def __init__(self, classes: int, side: int) -> None:
+        super().__init__(classes, side)
+        self.to_stride8 = nn.Sequential(conv_unit(3, 16, 3, 2), _stage(16, 32), _stage(32, 64))
+        self.to_stride16 = _stage(64, 96)
+        self.to_stride32 = nn.Sequential(_stage(96, 128), PoolingPyramid(128))
+        self.up16, self.up8 = SplitBlock(128 + 96, 96), SplitBlock(96 + 64, 64)
+        self.reduce8, self.down16 = conv_unit(64, 64, 3, 2), SplitBlock(64 + 96, 96)
+        self.reduce16, self.down32 = conv_unit(96, 96, 3, 2), SplitBlock(96 + 128, 128)
+        self.heads = nn.ModuleList(Head(width, classes) for width in (64, 96, 128))
+
+    def predictions(self, images: Tensor) -> Tensor:
+        fine = self.to_stride8(images)
+        middle = self.to_stride16(fine)
+        coarse = self.to_stride32(middle)
+        middle = self.up16(join_upsampled(coarse, middle))
+        fine = self.up8(join_upsampled(middle, fine))
+        middle = self.down16(torch.cat([self.reduce8(fine), middle], dim=1))
+        coarse = self.down32(torch.cat([self.reduce16(middle), coarse], dim=1))
+        levels = zip(self.heads, (fine, middle, coarse), strict=True)
+        return torch.cat([head(features) for head, features in levels], dim=2)

@@ -15,10 +15,13 @@ EVALUATION_COUNT = 400
 LEAST_RECALL_AND_PRECISION = 0.8
 
 
-def prepare(folder: ModelFolder) -> None:
-    from benchmarks.models.yolo.training import export, train  # loads PyTorch
+def prepare(folder: ModelFolder, shuffles: bool = False) -> None:
+    from benchmarks.models.yolo.network import Detector  # these load PyTorch
+    from benchmarks.models.yolo.shufflenet import ShuffleDetector
+    from benchmarks.models.yolo.training import export, train
 
-    export(train(seed=0), SIDE, INPUT_NAME, folder.float_model)
+    network, steps = (ShuffleDetector, 2400) if shuffles else (Detector, 900)
+    export(train(network, steps, seed=0), SIDE, INPUT_NAME, folder.float_model)
     random = np.random.default_rng(1)
     calibration = [draw_scene(random, SIDE) for _ in range(CALIBRATION_COUNT)]
     evaluation = [draw_scene(random, SIDE) for _ in range(EVALUATION_COUNT)]
@@ -34,5 +37,5 @@ def _check_detects(folder: ModelFolder, scenes: list[Scene]) -> None:
     recall, precision = share_found(drawn, found), share_found(found, drawn)
     quality = f"recall {recall:.1%}, precision {precision:.1%}"
     if min(recall, precision) < LEAST_RECALL_AND_PRECISION:
-        raise BenchmarkError(f"The detector trained badly ({quality}); raise STEPS in training.py.")
+        raise BenchmarkError(f"The detector trained badly ({quality}); give it more steps.")
     print(f"  on unseen scenes: {quality}", flush=True)

@@ -8,36 +8,36 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from benchmarks.models.yolo.network import Detector
+from benchmarks.models.yolo.network import Decoder
 from benchmarks.models.yolo.scenes import OUTLINES, Scene, draw_scene
 
 # The network is convolutional, so it can learn on small scenes and run on large ones.
 TRAINING_SIDE = 128
-STEPS, BATCH = 900, 8
+BATCH = 8
 LEARNING_RATE = 4e-3
 BOX_WEIGHT = 3.0
 # Longer sides in pixels that each stride answers for. They overlap, to leave no size in doubt.
 SIZES_BY_STRIDE = {8: (0, 40), 16: (30, 80), 32: (60, 1000)}
 
 
-def train(seed: int) -> Detector:
+def train(network: type[Decoder], steps: int, seed: int) -> Decoder:
     torch.manual_seed(seed)
     random = np.random.default_rng(seed)
-    detector = Detector(len(OUTLINES), TRAINING_SIDE).to(memory_format=torch.channels_last)
+    detector = network(len(OUTLINES), TRAINING_SIDE).to(memory_format=torch.channels_last)
     optimizer = torch.optim.AdamW(detector.parameters(), weight_decay=0.05, fused=True)
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, LEARNING_RATE, STEPS, pct_start=0.1)
-    for step in range(1, STEPS + 1):
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, LEARNING_RATE, steps, pct_start=0.1)
+    for step in range(1, steps + 1):
         loss = _loss(detector, [draw_scene(random, TRAINING_SIDE) for _ in range(BATCH)])
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
         schedule.step()
         if step % 100 == 0:
-            print(f"  training step {step} of {STEPS}: loss {loss.item():.2f}", flush=True)
+            print(f"  training step {step} of {steps}: loss {loss.item():.2f}", flush=True)
     return detector.eval()
 
 
-def export(detector: Detector, side: int, input_name: str, destination: Path) -> None:
+def export(detector: Decoder, side: int, input_name: str, destination: Path) -> None:
     detector.set_image_side(side)
     with warnings.catch_warnings(action="ignore"):
         torch.onnx.export(
@@ -51,7 +51,7 @@ def export(detector: Detector, side: int, input_name: str, destination: Path) ->
         )
 
 
-def _loss(detector: Detector, scenes: list[Scene]) -> Tensor:
+def _loss(detector: Decoder, scenes: list[Scene]) -> Tensor:
     images = torch.from_numpy(np.stack([scene.image for scene in scenes]))
     first, last, logits = detector.corners_and_logits(
         images.contiguous(memory_format=torch.channels_last)
@@ -68,7 +68,7 @@ def _loss(detector: Detector, scenes: list[Scene]) -> Tensor:
     return class_loss / len(anchor) + BOX_WEIGHT * (1 - overlap).mean()
 
 
-def _match(detector: Detector, scene: Scene, index: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def _match(detector: Decoder, scene: Scene, index: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Pairs each shape with the four anchors around its centre, at the strides for its size."""
     boxes, strides = torch.from_numpy(scene.boxes), detector.strides
     centres = (boxes[:, :2, None] + boxes[:, 2:, None]) / 2

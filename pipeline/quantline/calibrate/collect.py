@@ -1,12 +1,14 @@
 """The one loop that runs the float model over the samples."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import TypeVar
 
 import numpy as np
 import onnx_ir as ir
 
-from quantline.calibrate.statistics import Statistics, summarize
+from quantline.calibrate.hessian import HessianSampler
+from quantline.calibrate.statistics import Statistics, merge, summarize
 from quantline.data.padding import with_less_padding
 from quantline.data.samples import Sample
 from quantline.errors import RuntimeRefusal
@@ -16,9 +18,20 @@ from quantline.graph.saturation import Bounds, visible_range
 from quantline.parallel import ordered_map
 from quantline.progress import Progress
 from quantline.runtime.protocol import Runtime
-from quantline.signature import Array
+from quantline.signature import Array, Feed
 
 _Reduced = TypeVar("_Reduced")
+_MERGED_AT_ONCE = 12  # samples; a merge takes about as long for these as for two
+
+
+@dataclass(frozen=True)
+class View:
+    """A tensor to summarize, which `derive` computes from one that the model has."""
+
+    source: str
+    bounds: Bounds  # within which its readers can tell values apart
+    axes: Sequence[int] = ()  # of its channels
+    derive: Callable[[Array], Array] = np.asarray
 
 
 def observe_samples(
@@ -54,26 +67,47 @@ def collect(
     channel_axes: Mapping[str, Sequence[int]],
     samples: Sequence[Sample],
     progress: Progress,
+    hessians: HessianSampler | None = None,
 ) -> Statistics:
-    """Gather statistics of the tensors as their readers see them, also along the given axes."""
+    """Gather statistics of the tensors as their readers see them, also along the given axes.
+
+    The same pass feeds `hessians`, whose layers' inputs must be among the tensors.
+    """
     values = ir.convenience.create_value_mapping(model.graph)
-    bounds = {name: visible_range(values[name]) for name in channel_axes}
+    views = {name: View(name, visible_range(values[name]), a) for name, a in channel_axes.items()}
+    return collect_views(runtime, model, views, samples, progress, hessians=hessians)
 
-    def reduce(_: Sample, tensors: Mapping[str, Array]) -> Statistics:
+
+def collect_views(
+    runtime: Runtime,
+    model: ir.Model,
+    views: Mapping[str, View],
+    samples: Sequence[Sample],
+    progress: Progress,
+    also_exposed: Iterable[str] = (),
+    hessians: HessianSampler | None = None,
+) -> Statistics:
+    def reduce(sample: Sample, tensors: Mapping[str, Array]) -> tuple[Statistics, Feed]:
         feed, found = inputs_among(tensors, model), {}
-        for name, axes in channel_axes.items():
-            tensor = _clipped(tensors[name], bounds[name])
-            if all(axis in (-1, 2) for axis in axes):
+        for name, view in views.items():
+            tensor = _clipped(view.derive(tensors[view.source]), view.bounds)
+            if all(axis in (-1, 2) for axis in view.axes):
                 tensor = with_less_padding(feed, tensor)
-            found[name] = summarize(tensor, axes)
-        return found
+            found[name] = summarize(tensor, view.axes)
+        return found, hessians.draw(sample, feed, tensors) if hessians else {}
 
-    merged: Statistics = {}
-    observations = observe_samples(runtime, model, channel_axes, samples, reduce)
-    for observed in progress.track(observations, len(samples), "measuring ranges"):
-        for name, statistics in observed.items():
-            merged[name] = merged[name] + statistics if name in merged else statistics
-    return merged
+    seen: list[Statistics] = []
+    exposed = [*also_exposed, *(view.source for view in views.values())]
+    observations = observe_samples(runtime, model, exposed, samples, reduce)
+    for count, (observed, drawn) in enumerate(
+        progress.track(observations, len(samples), "measuring ranges"), 1
+    ):
+        seen.append(observed)
+        if len(seen) == _MERGED_AT_ONCE or count == len(samples):
+            seen = [{name: merge([one[name] for one in seen]) for name in views}]
+        if hessians:
+            hessians.add(drawn)
+    return seen[0] if seen else {}
 
 
 def _clipped(tensor: Array, bounds: Bounds) -> Array:

@@ -4,6 +4,7 @@ A value's bin is the upper 16 bits of its float32 form: 128 bins to each power o
 never move, so one pass is enough, counts merge exactly in any order, and memory is bounded.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -32,11 +33,12 @@ class Histogram:
         keys = np.flatnonzero(dense != 0)
         return cls(keys.astype(np.uint16), dense[keys])
 
-    def __add__(self, other: "Histogram") -> "Histogram":
+    @classmethod
+    def merged(cls, parts: Sequence["Histogram"]) -> "Histogram":
+        keys, counts = zip(*((part.keys, part.counts) for part in parts), strict=True)
         dense = np.zeros(_BINS, np.int64)
-        dense[self.keys] = self.counts
-        dense[other.keys] += other.counts
-        return self._sparse(dense)
+        np.add.at(dense, np.concatenate(keys), np.concatenate(counts))
+        return cls._sparse(dense)
 
     def bins(self, low: float, high: float) -> tuple[Array, Array, Array]:
         """Return ascending lower edges, upper edges and counts, cut to the exact extremes."""

@@ -11,6 +11,7 @@ import onnx_ir as ir
 from quantline.calibrate.collect import observe_samples
 from quantline.data.samples import Sample
 from quantline.graph.editing import constant, is_op, name_of, sole_consumer
+from quantline.graph.outputs import cut_at
 from quantline.runtime.protocol import Runtime
 from quantline.signature import Array
 
@@ -18,13 +19,27 @@ _FAR = 16  # 255 or 58 is the factor that goes missing
 _PIXEL_PEAK, _FLAT = 32, 0.05
 
 
+def image_stem(model: ir.Model) -> ir.Model | None:
+    """Return the model up to its first layer and its batch norm, if that reads an image."""
+    first = _first_layer(model)
+    weight = constant(first.inputs[1]) if is_op(first, "Conv") and first else None
+    if first is None or weight is None or weight.ndim != 4 or weight.shape[1] not in (1, 3):
+        return None
+    norm, stem = sole_consumer(first.outputs[0]), model.clone()
+    cut_at(stem, [name_of(norm if is_op(norm, "BatchNormalization") else first)])
+    return stem
+
+
+def _first_layer(model: ir.Model) -> ir.Node | None:
+    return next((n for n in model.graph if is_op(n, "Conv", "Gemm", "MatMul")), None)
+
+
 def normalization_warnings(
     runtime: Runtime, model: ir.Model, samples: Sequence[Sample]
 ) -> Iterator[str]:
-    first = next((n for n in model.graph if is_op(n, "Conv", "Gemm", "MatMul")), None)
-    weight = constant(first.inputs[1]) if is_op(first, "Conv") and first else None
-    if first is None or weight is None or weight.ndim != 4 or weight.shape[1] not in (1, 3):
-        return
+    """`model` is an `image_stem`."""
+    first = _first_layer(model)
+    assert first is not None
     source, result = name_of(first.inputs[0]), name_of(first.outputs[0])
 
     def measure(_: Sample, tensors: Mapping[str, Array]) -> tuple[float, float, float]:

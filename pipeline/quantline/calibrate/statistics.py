@@ -1,7 +1,7 @@
 """What calibration keeps of a tensor: a summary of fixed size that merges in any order."""
 
 import math
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 
@@ -33,6 +33,10 @@ class Channels:
     def peak(self) -> Array:
         return np.asarray(np.maximum(-self.low, self.high), np.float64)
 
+    def divided(self, factors: Array) -> "Channels":
+        low, high = (np.asarray(end / factors, np.float32) for end in (self.low, self.high))
+        return Channels(low, high, self.total / factors, self.squares / factors**2, self.count)
+
     def __add__(self, other: "Channels") -> "Channels":
         return Channels(
             np.minimum(self.low, other.low),
@@ -58,26 +62,46 @@ class TensorStatistics:
         default_factory=dict, init=False, compare=False, repr=False
     )
 
-    def __add__(self, other: "TensorStatistics") -> "TensorStatistics":
-        channels = self.channels | other.channels
-        for axis in self.channels.keys() & other.channels.keys():
-            channels[axis] = self.channels[axis] + other.channels[axis]
-        return TensorStatistics(
-            min(self.low, other.low),
-            max(self.high, other.high),
-            self.samples + other.samples,
-            self.low_total + other.low_total,
-            self.high_total + other.high_total,
-            self.histogram + other.histogram,
-            channels,
-            self.not_finite or other.not_finite,
-        )
-
     def bins(self) -> tuple[Array, Array, Array]:
         return self.histogram.bins(self.low, self.high)
 
 
 Statistics = dict[str, TensorStatistics]
+
+
+def merge(parts: Sequence[TensorStatistics]) -> TensorStatistics:
+    channels: dict[int, Channels] = {}
+    for part in parts:
+        for axis, own in part.channels.items():
+            channels[axis] = channels[axis] + own if axis in channels else own
+    return TensorStatistics(
+        min(part.low for part in parts),
+        max(part.high for part in parts),
+        sum(part.samples for part in parts),
+        sum((part.low_total for part in parts), Fraction(0)),
+        sum((part.high_total for part in parts), Fraction(0)),
+        Histogram.merged([part.histogram for part in parts]),
+        channels,
+        any(part.not_finite for part in parts),
+    )
+
+
+def extrapolated(few: TensorStatistics, samples: int, channels: Channels) -> TensorStatistics:
+    """Let the statistics of a few samples stand for all, whose extremes the channels give."""
+    if not 0 < few.samples < samples:
+        return few
+    ends = np.concatenate([channels.low, channels.high]).astype(np.float32)
+    unseen = ends[(ends < few.low) | (ends > few.high)]
+    counts = -(-few.histogram.counts * samples // few.samples)
+    return replace(
+        few,
+        low=float(unseen.min(initial=few.low)),
+        high=float(unseen.max(initial=few.high)),
+        samples=samples,
+        low_total=few.low_total * samples / few.samples,
+        high_total=few.high_total * samples / few.samples,
+        histogram=Histogram.merged([Histogram(few.histogram.keys, counts), Histogram.of(unseen)]),
+    )
 
 
 def summarize(tensor: Array, channel_axes: Iterable[int] = ()) -> TensorStatistics:
@@ -86,7 +110,9 @@ def summarize(tensor: Array, channel_axes: Iterable[int] = ()) -> TensorStatisti
     if not values.size:
         zero = Fraction(0)
         return TensorStatistics(math.inf, -math.inf, 0, zero, zero, Histogram.of(values), {}, False)
-    channels = {axis: _by_channel(tensor, axis) for axis in channel_axes}
+    channels = {
+        axis: _by_channel(tensor, axis) for axis in channel_axes if max(axis, 0) < tensor.ndim
+    }
     known = next(iter(channels.values()), None)
     low = float((known.low if known else values).min())
     high = float((known.high if known else values).max())

@@ -1,22 +1,32 @@
 """Statistics in an .npz file: a JSON header, and arrays named `<tensor's position>.<field>`."""
 
 import json
+from collections.abc import Mapping
 from fractions import Fraction
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from quantline.calibrate.histogram import Histogram
 from quantline.calibrate.statistics import Channels, Statistics, TensorStatistics
 from quantline.files import replacing
+from quantline.signature import Array
 
 FORMAT_VERSION = 1
 
 
 def save_statistics(statistics: Statistics, path: Path) -> None:
-    entries = []
-    arrays: dict[str, Any] = {}
+    with replacing(path) as temporary, temporary.open("wb") as stream:
+        np.savez(stream, allow_pickle=False, **to_arrays(statistics))
+
+
+def load_statistics(path: Path) -> Statistics:
+    with np.load(path) as arrays:
+        return from_arrays(arrays)
+
+
+def to_arrays(statistics: Statistics) -> dict[str, Array]:
+    entries, arrays = [], {}
     for position, (name, item) in enumerate(statistics.items()):
         entry = {
             "name": name,
@@ -34,27 +44,25 @@ def save_statistics(statistics: Statistics, path: Path) -> None:
             rows = [part.low, part.high, part.total, part.squares]
             arrays[f"{position}.axis{axis}"] = np.stack(rows)
     header = json.dumps({"format_version": FORMAT_VERSION, "tensors": entries})
-    with replacing(path) as temporary, temporary.open("wb") as stream:
-        np.savez(stream, header=np.frombuffer(header.encode(), np.uint8), **arrays)
+    return {"header": np.frombuffer(header.encode(), np.uint8), **arrays}
 
 
-def load_statistics(path: Path) -> Statistics:
+def from_arrays(arrays: Mapping[str, Array]) -> Statistics:
     statistics = {}
-    with np.load(path) as arrays:
-        for position, entry in enumerate(json.loads(arrays["header"].tobytes())["tensors"]):
-            keys, counts = arrays[f"{position}.histogram"]
-            channels = {}
-            for axis, count in entry["channel_counts"].items():
-                low, high, total, squares = arrays[f"{position}.axis{axis}"]
-                channels[int(axis)] = Channels(low, high, total, squares, count)
-            statistics[entry["name"]] = TensorStatistics(
-                entry["low"],
-                entry["high"],
-                entry["samples"],
-                Fraction(entry["low_total"]),
-                Fraction(entry["high_total"]),
-                Histogram(keys.astype(np.uint16), counts),
-                channels,
-                entry["not_finite"],
-            )
+    for position, entry in enumerate(json.loads(arrays["header"].tobytes())["tensors"]):
+        keys, counts = arrays[f"{position}.histogram"]
+        channels = {}
+        for axis, count in entry["channel_counts"].items():
+            low, high, total, squares = arrays[f"{position}.axis{axis}"]
+            channels[int(axis)] = Channels(low, high, total, squares, count)
+        statistics[entry["name"]] = TensorStatistics(
+            entry["low"],
+            entry["high"],
+            entry["samples"],
+            Fraction(entry["low_total"]),
+            Fraction(entry["high_total"]),
+            Histogram(keys.astype(np.uint16), counts),
+            channels,
+            entry["not_finite"],
+        )
     return statistics

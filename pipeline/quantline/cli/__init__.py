@@ -3,6 +3,7 @@
 from importlib import import_module
 
 from quantline.cli.shell import app
+from quantline.memory import reuse_freed_memory
 from quantline.report.console import tolerate_any_encoding
 
 __all__ = ["app", "main"]
@@ -14,4 +15,5 @@ for _module in ("configs", "quantize", "evaluation", "compile", "inspect", "comp
 
 def main() -> None:
     tolerate_any_encoding()
+    reuse_freed_memory()
     app(prog_name="quantline")

@@ -1,18 +1,21 @@
 """Loads, saves, serializes and hashes models."""
 
+import mmap
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from quantline.errors import QuantlineError
-from quantline.files import digest, file_digest, shown, staging, write_atomically
+from quantline.files import digest, file_digest, replacing, shown, staging
 from quantline.graph import large
 from quantline.graph.editing import all_initializers
-from quantline.graph.large import is_heavy, is_large, weight_bytes, without_weights
+from quantline.graph.large import is_heavy, is_large, put_back, weight_bytes, without_weights
+from quantline.graph.streaming import file_pieces
 from quantline.signature import Detached
 
 _MAX_BYTES = 2**31 - 2**24  # protobuf's limit, less room for the graph
@@ -34,9 +37,19 @@ def load_model(path: Path) -> ir.Model:
     return model
 
 
+def as_if_loaded(model: ir.Model) -> ir.Model:
+    """Return the graph that saving and loading would give, which shares the model's weights."""
+    with without_weights(model) as weights:
+        loaded = ir.from_proto(ir.to_proto(model))
+    put_back(loaded, weights)
+    for value in all_initializers(loaded):
+        value.const_value = _loaded(value, stays_mapped=False)
+    return loaded
+
+
 def model_digest(path: Path) -> str:
     """Hash the model file and its external weights."""
-    return digest([file_digest(file) for file in (path, *weight_files(open_model(path)))])
+    return digest([file_digest(file) for file in (path, *weight_files(path))])
 
 
 def output_digest(path: Path) -> str:
@@ -45,14 +58,13 @@ def output_digest(path: Path) -> str:
     return digest([file_digest(file) for file in (path, data)[: 1 + data.is_file()]])
 
 
-def weight_files(model: ir.Model) -> list[Path]:
-    return sorted({Path(tensor.path) for tensor in _external_tensors(model)})
+def weight_files(path: Path) -> list[Path]:
+    return sorted({Path(tensor.path) for tensor in _external_tensors_in(path)})
 
 
 def model_bytes(path: Path) -> int:
     """Return the size of the model file and its external weights."""
-    external = _external_tensors(open_model(path))
-    return path.stat().st_size + sum(tensor.nbytes for tensor in external)
+    return sum(tensor.nbytes for tensor in _external_tensors_in(path)) + path.stat().st_size
 
 
 def serialize(model: ir.Model, expose: Iterable[str] = ()) -> bytes:
@@ -66,10 +78,11 @@ def serialize(model: ir.Model, expose: Iterable[str] = ()) -> bytes:
 
 
 def runnable(model: ir.Model, expose: Iterable[str] = ()) -> bytes | Detached:
-    """Serialize for a session. A large model's weights are shared and not copied."""
+    """Serialize for a session. The weights are shared, and not copied."""
     with without_weights(model) as weights:
         content = _as_bytes(model, expose)
-    return Detached(content, {n: t.numpy() for n, t in weights.items()}) if weights else content
+    arrays = {name: np.ascontiguousarray(tensor.numpy()) for name, tensor in weights.items()}
+    return Detached(content, arrays, is_large(model)) if arrays else content
 
 
 def runnable_file(path: Path) -> Path | bytes | Detached:
@@ -79,7 +92,8 @@ def runnable_file(path: Path) -> Path | bytes | Detached:
 def save_model(model: ir.Model, path: Path, external: bool = False) -> None:
     """Save the model. With `external`, or if it is large, the weights go to `<path>.data`."""
     if not (external or is_large(model)):
-        write_atomically(path, serialize(model))
+        with replacing(path) as temporary, temporary.open("wb") as stream:
+            stream.writelines(file_pieces(model))
         return
     with staged_model(model, path, external=True):
         pass
@@ -173,6 +187,18 @@ def _external_attributes(model: ir.Model) -> Iterator[tuple[ir.Node, str, ir.Ext
             for name, item in node.attributes.items():
                 if isinstance(item.value, ir.ExternalTensor):
                     yield node, name, item.value
+
+
+def _external_tensors_in(path: Path) -> list[ir.ExternalTensor]:
+    """Each such tensor has the key `location`, and a search is far quicker than parsing."""
+    with (
+        suppress(OSError, ValueError),  # `open_model` says what is wrong
+        path.open("rb") as stream,
+        mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as content,
+    ):
+        if content.find(b"location") < 0:
+            return []
+    return _external_tensors(open_model(path))
 
 
 def _external_tensors(model: ir.Model) -> list[ir.ExternalTensor]:

@@ -1,4 +1,4 @@
-"""Models beyond what one protobuf message should hold. Their weights travel beside the graph."""
+"""Weights that travel beside the graph: that saves copying them, and lifts protobuf's limit."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -11,7 +11,7 @@ from quantline.signature import Array
 
 # Half of protobuf's limit. Below it, copies of a model are cheap enough.
 LARGE_BYTES = 2**30
-_LARGE_TENSOR_BYTES = 2**12
+_LARGE_TENSOR_BYTES = 2**14
 
 
 def weight_bytes(model: ir.Model) -> int:
@@ -25,7 +25,11 @@ def is_large(model: ir.Model) -> bool:
 def is_heavy(array: Array | ir.TensorProtocol) -> bool:
     """Tell whether to pass it by reference, which onnxruntime allows for numpy's own types."""
     dtype = array.dtype.numpy() if isinstance(array.dtype, ir.DataType) else array.dtype
-    return array.nbytes > _LARGE_TENSOR_BYTES and dtype.isbuiltin == 1
+    return (
+        array.nbytes > _LARGE_TENSOR_BYTES
+        and dtype.type.__module__ == "numpy"
+        and dtype.kind in "biuf"
+    )
 
 
 def reference_to(name: str, array: Array) -> onnx.TensorProto:
@@ -36,11 +40,12 @@ def reference_to(name: str, array: Array) -> onnx.TensorProto:
 
 @contextmanager
 def without_weights(model: ir.Model) -> Iterator[dict[str, ir.TensorProtocol]]:
-    """Swap a large model's heavy weights for references in the block, and yield them by name."""
+    """Swap the model's heavy weights for references in the block, and yield them by name."""
     heavy = {
         value: value.const_value
-        for value in (model.graph.initializers.values() if is_large(model) else ())
+        for value in model.graph.initializers.values()
         if value.const_value is not None and is_heavy(value.const_value)
+        if not (value.is_graph_output() or value.is_graph_input())
     }
     try:
         for value, tensor in heavy.items():

@@ -20,6 +20,7 @@ from quantline.signature import Array
 
 # Smaller tables tend to hold exact values, such as anchors, and save next to nothing.
 _MIN_TABLE = (16, 8)
+ALL_ROWS = slice(None)
 
 
 @dataclass(frozen=True)
@@ -105,8 +106,9 @@ class Layer:
         """The axis of the channels, in the input and the output alike."""
         return 1 if self.is_convolution else -1
 
-    def rows(self) -> Array:
-        return self.weight.transpose(self.order).reshape(self.weight.shape[self.axis], -1)
+    def rows(self, which: slice = ALL_ROWS) -> Array:
+        moved = self.weight.transpose(self.order)[which]
+        return moved.reshape(len(moved), -1)
 
     def from_rows(self, rows: Array) -> Array:
         moved = rows.reshape([self.weight.shape[axis] for axis in self.order])

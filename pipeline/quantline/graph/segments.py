@@ -20,7 +20,7 @@ class Segment:
     inputs: list[ir.Value]
     constants: list[ir.Value]
     outputs: list[str]
-    shares_weights: bool
+    is_large: bool  # the whole model
 
     def runnable(
         self, examples: Mapping[str, object], replaced: Mapping[str, np.ndarray]
@@ -37,7 +37,7 @@ class Segment:
         for value in self.constants:
             assert value.const_value is not None
             array = replaced.get(name_of(value), value.const_value.numpy())
-            if self.shares_weights and is_heavy(array):
+            if is_heavy(array):
                 shared[name_of(value)] = np.ascontiguousarray(array)
                 graph.initializer.append(reference_to(name_of(value), array))
             else:
@@ -51,7 +51,7 @@ class Segment:
         opsets = [onnx.helper.make_opsetid(*item) for item in self.model.opset_imports.items()]
         proto = onnx.ModelProto(graph=graph, opset_import=opsets, ir_version=self.model.ir_version)
         content = bytes(proto.SerializeToString())
-        return Detached(content, shared) if shared else content
+        return Detached(content, shared, self.is_large) if shared else content
 
 
 def split_after(model: ir.Model, tensors: Collection[str]) -> list[Segment]:
@@ -61,7 +61,7 @@ def split_after(model: ir.Model, tensors: Collection[str]) -> list[Segment]:
         groups[-1].append(node)
         if any(output.name in tensors for output in node.outputs):
             groups.append([])
-    needed, shares = set(model.graph.outputs), is_large(model)
+    needed, large = set(model.graph.outputs), is_large(model)
     segments = []
     for nodes in reversed(groups):
         made = {output for node in nodes for output in node.outputs}
@@ -70,7 +70,7 @@ def split_after(model: ir.Model, tensors: Collection[str]) -> list[Segment]:
         if outputs:
             inputs = [value for value in read if value.const_value is None]
             constants = [value for value in read if value.const_value is not None]
-            segments.append(Segment(model, nodes, inputs, constants, outputs, shares))
+            segments.append(Segment(model, nodes, inputs, constants, outputs, large))
             needed.update(inputs)
     return segments[::-1]
 

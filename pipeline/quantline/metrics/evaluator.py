@@ -2,11 +2,12 @@
 
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any, NamedTuple, TypeVar
 
 from quantline.data.samples import Item, Sample
+from quantline.metrics.latency import Timing
 from quantline.metrics.metric import Metric, Result, Row
 from quantline.parallel import CORES, WORKERS, ordered_map
 from quantline.progress import Progress
@@ -36,12 +37,32 @@ class Inference(NamedTuple):
     actual: Outputs
 
 
-class Evaluator:
-    """Compares candidates with one float model. A candidate of None is that model itself."""
+@dataclass
+class _Opened:
+    candidate: Candidate
+    threads: int
+    session: Session
+    outputs: dict[str, Outputs] = field(default_factory=dict)  # by the sample's digest
+    spare_bytes: int = _REMEMBERED_BYTES
 
-    def __init__(self, runtime: Runtime, reference: Candidate, progress: Progress) -> None:
+    def serves(self, other: Candidate, threads: int) -> bool:
+        own = self.candidate
+        is_same = own.load is other.load or (own.key is not None and own.key == other.key)
+        return is_same and (own.optimize, self.threads) == (other.optimize, threads)
+
+
+class Evaluator:
+    """Compares candidates with one float model. A candidate of None is that model itself.
+
+    The last `open_models` stay open with their outputs, as one is often scored and then timed.
+    """
+
+    def __init__(
+        self, runtime: Runtime, reference: Candidate, progress: Progress, open_models: int = 0
+    ) -> None:
+        self._open_models, self._opened = open_models, list[_Opened]()
         self.runtime, self.reference, self.progress = runtime, reference, progress
-        self._expected: dict[str, Outputs] = {}  # by the sample's digest
+        self.expected: dict[str, Outputs] = {}  # the float model's, by the sample's digest
         self._spare_bytes = _REMEMBERED_BYTES
         self._rows: dict[tuple[str, Metric[Any, Any]], dict[str, list[Any]]] = {}
         self._fastest: dict[str | None, float] = {}  # seconds, by key; None is the float model
@@ -50,7 +71,7 @@ class Evaluator:
         """Run the float model on each sample as a whole, and keep what it gives."""
         whole = [sample.as_whole() for sample in samples]
         found = [batch[0].expected for batch in self._run(None, whole, list, "running in float")]
-        self._expected |= {s.digest: o for s, o in zip(samples, found, strict=True) if s.digest}
+        self.expected |= {s.digest: o for s, o in zip(samples, found, strict=True) if s.digest}
         return found
 
     def infer(self, candidate: Candidate | None, samples: Sequence[Sample]) -> Iterator[Inference]:
@@ -89,18 +110,29 @@ class Evaluator:
                     by_sample[sample.digest] = own
         return metric.summarize(row for sample in samples for row in known[0][sample.digest])
 
-    def latencies(self, candidates: Sequence[Candidate], feed: Feed) -> list[float]:
+    def timing(self, candidate: Candidate, other: Candidate, feed: Feed) -> Timing:
         """Time the candidates in turns, on one thread each. An adapter's work is not counted."""
-        sessions = [self._open(candidate, threads=1) for candidate in candidates]
-        feeds = [c.adapter.to_inputs(feed) if c.adapter else feed for c in candidates]
-        return self.runtime.latencies(list(zip(sessions, feeds, strict=True)))
+        runs = [
+            (
+                self._open(one, threads=1).session,
+                one.adapter.to_inputs(feed) if one.adapter else feed,
+            )
+            for one in (other, candidate)
+        ]
+        others, own = self.runtime.latencies(runs)
+        return Timing.of(own, others)
 
-    def relative_time(self, key: str) -> float:
-        """Return a scored candidate's best time over the float model's.
+    def relative_time(self, key: str) -> float | None:
+        """Return a scored candidate's best time over the float model's, if both have run.
 
         Runs overlap, so this is good enough to show, and too rough to steer by.
         """
-        return self._fastest[key] / self._fastest[None]
+        own, in_float = self._fastest.get(key), self._fastest.get(None)
+        return own / in_float if own and in_float else None
+
+    def close(self) -> None:
+        """Free the open models."""
+        self._opened.clear()
 
     def _run(
         self,
@@ -110,48 +142,65 @@ class Evaluator:
         activity: str | None,
     ) -> Iterator[_Found]:
         """Yield what `reduce` makes of each sample, on the thread that ran it."""
-        is_known = all(sample.digest in self._expected for sample in samples)
+        is_known = all(sample.digest in self.expected for sample in samples)
         run_float = None if is_known else self._runner(self.reference, None)
         run_candidate = candidate and self._runner(candidate, candidate.key or "")
 
         def run(sample: Sample) -> _Found:
             feed = sample.feed()
-            if run_float and sample.digest not in self._expected:
-                outputs = self._remembered(sample, run_float(feed))
+            if run_float and sample.digest not in self.expected:
+                outputs = self._remembered(sample, run_float(sample, feed))
             else:
-                outputs = self._expected[sample.digest]
+                outputs = self.expected[sample.digest]
             expected = sample.by_item(feed, outputs)
-            actual = sample.by_item(feed, run_candidate(feed)) if run_candidate else expected
+            actual = expected
+            if run_candidate:
+                actual = sample.by_item(feed, run_candidate(sample, feed))
             return reduce([Inference(*e, a[1]) for e, a in zip(expected, actual, strict=True)])
 
         found = ordered_map(run, samples)
         return self.progress.track(found, len(samples), activity) if activity else found
 
     def _remembered(self, sample: Sample, outputs: Outputs) -> Outputs:
-        size = sum(getattr(output, "nbytes", 0) for output in outputs.values())
-        if sample.digest and size <= self._spare_bytes:
+        if sample.digest and (size := _bytes_of(outputs)) <= self._spare_bytes:
             self._spare_bytes -= size
-            self._expected[sample.digest] = outputs
+            self.expected[sample.digest] = outputs
         return outputs
 
-    def _runner(self, model: Candidate, key: str | None) -> Callable[[Feed], Outputs]:
-        session, adapter = self._open(model), model.adapter
+    def _runner(self, model: Candidate, key: str | None) -> Callable[[Sample, Feed], Outputs]:
+        opened, adapter = self._open(model, CORES // WORKERS), model.adapter
         clock = time.thread_time if CORES == WORKERS else time.perf_counter  # one thread a run?
 
-        def run(feed: Feed) -> Outputs:
-            start = clock()
-            outputs = session.run(adapter.to_inputs(feed) if adapter else feed)
-            seconds = max(clock() - start, 1e-9)
-            self._fastest[key] = min(seconds, self._fastest.get(key, seconds))
+        def run(sample: Sample, feed: Feed) -> Outputs:
+            if (outputs := opened.outputs.get(sample.digest)) is None:
+                start = clock()
+                outputs = opened.session.run(adapter.to_inputs(feed) if adapter else feed)
+                seconds = max(clock() - start, 1e-9)
+                self._fastest[key] = min(seconds, self._fastest.get(key, seconds))
+                is_wanted = sample.digest and key is not None and self._open_models
+                if is_wanted and (size := _bytes_of(outputs)) <= opened.spare_bytes:
+                    opened.spare_bytes -= size
+                    opened.outputs[sample.digest] = outputs
             return adapter.from_outputs(outputs) if adapter else outputs
 
         return run
 
-    def _open(self, model: Candidate, threads: int | None = None) -> Session:
-        return self.runtime.open(
-            model.load(),
-            model.label,
-            threads=threads,
-            optimize=model.optimize,
-            is_ours=model.is_ours,
-        )
+    def _open(self, model: Candidate, threads: int) -> _Opened:
+        found = next((one for one in self._opened if one.serves(model, threads)), None)
+        others = [one for one in self._opened if one is not found]
+        self._opened = others = others[max(0, len(others) + 1 - self._open_models) :]
+        if found is None:
+            session = self.runtime.open(
+                model.load(),
+                model.label,
+                threads=threads,
+                optimize=model.optimize,
+                is_ours=model.is_ours,
+            )
+            found = _Opened(model, threads, session)
+        self._opened += [found][: self._open_models]
+        return found
+
+
+def _bytes_of(outputs: Outputs) -> int:
+    return sum(getattr(output, "nbytes", 0) for output in outputs.values())

@@ -28,21 +28,25 @@ def round_gptq(
     """Round with GPTQ. `input_factors` are equalization's, applied after the Hessian was taken."""
     groups = layer.groups
     divisor = layer.spread(input_factors.astype(np.float32))[:: layer.channels // groups]
-    mean = hessian.total / hessian.count
+    # The Hessian goes by channel and then by tap, and the rows the other way round.
+    by_channel = np.arange(divisor.shape[1]).reshape(-1, layer.input_channels // groups).T.ravel()
+    mean = (hessian.total / hessian.count)[:, np.argsort(by_channel)]
     # Where the bias takes the mean error, only the variation around the mean matters.
     correct_bias = correct_bias and layer.bias_slot is not None
     centre = mean if correct_bias else np.zeros_like(mean)
     exact = layer.rows().reshape(groups, -1, mean.shape[1])
-    step = np.broadcast_to(spread_scale(scale, mean.shape[1]), (layer.channels, mean.shape[1]))
-    step = step.reshape(exact.shape)
-    integers = np.empty(exact.shape, form.dtype)
+    step = spread_scale(scale, mean.shape[1])
+    step = np.broadcast_to(step, (layer.channels, step.shape[1])).reshape(*exact.shape[:2], -1)
+    integers, start = np.empty(exact.shape, form.dtype), 0
     for block in hessian.blocks:
-        part, factor = centre[:, block.columns], divisor[:, block.columns]
-        centred = block.products / hessian.count - part[:, :, None] * part[:, None]
-        centred /= factor[:, :, None] * factor[:, None]
-        integers[:, :, block.columns] = _round_block(
-            exact[:, :, block.columns], step[:, :, block.columns], centred, form.limit
-        )
+        columns = by_channel[start : (start := start + block.shape[1])]
+        part, inverse = centre[:, columns], 1 / divisor[:, columns]
+        centred = block / np.float32(hessian.count)
+        centred -= part[:, :, None] * part[:, None]
+        if (inverse != 1).any():
+            centred *= inverse[:, :, None] * inverse[:, None]
+        steps = step if step.shape[2] == 1 else step[:, :, columns]
+        integers[:, :, columns] = _round_block(exact[:, :, columns], steps, centred, form.limit)
     rows = integers.reshape(layer.channels, -1)
     if form.limit_pairs:
         _pull_pairs_in(rows)
@@ -71,16 +75,23 @@ def _round_block(weights: Array, steps: Array, hessian: Array, limit: int) -> Ar
     lower /= np.einsum("gii->gi", lower)[:, None].copy()
     feedback = np.ascontiguousarray(lower[:, ::-1, ::-1].transpose(0, 2, 1))  # Uᵀ
 
-    exact, step = (array.transpose(0, 2, 1).take(order, axis=1) for array in (weights, steps))
-    errors = np.empty_like(exact)
+    # In units of a step. Where a row's steps differ, an error is converted back before it spreads.
+    exact = (weights / steps).transpose(0, 2, 1).take(order, axis=1)
+    step = steps.transpose(0, 2, 1).take(order, axis=1) if steps.shape[2] > 1 else None
+    integers, errors = np.empty_like(exact), np.empty_like(exact)
     for start in range(0, size, _CHUNK):
         chunk = slice(start, min(start + _CHUNK, size))
-        aims = exact[:, chunk] + feedback[:, chunk, :start] @ errors[:, :start]
+        carried = feedback[:, chunk, :start] @ errors[:, :start]
         for j in range(chunk.start, chunk.stop):
-            aim = aims[:, j - start] + (feedback[:, j, None, start:j] @ errors[:, start:j])[:, 0]
-            integer = np.minimum(np.maximum(np.rint(aim / step[:, j]), -limit), limit)
-            errors[:, j] = exact[:, j] - integer * step[:, j]
-    integers = np.rint((exact - errors) / step)
+            aim = (feedback[:, j, None, start:j] @ errors[:, start:j])[:, 0]
+            aim += carried[:, j - start]
+            if step is not None:
+                aim /= step[:, j]
+            aim += exact[:, j]
+            integer = np.rint(aim, out=aim).clip(-limit, limit, out=integers[:, j])
+            error = np.subtract(exact[:, j], integer, out=errors[:, j])
+            if step is not None:
+                error *= step[:, j]
     return np.asarray(integers.take(np.argsort(order), axis=1).transpose(0, 2, 1))
 
 

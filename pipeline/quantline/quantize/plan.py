@@ -78,7 +78,11 @@ class Choices(Record):
     @property
     def key(self) -> str:
         """A hash that two sets of choices share if they give the same model."""
-        return digest(self.model_dump(exclude={"nodes": {"__all__": {"reason", "origin"}}}))
+        content = self.model_dump(exclude={"nodes", "equalized"})
+        nodes = {name: choice.precision for name, choice in self.nodes.items()}
+        # A float's hash is the same in every process, and far quicker than its text.
+        factors = {name: hash(tuple(values)) for name, values in self.equalized.items()}
+        return digest(content, nodes, factors)
 
 
 class Step(Record):

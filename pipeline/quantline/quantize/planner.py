@@ -11,6 +11,7 @@ from quantline.graph.editing import constant, name_of
 from quantline.graph.layers import body_layers, body_nodes, find_layers
 from quantline.graph.saturation import OPEN, clamp_bounds, visible_range
 from quantline.quantize.alignment import align_shifts
+from quantline.quantize.equalization.chains import find_chains
 from quantline.quantize.grid import retyped, step_count, tensor_plan
 from quantline.quantize.groups import Group, group_bits, scale_groups
 from quantline.quantize.placement import Placement, place
@@ -19,15 +20,21 @@ from quantline.targets.schema import Activations, Target, bits_of
 
 
 def tensors_to_observe(model: ir.Model, target: Target, choices: Choices) -> dict[str, list[int]]:
-    """Return the tensors whose statistics a plan may need, with their channel axes."""
+    """Return the tensors whose statistics most plans need, with their channel axes.
+
+    Float nodes are left out of account, so that excluding one needs no new calibration.
+    """
     widest = Choices(forced=choices.forced, widths=choices.widths, rounded=choices.rounded)
-    placements = (place(model, target, widest), place(model, target, choices))
-    axes: dict[str, list[int]] = {name: [] for p in placements for name in p.measured()}
+    axes: dict[str, list[int]] = {name: [] for name in place(model, target, widest).measured()}
     for layer in find_layers(model).values():
         if layer.regular and constant(layer.input) is None:
             measured = [layer.output] if layer.output.name in axes else []
             for name in map(name_of, [layer.input, *measured]):
                 axes[name] = sorted({*axes.get(name, ()), layer.channel_axis})
+    for chain in find_chains(model).values():  # their channels' extremes outlast equalization
+        for name in (name_of(node.outputs[0]) for node in chain.path):
+            if name in axes:
+                axes[name] = sorted({*axes[name], chain.readers[0].channel_axis})
     return axes
 
 
@@ -57,8 +64,9 @@ def _better_power_of_two(grid: TensorPlan, observed: TensorStatistics, steps: in
     return -best, best
 
 
-def make_plan(model: ir.Model, statistics: Statistics, target: Target, choices: Choices) -> Plan:
-    placement = place(model, target, choices)
+def make_plan(
+    model: ir.Model, statistics: Statistics, target: Target, choices: Choices, placement: Placement
+) -> Plan:
     groups = scale_groups(placement)
     widths = group_bits(groups, placement, choices, bits_of(target.activations.dtype))
     tensors: dict[str, TensorPlan] = {}

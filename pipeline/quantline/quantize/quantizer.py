@@ -1,38 +1,23 @@
 """Builds the `QuantizedGraph` that a set of choices describes."""
 
-from collections import defaultdict
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
-import numpy as np
 import onnx_ir as ir
 
-from quantline.calibrate.collect import collect
-from quantline.calibrate.hessian import Hessian, collect_hessians
 from quantline.calibrate.statistics import Statistics
-from quantline.data.samples import Sample
 from quantline.graph.editing import name_of
 from quantline.graph.layers import Layer, body_layers, find_layers
-from quantline.progress import Progress
 from quantline.quantize.bias import for_kernel
 from quantline.quantize.equalization.chains import find_chains
 from quantline.quantize.equalization.rewrite import Equalized, equalize
-from quantline.quantize.gptq import round_gptq
+from quantline.quantize.observed import Observer
 from quantline.quantize.placement import place
-from quantline.quantize.plan import FLOAT_PRECISIONS, STATIC_PRECISIONS, Choices, NodePlan, Plan
-from quantline.quantize.planner import make_plan, tensors_to_observe
+from quantline.quantize.plan import STATIC_PRECISIONS, Choices, NodePlan, Plan
+from quantline.quantize.planner import make_plan
 from quantline.quantize.quantized_graph import QuantizedGraph
-from quantline.quantize.weights import (
-    RoundedWeight,
-    WeightFormat,
-    round_nearest,
-    with_corrected_bias,
-)
-from quantline.runtime.protocol import Runtime
+from quantline.quantize.rounding import Hessians, WeightRounder
+from quantline.quantize.weights import RoundedWeight, WeightFormat, round_nearest
 from quantline.targets.schema import Target
-
-_HESSIAN_SAMPLES = 48  # each gives many input vectors, so more add time and little else
 
 
 @dataclass(frozen=True)
@@ -42,21 +27,7 @@ class Draft:
     model: ir.Model
     statistics: Statistics
     plan: Plan
-
-
-class _Method(NamedTuple):
-    gptq: bool
-    correct_bias: bool
-    per_channel: bool
-
-
-class _Rounding(NamedTuple):
-    """All that a layer's rounded weight depends on."""
-
-    layer: str
-    method: _Method
-    form: WeightFormat
-    equalized: tuple[str, ...]
+    layers: dict[str, Layer]
 
 
 class Quantizer:
@@ -65,32 +36,23 @@ class Quantizer:
     A tensor's equalization factors must be the same in all choices that equalize it.
     """
 
-    def __init__(
-        self,
-        model: ir.Model,
-        statistics: Statistics,
-        target: Target,
-        samples: Sequence[Sample],
-        runtime: Runtime,
-        progress: Progress,
-    ) -> None:
-        self.model, self.statistics, self.target = model, dict(statistics), target
-        self._calibrated = statistics
-        self.samples, self.runtime, self.progress = samples, runtime, progress
-        self.layers, self.chains = find_layers(model), find_chains(model)
-        self._chains_at: dict[str, list[str]] = defaultdict(list)
-        for tensor, chain in self.chains.items():
-            for layer in chain.layers:
-                self._chains_at[layer.name].append(tensor)
-        self._equalized = Equalized(model, {})
-        self._chain_statistics: dict[str, Statistics] = {}
-        self._hessians: dict[str, Hessian] | None = None
-        self._rounded: dict[_Rounding, RoundedWeight] = {}
+    def __init__(self, observer: Observer, target: Target, hessians: Hessians) -> None:
+        self.observer, self.target, self.memo = observer, target, observer.memo
+        self.model, self.statistics = observer.model, observer.calibrated
+        self.samples, self.runtime, self.progress = (
+            observer.samples,
+            observer.runtime,
+            observer.progress,
+        )
+        self.layers, self.chains = find_layers(self.model), find_chains(self.model)
+        self.rounder = WeightRounder(self.layers, self.chains, self.statistics, hessians, self.memo)
+        self._equalized = Equalized(self.model, {})
+        self._draft: Draft | None = None
 
     def build(self, choices: Choices) -> QuantizedGraph:
         draft = self.draft(choices)
         weights, plan = self.round_weights(draft), draft.plan
-        for name, layer in find_layers(draft.model).items():
+        for name, layer in draft.layers.items():
             if plan.nodes[name].precision in STATIC_PRECISIONS:
                 scale = plan.tensors[name_of(layer.input)].scale
                 result = plan.tensors.get(name_of(layer.output))
@@ -110,127 +72,26 @@ class Quantizer:
         return place(self.model, self.target, choices).nodes
 
     def draft(self, choices: Choices) -> Draft:
-        self.observe_equalized(choices)
-        self._observe_missing(choices)
-        statistics, model = self._statistics_for(choices), self._equalize(choices).model
-        return Draft(model, statistics, make_plan(model, statistics, self.target, choices))
-
-    def observe_equalized(self, choices: Choices) -> None:
-        """Calibrate the tensors that the choices' equalization changes.
-
-        Chains share no tensors, so one pass over many of them serves any subset.
-        """
-        missing = [tensor for tensor in choices.equalized if tensor not in self._chain_statistics]
-        if not missing:
-            return
-        equalized = self._equalize(choices)
-        axes = tensors_to_observe(equalized.model, self.target, choices)
-        changed = {t: [name for name in equalized.changed[t] if name in axes] for t in missing}
-        wanted = {name: axes[name] for names in changed.values() for name in names}
-        found = collect(self.runtime, equalized.model, wanted, self.samples, self.progress)
-        for tensor, names in changed.items():
-            self._chain_statistics[tensor] = {name: found[name] for name in names}
+        """Plan the choices. The last draft is kept, as one step of a search asks for it often."""
+        if self._draft is None or self._draft.plan.choices != choices:
+            self._draft = None
+            equalized = self._equalize(choices)
+            model, placement = equalized.model, place(equalized.model, self.target, choices)
+            statistics = self.observer.statistics(equalized, placement.measured())
+            plan = make_plan(model, statistics, self.target, choices, placement)
+            self._draft = Draft(model, statistics, plan, find_layers(model))
+        return self._draft
 
     def round_weights(self, draft: Draft) -> dict[str, RoundedWeight]:
-        choices = draft.plan.choices
-        if choices.compensate and self._hessians is None:
-            layers = {c.name: c for c in self.layers.values() if c.is_plain_product}
-            samples = self.samples[:_HESSIAN_SAMPLES]
-            self._hessians = collect_hessians(
-                self.runtime, self.model, layers, samples, self.progress
-            )
-        layers, nodes = find_layers(draft.model), draft.plan.nodes
-        names = [name for name in layers if nodes[name].precision not in FLOAT_PRECISIONS]
-        tracked = self.progress.track(names, len(names), "rounding weights")
-        return {name: self._round(layers[name], draft) for name in tracked}
-
-    def changed_with(self, tensor: str) -> list[str]:
-        """Return the calibrated tensors that equalizing this one changes."""
-        return list(self._chain_statistics[tensor])
-
-    def forget_other_roundings(self, choices: Choices) -> None:
-        """Free the weights of other rounding methods, each a quarter of the float model's size."""
-        method = _method(choices)
-        self._rounded = {key: w for key, w in self._rounded.items() if key.method == method}
+        return self.rounder.round(draft.layers, draft.plan, self.target, self.progress)
 
     def forget_trial_statistics(self) -> None:
-        """Drop what was calibrated for earlier choices, so that the next build equals a replay.
-
-        Equalizing one tensor changes the last bits of those behind it, and so of their ranges.
-        """
-        self.statistics, self._chain_statistics = dict(self._calibrated), {}
-        # GPTQ reads the Hessians of the unequalized model, and no statistics.
-        self._rounded = {key: w for key, w in self._rounded.items() if key.method.gptq}
-
-    def _statistics_for(self, choices: Choices) -> Statistics:
-        statistics = dict(self.statistics)
-        for tensor in choices.equalized:
-            for name in self._equalize(choices).changed[tensor]:
-                statistics.pop(name, None)
-            statistics |= self._chain_statistics[tensor]
-        return statistics
-
-    def _observe_missing(self, choices: Choices) -> None:
-        """Calibrate any tensor to which the choices give its first scale of its own."""
-        equalized, known = self._equalize(choices), self._statistics_for(choices)
-        needed = place(equalized.model, self.target, choices).measured()
-        if missing := {name: () for name in needed if name not in known}:
-            found = collect(self.runtime, equalized.model, missing, self.samples, self.progress)
-            chain_of = {n: tensor for tensor, names in equalized.changed.items() for n in names}
-            for name, statistics in found.items():
-                if name in chain_of:
-                    self._chain_statistics[chain_of[name]][name] = statistics
-                else:
-                    self.statistics[name] = statistics
+        """Drop what was calibrated for earlier choices, so that the next build equals a replay."""
+        self.observer.forget_uncalibrated()
+        self._draft = None
 
     def _equalize(self, choices: Choices) -> Equalized:
         if self._equalized.changed.keys() != choices.equalized.keys():
             self._equalized = Equalized(self.model, {})  # frees the old copy first
             self._equalized = equalize(self.model, choices.equalized)
         return self._equalized
-
-    def _round(self, layer: Layer, draft: Draft) -> RoundedWeight:
-        choices = draft.plan.choices
-        form = self._format(layer, draft)
-        chains = tuple(t for t in self._chains_at[layer.name] if t in choices.equalized)
-        key = _Rounding(layer.name, _method(choices), form, chains)
-        if key in self._rounded:
-            return self._rounded[key]
-        if loaded := choices.loaded_weights.get(layer.name):
-            scale = np.array(loaded[0] if len(loaded) == 1 else loaded, np.float32)
-            rows = np.rint(layer.rows() / scale.reshape(-1, 1)).astype(np.int8)  # may hold −128
-            return RoundedWeight(rows, scale, layer.bias)
-
-        scale = form.scales(layer.rows())
-        hessian = (self._hessians or {}).get(layer.name) if choices.compensate else None
-        if hessian and hessian.count:
-            source = name_of(self.layers[layer.name].input)
-            factors = np.asarray(choices.equalized.get(source, np.ones(layer.input_channels)))
-            weight = round_gptq(layer, scale, hessian, factors, form, choices.correct_bias)
-        else:
-            weight = round_nearest(layer, scale, form)
-            observed = draft.statistics.get(name_of(layer.input))
-            if choices.correct_bias and observed and layer.channel_axis in observed.channels:
-                mean = observed.channels[layer.channel_axis].mean
-                weight = with_corrected_bias(layer, weight, mean)
-        self._rounded[key] = weight
-        return weight
-
-    def _format(self, layer: Layer, draft: Draft) -> WeightFormat:
-        choices, precision = draft.plan.choices, draft.plan.nodes[layer.name].precision
-        in_integers = draft.plan.nodes[layer.name].is_integer
-        bits = 8 if precision == "int8_weights" else choices.weight_bits.get(layer.name, 8)
-        # Depthwise kernels widen to 16 bits before they multiply.
-        can_saturate = precision in ("int8", "dynamic") and bits == 8 and not layer.is_depthwise
-        return WeightFormat(
-            bits,
-            per_channel=choices.per_channel,
-            limit_pairs=choices.limit_pairs and can_saturate,
-            power_of_two=self.target.weights.power_of_two and in_integers,
-            # OpenVINO pads an odd number of channels, which shifts the pairs of every other tap.
-            either_pairing=self.target.backend == "openvino" and layer.input_channels % 2 == 1,
-        )
-
-
-def _method(choices: Choices) -> _Method:
-    return _Method(choices.compensate, choices.correct_bias, choices.per_channel)

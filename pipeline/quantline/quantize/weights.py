@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from quantline.graph.layers import Layer
+from quantline.graph.layers import ALL_ROWS, Layer
 from quantline.quantize.grid import MIN_SCALE
 from quantline.signature import Array
 
@@ -30,8 +30,9 @@ class RoundedWeight:
         stored = self.integer_bias
         return stored.values * stored.scale if stored else self.bias
 
-    def real_rows(self) -> Array:
-        return np.asarray(self.rows * spread_scale(self.scale, self.rows.shape[1]), np.float32)
+    def real_rows(self, which: slice = ALL_ROWS) -> Array:
+        scale = np.broadcast_to(spread_scale(self.scale, self.rows.shape[1]), self.rows.shape)
+        return np.asarray(self.rows[which] * scale[which], np.float32)
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 import typer
@@ -14,6 +14,7 @@ from quantline.errors import QuantlineError
 from quantline.progress import Item, Progress
 
 BAD_INPUT, NOT_GOOD_ENOUGH = 2, 3  # exit statuses
+_SECONDS_BETWEEN_LINES = 10
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
@@ -29,7 +30,8 @@ def print_labelled(console: Console, label: str, colour: str, lines: Iterable[st
 
 
 class ConsoleProgress(Progress):
-    """One line for each finished stage, under a bar that shows only in a terminal."""
+    """One line for each finished stage. Meanwhile a terminal shows a bar, and a log gets a line
+    every few seconds."""
 
     def __init__(self, console: Console) -> None:
         self.console = console
@@ -43,15 +45,21 @@ class ConsoleProgress(Progress):
             transient=True,
             disable=not console.is_terminal,
         )
-        self._stage, self._started = "", 0.0
+        self._stage, self._started, self._last_line = "", 0.0, 0.0
+        self._where = ""  # the stage, and its step if it has steps
 
     def close(self) -> None:
         if self._bars.live.is_started:
             self._bars.stop()
 
     def stage_started(self, name: str) -> None:
-        self._stage, self._started = name, self._bars.get_time()
+        self._stage = self._where = name
+        self._started = self._last_line = self._bars.get_time()
         self._show(name, None)
+
+    def step(self, number: int, steps: Sequence[str]) -> None:
+        self._where = f"{self._stage}, step {number} of {len(steps)} ({steps[number - 1]})"
+        self._show(self._where, None)
 
     def stage_finished(self, name: str, seconds: float, summary: str, cached: bool) -> None:
         self.close()
@@ -63,11 +71,19 @@ class ConsoleProgress(Progress):
         print_labelled(self.console, "Note", "cyan", [text])
 
     def track(self, items: Iterable[Item], total: int, description: str) -> Iterator[Item]:
-        task = self._show(f"{self._stage}: {description}", total)
-        for item in items:
+        doing, begin = f"{self._where}: {description}", self._bars.get_time()
+        task = self._show(doing, total)
+        for done, item in enumerate(items, 1):
             self._bars.advance(task)
+            now = self._bars.get_time()
+            if not self.console.is_terminal and now - self._last_line >= _SECONDS_BETWEEN_LINES:
+                self._last_line, left = now, (now - begin) / done * max(0, total - done)
+                line = f"    {doing}, {done} of {total}" + f", about {left:.0f} s left" * (
+                    left >= 1
+                )
+                self.console.print(literal(line), soft_wrap=True)
             yield item
-        self._show(self._stage, None)
+        self._show(self._where, None)
 
     def _show(self, description: str, total: int | None) -> bars.TaskID:
         for task in self._bars.task_ids:

@@ -134,6 +134,11 @@ def _totals(report: Report) -> Table:
     rows = [
         ("Size", size(sizes.float_bytes), size(sizes.quantized_bytes), " ".join(sizes.change)),
         ("Latency", *times, f"{latency.speedup:.2f}× as fast"),
+        *[
+            ("", "", "", "({:.2f} to {:.2f})".format(*ends))
+            for ends in [latency.speedup_spread]
+            if ends
+        ],
         ("Work in integers", "", f"{report.integer_mac_share:.1%}", "of the MACs"),
     ]
     return make_table(("", "Float", "Quantized", ""), rows, text_columns=1)
@@ -158,7 +163,9 @@ def _outputs(report: Report) -> Table:
 
 
 def _search(report: Report) -> Table:
-    rows = [(step.name, step.reason) for step in report.search[1:] if step.kept]
+    rows = [
+        (step.name, step.reason) for step in report.search if step.kept and step.name != "start"
+    ]
     return make_table(("Kept by the search", "Why"), rows, text_columns=2)
 
 

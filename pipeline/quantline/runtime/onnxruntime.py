@@ -1,10 +1,7 @@
 """Stock onnxruntime as a `Runtime`."""
 
-import json
-import math
 import re
 import tempfile
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -15,13 +12,12 @@ from quantline.errors import QuantlineError, RuntimeRefusal
 from quantline.graph.io import runnable
 from quantline.parallel import CORES, WORKERS
 from quantline.runtime.protocol import Loadable, Session
-from quantline.runtime.timing import median_latencies
+from quantline.runtime.timing import time_in_turns
 from quantline.signature import Detached, Feed, Outputs
 
 _CUDA = "CUDAExecutionProvider"
 _LEVELS = onnxruntime.GraphOptimizationLevel
 _SAVED_WEIGHTS_KEY = "session.optimized_model_external_initializers_file_name"
-_PROFILED_RUNS = 7  # each kernel's best time counts
 _INTEGER_PRODUCTS = (
     *("ConvInteger", "DynamicQuantizeMatMul", "MatMulInteger", "MatMulIntegerToFloat"),
     *("QGemm", "QLinearConv", "QLinearMatMul"),
@@ -56,27 +52,8 @@ class OnnxRuntime:
             options.graph_optimization_level = _LEVELS.ORT_DISABLE_ALL
         return OnnxSession(_content(model, expose), label, options, self._providers, is_ours)
 
-    def latencies(self, runs: Sequence[tuple[Session, Feed]]) -> list[float]:
-        return median_latencies(runs)
-
-    def kernel_times(self, model: Loadable, feed: Feed) -> dict[str, float]:
-        options = self._options(1)
-        with tempfile.TemporaryDirectory() as folder:
-            options.enable_profiling = True
-            options.profile_file_prefix = str(Path(folder, "profile"))
-            session = OnnxSession(_content(model), "a layer", options, self._providers)
-            for _ in range(_PROFILED_RUNS):
-                session.run(feed)
-            events = json.loads(session.end_profile().read_text("utf-8"))
-        best: dict[tuple[str, str], float] = {}
-        for event in events:
-            if event["name"].endswith("_kernel_time"):
-                kernel = (event["args"]["op_name"], event["name"])
-                best[kernel] = min(best.get(kernel, math.inf), event["dur"] / 1000)
-        totals: dict[str, float] = defaultdict(float)
-        for (op_type, _), milliseconds in best.items():
-            totals[op_type] += milliseconds
-        return totals
+    def latencies(self, runs: Sequence[tuple[Session, Feed]]) -> list[list[float]]:
+        return time_in_turns(runs)
 
     def integer_kernels(self, model: Loadable, label: str) -> set[str]:
         """Read them from the graph that onnxruntime saves after fusing its operators."""
@@ -148,27 +125,28 @@ class OnnxSession:
         return dict(zip(names, results, strict=True))
 
     def _share_weights(self, model: Detached, options: onnxruntime.SessionOptions) -> bytes:
-        """Turn float weights into inputs, since onnxruntime copies initializers while it loads.
-        Integer weights stay constant, as their kernels need."""
-        proto = onnx.load_model_from_string(model.graph)
-        self._fed = {n: weight for n, weight in model.weights.items() if weight.dtype.kind == "f"}
-        constant = [tensor for tensor in proto.graph.initializer if tensor.name not in self._fed]
-        listed = {value.name for value in proto.graph.input}
-        proto.graph.input.extend(
-            onnx.helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims)
-            for tensor in proto.graph.initializer
-            if tensor.name in self._fed and tensor.name not in listed
-        )
-        del proto.graph.initializer[:]
-        proto.graph.initializer.extend(constant)
+        """Hand the weights over. A large model's float ones become inputs, since onnxruntime copies
+        initializers while it loads. Integer weights stay constant, as their kernels need."""
+        if model.is_large:
+            self._fed = {n: array for n, array in model.weights.items() if array.dtype.kind == "f"}
         names = [name for name in model.weights if name not in self._fed]
-        self._integers = [onnxruntime.OrtValue.ortvalue_from_numpy(model.weights[n]) for n in names]
+        self._weights = [onnxruntime.OrtValue.ortvalue_from_numpy(model.weights[n]) for n in names]
         if names:
-            options.add_external_initializers(names, self._integers)
-        return bytes(proto.SerializeToString())
+            options.add_external_initializers(names, self._weights)
+        return _with_inputs_for(model.graph, self._fed) if self._fed else model.graph
 
-    def end_profile(self) -> Path:
-        return Path(self._session.end_profiling())
+
+def _with_inputs_for(graph: bytes, weights: Feed) -> bytes:
+    proto = onnx.load_model_from_string(graph)
+    constant = [tensor for tensor in proto.graph.initializer if tensor.name not in weights]
+    proto.graph.input.extend(
+        onnx.helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims)
+        for tensor in proto.graph.initializer
+        if tensor.name in weights
+    )
+    del proto.graph.initializer[:]
+    proto.graph.initializer.extend(constant)
+    return bytes(proto.SerializeToString())
 
 
 def _content(model: Loadable, expose: Iterable[str] = ()) -> bytes | Path | Detached:

@@ -49,11 +49,8 @@ class Runtime(Protocol):
         a bug of ours, and raises `RuntimeError`.
         """
 
-    def latencies(self, runs: Sequence[tuple[Session, Feed]]) -> list[float]:
-        """Return the median milliseconds of each session on its feed."""
-
-    def kernel_times(self, model: Loadable, feed: Feed) -> dict[str, float]:
-        """Return the milliseconds that each type of kernel takes in a small model."""
+    def latencies(self, runs: Sequence[tuple[Session, Feed]]) -> list[list[float]]:
+        """Run the sessions on their feeds in turns. Return each one's milliseconds by round."""
 
     def integer_kernels(self, model: Loadable, label: str) -> set[str]:
         """Return the names of the products that really run in integers, and of their operands."""

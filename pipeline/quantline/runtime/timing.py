@@ -1,26 +1,28 @@
-"""Latency, measured so that a busy machine slows all candidates alike."""
+"""Latency in CPU time and in turns, so that a busy machine hardly changes it."""
 
-import statistics
+import sys
 import time
 from collections.abc import Sequence
 
 from quantline.runtime.protocol import Runner
 from quantline.signature import Feed
 
-_MIN_ROUNDS, _MAX_ROUNDS = 3, 200
+_MIN_ROUNDS, _MAX_ROUNDS = 3, 100
+_SECONDS = 0.35
+# Windows counts a thread's time in steps of 16 ms.
+cpu_seconds = time.perf_counter if sys.platform == "win32" else time.thread_time
 
 
-def median_latencies(runs: Sequence[tuple[Runner, Feed]], seconds: float = 1.5) -> list[float]:
-    """Time the runs in turns for about `seconds`, after a warm-up. Return milliseconds."""
-    for session, feed in runs:
-        session.run(feed)
+def time_in_turns(runs: Sequence[tuple[Runner, Feed]]) -> list[list[float]]:
+    """Return the milliseconds of each run in each round. The sessions must use one thread."""
     timings: list[list[float]] = [[] for _ in runs]
-    deadline = time.perf_counter() + seconds
+    begin = cpu_seconds()
     for done in range(_MAX_ROUNDS):
-        if done >= _MIN_ROUNDS and time.perf_counter() > deadline:
+        if done >= _MIN_ROUNDS and cpu_seconds() - begin > _SECONDS:
             break
         for (session, feed), times in zip(runs, timings, strict=True):
-            start = time.perf_counter()
+            start = cpu_seconds()
             session.run(feed)
-            times.append(time.perf_counter() - start)
-    return [1000 * statistics.median(times) for times in timings]
+            times.append(1000 * max(cpu_seconds() - start, 1e-9))
+    # The first round warms up. Of three, the median leaves it out.
+    return [times[len(times) > _MIN_ROUNDS :] for times in timings]

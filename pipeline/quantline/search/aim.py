@@ -26,7 +26,6 @@ class Aim:
     must_equalize: bool
     min_speedup: float | None
     max_bytes: float | None
-    ranks_all: bool  # whether float nodes may be wanted however accurate the model is
 
     def goal(self, decisions: Decisions[Any] | None, limits: Sequence[Limit]) -> Goal:
         """Join the config's limits on SQNR and on decisions. With none, it is the default."""
@@ -97,5 +96,4 @@ def aim_of(config: Config, overrides: Overrides) -> Aim:
         must_equalize=overrides.equalize,
         min_speedup=settings.min_speedup,
         max_bytes=settings.max_size_mb and settings.max_size_mb * 1e6,
-        ranks_all=bool(settings.min_speedup),
     )

@@ -36,15 +36,15 @@ def try_integer_scores(trials: Trials, choices: Choices, goal: Goal) -> Choices:
     def holds(count: int) -> bool:
         return trials.meets(choices.but(integer_scores=names[:count]), goal)
 
-    candidate = choices.but(integer_scores=names)
-    kept, reason = trials.is_faster(candidate, choices)
-    if kept and not holds(len(names)):
+    count, reason = len(names), f"they are much of the work, and {goal} holds with them"
+    if not holds(count):
         names = least_harmful_first(trials, choices, names)
-        if count := first_that([*quarters(len(names))[-2::-1], 0], holds):
-            candidate = choices.but(integer_scores=names[:count])
-            kept, reason = trials.is_faster(candidate, choices)
-        else:
-            kept, reason = False, f"{goal} does not hold with them"
+        count = first_that([*quarters(count)[-2::-1], 0], holds)
+    candidate, kept = choices.but(integer_scores=names[:count] or names), bool(count)
+    if not kept:
+        reason = f"{goal} does not hold with them"
+    elif (timed := trials.is_clearly_slower(candidate, choices))[0]:
+        kept, reason = False, f"it took {timed[1]}"
     name = f"integers for {len(candidate.integer_scores)} product(s) of queries and keys"
     score = trials.score(candidate, trials.all) if kept else None
     trials.record(name, kept, reason, score, "integer_scores")

@@ -1,25 +1,24 @@
-"""What each layer costs in integers and in float: timed here, or else estimated from its size."""
+"""What each layer costs in integers and in float, estimated from its shape.
+
+No clock is read, so a busy machine gets the same plan as an idle one. The rates are nanoseconds of
+onnxruntime's kernels on a CPU with VNNI; `python -m benchmarks.kernels` sets them beside timings.
+"""
 
 import math
 from dataclasses import dataclass
 
-import numpy as np
-import onnx_ir as ir
-
-from quantline.calibrate.statistics import summarize
 from quantline.calibrate.workload import MACS_PER_VALUE, Workload
-from quantline.export.qdq import OnnxExporter
-from quantline.graph.editing import name_of
-from quantline.graph.layers import Layer, find_layers
+from quantline.graph.layers import Layer
 from quantline.quantize.plan import Choices
-from quantline.quantize.planner import make_plan
-from quantline.quantize.quantized_graph import QuantizedGraph
 from quantline.quantize.quantizer import Quantizer
-from quantline.quantize.weights import WeightFormat, round_nearest
-from quantline.search.thresholds import ESTIMATED_INT8_SPEEDUP, INTEGER_BENEFIT_OF_DOUBT
+from quantline.runtime.host import saturates
+from quantline.search.thresholds import ESTIMATED_INT8_SPEEDUP
 
-_CONVERSIONS = ("QuantizeLinear", "DequantizeLinear")
-_REORDERS = ("Transpose", "ReorderInput", "ReorderOutput")
+_FLOAT_MAC, _INTEGER_MAC = 0.0175, 0.0044
+_SATURATING_MAC = 0.011  # without VNNI, three instructions do the work of one
+_FLOAT_WEIGHT, _INTEGER_WEIGHT = 0.05, 0.02  # reading it, which bounds a product with few rows
+_CONVERSION, _REORDER = 0.14, 0.24  # of one value
+_LANES = 16  # channels that a kernel works on at once
 
 
 @dataclass(frozen=True)
@@ -33,60 +32,54 @@ class Costs:
 
 
 def layer_costs(quantizer: Quantizer, choices: Choices, workload: Workload) -> Costs:
-    """Time or estimate the layers that these choices run in integers."""
+    """Estimate the layers that these choices run in integers."""
     nodes = quantizer.place(choices)
     layers = {name: layer for name, layer in quantizer.layers.items() if nodes[name].is_integer}
     if quantizer.target.runs_here:
-        return _timed(quantizer, layers, workload)
+        return _on_this_cpu(layers, workload)
     in_float = {name: float(workload.macs[name]) for name in layers}
     in_integers = {name: cost / ESTIMATED_INT8_SPEEDUP for name, cost in in_float.items()}
     return Costs(in_integers, in_float, MACS_PER_VALUE / 4, 0)
 
 
-def _timed(quantizer: Quantizer, layers: dict[str, Layer], workload: Workload) -> Costs:
-    """Time one layer of each distinct shape, alone, under the runtime's profiler."""
-    timed: dict[object, tuple[float, float]] = {}
+def _on_this_cpu(layers: dict[str, Layer], workload: Workload) -> Costs:
     in_integers, in_float = {}, {}
-    conversions = reorders = 0.0
-    converted = reordered = 0
     for name, layer in layers.items():
-        shape = workload.shapes[name_of(layer.input)]
-        kind = (layer.node.op_type, shape, layer.weight.shape, str(dict(layer.node.attributes)))
-        if kind not in timed:
-            integer, real = _time_alone(quantizer, layer, shape)
-            timed[kind] = _own_time(integer) * INTEGER_BENEFIT_OF_DOUBT, _own_time(real)
-            outputs = workload.size(name_of(layer.output)) * ("DequantizeLinear" in integer)
-            conversions += sum(integer.get(op_type, 0) for op_type in _CONVERSIONS)
-            converted += math.prod(shape) + outputs
-            if layer.is_convolution:
-                reorders += sum(t.get(op_type, 0) for op_type in _REORDERS for t in (integer, real))
-                reordered += math.prod(shape) + outputs
-        in_integers[name], in_float[name] = timed[kind]
-    return Costs(in_integers, in_float, conversions / (converted or 1), reorders / (reordered or 1))
+        positions = workload.macs[name] / layer.weight.size
+        in_integers[name], in_float[name] = kernel_nanoseconds(layer, positions)
+    return Costs(in_integers, in_float, _CONVERSION, _REORDER)
 
 
-def _own_time(kernels: dict[str, float]) -> float:
-    return sum(time for op_type, time in kernels.items() if op_type not in _CONVERSIONS + _REORDERS)
-
-
-def _time_alone(
-    quantizer: Quantizer, layer: Layer, shape: tuple[int, ...]
-) -> tuple[dict[str, float], dict[str, float]]:
-    model, target, runtime = quantizer.model, quantizer.target, quantizer.runtime
-    source, result = ir.val("x", ir.DataType.FLOAT, shape), ir.val("y", ir.DataType.FLOAT)
-    weight = ir.val("w", const_value=ir.tensor(layer.weight, name="w"))
-    attributes = layer.node.attributes.values()
-    node = ir.Node("", layer.node.op_type, [source, weight], attributes, outputs=[result], name="n")
-    opsets = {"": model.opset_imports[""]}
-    graph = ir.Graph(
-        [source], [result], nodes=[node], initializers=[weight], opset_imports=opsets, name="g"
+def kernel_nanoseconds(layer: Layer, positions: float) -> tuple[float, float]:
+    """Return the layer's time in integers and in float, for so many pixels or rows of a result."""
+    integer, real = _depthwise(layer) if layer.is_depthwise else _dense(layer)
+    size = layer.weight.size
+    return (
+        max(positions * integer, size * _INTEGER_WEIGHT),
+        max(positions * real, size * _FLOAT_WEIGHT),
     )
-    alone = ir.Model(graph, ir_version=model.ir_version)
 
-    feed = {"x": np.random.default_rng(0).random(shape, np.float32)}
-    unit = summarize(np.array([0, 1]))
-    plan = make_plan(alone, {"x": unit, "y": unit}, target, Choices(range_method="minmax"))
-    twin = find_layers(alone)["n"]
-    rounded = round_nearest(twin, WeightFormat().scales(twin.rows()), WeightFormat())
-    quantized = OnnxExporter().export(QuantizedGraph(alone, target, plan, {"n": rounded})).model
-    return runtime.kernel_times(quantized, feed), runtime.kernel_times(alone, feed)
+
+def _dense(layer: Layer) -> tuple[float, float]:
+    inputs, outputs = layer.input_channels // layer.groups, layer.channels // layer.groups
+    taps = layer.weight.size // layer.channels // inputs
+    lanes = _padded(outputs, _LANES)
+    rate = _SATURATING_MAC if saturates() else _INTEGER_MAC
+    integer = rate * lanes * _padded(inputs * taps, 4) + 0.13 * outputs + 2
+    if layer.is_convolution and (inputs % 4 or layer.groups > 1):  # it copies each window first
+        integer += 10 + 0.65 * taps + 15 * (layer.groups > 1)
+    is_blocked = layer.is_convolution and inputs > _LANES and inputs % 4 == 0
+    real = _FLOAT_MAC * lanes * taps * (_padded(inputs, _LANES) if is_blocked else inputs)
+    return layer.groups * integer, layer.groups * real
+
+
+def _depthwise(layer: Layer) -> tuple[float, float]:
+    channels, taps = layer.channels, layer.weight.size // layer.channels
+    integer = taps * (1.1 + 0.037 * channels + 0.3 * (channels % _LANES))  # the rest goes singly
+    if channels % 4:  # no blocked layout
+        return integer, 0.22 * taps * channels
+    return integer, _padded(channels, _LANES) * (0.1 + 0.025 * taps)
+
+
+def _padded(count: int, multiple: int) -> int:
+    return math.ceil(count / multiple) * multiple

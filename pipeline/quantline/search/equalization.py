@@ -1,6 +1,8 @@
 """Decides where cross-layer equalization and SmoothQuant are worth applying."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
+
+import numpy as np
 
 from quantline.graph.editing import name_of
 from quantline.quantize.equalization.factors import Equalization, choose_factors
@@ -15,6 +17,7 @@ from quantline.search.thresholds import (
     STRONG_EQUALIZATION,
 )
 from quantline.search.trials import Trials
+from quantline.signature import Array
 
 Found = dict[str, Equalization]  # by tensor
 
@@ -33,9 +36,21 @@ def find_equalizations(quantizer: Quantizer, choices: Choices) -> Found:
         rounded = any(value.name in choices.rounded for value in touched)
         if too_late or excluded or rounded or not quantized:
             continue
-        if found := choose_factors(chain, quantizer.statistics):
+        if found := _factors(quantizer, tensor):
             equalizations[tensor] = found
     return equalizations
+
+
+def _factors(quantizer: Quantizer, tensor: str) -> Equalization | None:
+    def choose() -> Array:
+        found = choose_factors(quantizer.chains[tensor], quantizer.statistics)
+        return np.array(
+            [found.gain, found.saved, found.weights_need_it, *found.factors] if found else []
+        )
+
+    if not (kept := quantizer.memo.array(("factors", tensor), choose).tolist()):
+        return None
+    return Equalization(kept[3:], kept[0], kept[1], bool(kept[2]))
 
 
 def with_factors(choices: Choices, equalizations: Found, tensors: Iterable[str]) -> Choices:
@@ -69,29 +84,20 @@ def try_equalizing(trials: Trials, choices: Choices, equalizations: Found, free:
     return choices
 
 
-def with_fewer_muls(
-    trials: Trials, choices: Choices, equalizations: Found, losses: Mapping[str, float]
-) -> list[Choices]:
+def with_fewer_muls(trials: Trials, choices: Choices, equalizations: Found) -> list[Choices]:
     """Return the choices with none of their equalizing Muls, then with more, and last with all."""
-    quantizer = trials.quantizer
-
-    def worth(tensor: str) -> float:
-        loss = sum(losses.get(name, 0) for name in quantizer.changed_with(tensor))
-        return loss * (equalizations[tensor].gain - 1) / (trials.workload.size(tensor) or 1)
-
-    paid = [tensor for tensor in choices.equalized if not quantizer.chains[tensor].needs_no_mul]
-    paid.sort(key=worth, reverse=True)
+    chains, size = trials.quantizer.chains, trials.workload.size
+    paid = [tensor for tensor in choices.equalized if not chains[tensor].needs_no_mul]
+    paid.sort(key=lambda tensor: -equalizations[tensor].saved / (size(tensor) or 1))
     return [
         choices.but(equalized={t: f for t, f in choices.equalized.items() if t not in paid[count:]})
         for count in sorted({0, *quarters(len(paid))})
     ]
 
 
-def drop_spare_muls(
-    trials: Trials, choices: Choices, equalizations: Found, losses: Mapping[str, float], goal: Goal
-) -> Choices:
+def drop_spare_muls(trials: Trials, choices: Choices, equalizations: Found, goal: Goal) -> Choices:
     """Remove the equalizing Muls that the goal does not need, the least useful first."""
-    steps = with_fewer_muls(trials, choices, equalizations, losses)
+    steps = with_fewer_muls(trials, choices, equalizations)
     # They cost little time, which is not worth the risk of missing a budget on decisions.
     safe = goal.shifted(ESTIMATE_NOISE_DB) if goal.is_budget_on_decisions else goal
     step = steps[trials.first_to_reach(safe, range(len(steps)), steps.__getitem__)]

@@ -7,13 +7,14 @@ from typing import Protocol
 import numpy as np
 import onnx_ir as ir
 
+from quantline.files import digest
 from quantline.graph.attention import find_score_products
 from quantline.graph.editing import name_of
 from quantline.graph.layers import Layer, find_layers
-from quantline.quantize.grid import MIN_SCALE, dequantize, quantize, tensor_plan
+from quantline.quantize.grid import MIN_SCALE, tensor_plan
 from quantline.quantize.plan import Plan, TensorPlan
 from quantline.quantize.weights import key_limit
-from quantline.search.sensitivity import Change
+from quantline.search.changes import Change
 from quantline.signature import Array
 from quantline.targets.schema import Activations
 
@@ -24,7 +25,7 @@ _DYNAMIC = Activations(dtype="uint8", symmetric=False)  # as DynamicQuantizeLine
 class StoredWeight(Protocol):
     """A layer's quantized weight, as the real values that its integers stand for."""
 
-    def real_rows(self) -> Array: ...
+    def real_rows(self, which: slice = ...) -> Array: ...
 
     def real_bias(self) -> Array | None: ...
 
@@ -49,12 +50,20 @@ def fake_quantizers(model: ir.Model, plan: Plan) -> dict[str, FakeQuantizer]:
 
 
 def on_grid(tensor: TensorPlan, array: Array) -> Array:
-    return np.asarray(dequantize(quantize(array, tensor), tensor))
+    limits, scale = np.iinfo(tensor.dtype), np.float32(tensor.scale)
+    with np.errstate(over="ignore", invalid="ignore"):
+        steps = np.asarray(np.asarray(array, np.float32) / scale)
+        np.rint(steps, out=steps)
+        steps.clip(limits.min - tensor.zero_point, limits.max - tensor.zero_point, out=steps)
+        return np.asarray(np.multiply(steps, scale, out=steps))
 
 
 def _by_own_range(array: Array) -> Array:
-    finite = array[np.isfinite(array)]
-    return on_grid(tensor_plan(finite.min(initial=0), finite.max(initial=0), _DYNAMIC), array)
+    low, high = array.min(initial=0), array.max(initial=0)
+    if not np.isfinite(high - low):
+        finite = array[np.isfinite(array)]
+        low, high = finite.min(initial=0), finite.max(initial=0)
+    return on_grid(tensor_plan(low, high, _DYNAMIC), array)
 
 
 def _by_peak(limit: int, array: Array) -> Array:
@@ -75,7 +84,13 @@ def rounding_change(plan: Plan, value: ir.Value, distort: FakeQuantizer) -> Chan
     has_no_float_reader = rounding == readers and not value.is_graph_output()
     for_all = has_no_float_reader or (producer and producer.integer_output)
     for_all = for_all or value.name in plan.choices.rounded
-    return Change(name_of(value), distort, None if for_all else frozenset(rounding))
+    seen_by = None if for_all else sorted(rounding)
+    how = (
+        (distort.func.__name__, distort.args) if isinstance(distort, partial) else distort.__name__
+    )
+    # Equalizing another tensor leaves this one's values, and their effect, as they are.
+    key = digest(value.name, how, seen_by, value.name in plan.choices.equalized)
+    return Change(name_of(value), distort, None if seen_by is None else frozenset(seen_by), key=key)
 
 
 def weight_change(layer: Layer, weight: StoredWeight) -> Change:

@@ -5,9 +5,11 @@ its loss if any of its users works in integers. Both are submodular, so for each
 set with the least time + price · loss is a minimum cut.
 """
 
+from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cache
 from itertools import chain, pairwise
 
 import numpy as np
@@ -20,7 +22,8 @@ from quantline.quantize.plan import Plan
 from quantline.search.costs import Costs
 from quantline.search.min_cut import Term, cheapest_labels
 
-_PRICES = 2.0 ** (np.arange(-24, 49) / 2)  # of all the loss, in units of all the time
+# Of all the loss, in units of all the time.
+_PRICES = np.append(0, 2.0 ** (np.arange(-24, 49) / 2))
 _FINE_STEP, _MOST_PARTS = 0.04, 12  # a larger rise in time is split, into so many parts at most
 
 
@@ -41,7 +44,7 @@ class Frontier:
         losses: Mapping[str, float],
     ) -> None:
         self._plan = plan
-        self._units = [n for n in plan.nodes if self._unit(n) == n]
+        self.units = [n for n in plan.nodes if self._unit(n) == n]
         self._times = list(self._time_terms(model, workload, costs))
         self._losses = list(self._loss_terms(model, losses))
         self._fixed = sum(
@@ -56,15 +59,39 @@ class Frontier:
         loss = sum(term.cost(floats) for term in self._losses)
         return Point(floats, self._fixed + time, loss)
 
+    def fastest(self, pinned: Collection[str]) -> Point:
+        return self.point(cheapest_labels(self.units, self._times, pinned))
+
+    def best_within(self, time: float, pinned: Collection[str]) -> Point:
+        """Return the last corner of the frontier that takes no more time, or else the first."""
+        corner = self._corners(pinned)
+        count = bisect_left(range(_PRICES.size), True, key=lambda n: corner(n).time > time)
+        return corner(max(0, count - 1))
+
+    def _corners(self, pinned: Collection[str]) -> Callable[[int], Point]:
+        """Return what finds the best set at each of the prices."""
+        start = self.point(frozenset())
+
+        @cache
+        def corner(index: int) -> Point:
+            price = _PRICES[index] * start.time / start.loss if start.loss else 0
+            terms = self._times + [term.times(price) for term in self._losses]
+            return self.point(cheapest_labels(self.units, terms, pinned))
+
+        return corner
+
     def points(self, pinned: Collection[str] = ()) -> list[Point]:
         """Return the frontier, fastest first. The `pinned` nodes stay in integers throughout."""
-        start = self.point(frozenset())
-        found = {}
-        for price in (0, *(_PRICES * start.time / start.loss if start.loss else ())):
-            terms = self._times + [term.times(price) for term in self._losses]
-            floats = cheapest_labels(self._units, terms, pinned)
-            found[floats] = self.point(floats)
-        last = self.point(frozenset(self._units).difference(pinned))
+        corner = self._corners(pinned)
+
+        def after(low: int, high: int) -> list[Point]:
+            """The sets grow with the price, so none lies between two equal ones."""
+            if corner(low) == corner(high) or high == low + 1:
+                return [corner(high)]
+            return after(low, middle := (low + high) // 2) + after(middle, high)
+
+        found = {point.floats: point for point in (corner(0), *after(0, _PRICES.size - 1))}
+        last = self.point(frozenset(self.units).difference(pinned))
         corners = [point for point in found.values() if point != last] + [last]
         between = (self._between(*pair) for pair in pairwise(corners))
         return [corners[0], *chain.from_iterable(between)]
@@ -75,7 +102,7 @@ class Frontier:
         Minimum cuts give only the convex hull, whose next corner may move a whole backbone to
         float. Its first or its last nodes alone may be enough.
         """
-        added = [unit for unit in self._units if unit in last.floats - first.floats]
+        added = [unit for unit in self.units if unit in last.floats - first.floats]
         parts = min(len(added), _MOST_PARTS, int((last.time / (first.time or 1) - 1) / _FINE_STEP))
         counts = [len(added) * part // parts for part in range(1, parts)]
         ends = [end for count in counts for end in (added[:count], added[-count:])]

@@ -24,9 +24,9 @@ class Limit:
             return estimate_drop(tallies, self.scores[0])
         return estimate_share_lost(tallies, self.scores)
 
-    def headroom_db(self, tallies: Sequence[Tally]) -> float | None:
+    def headroom_db(self, found: Estimate | None) -> float | None:
         """Return how much more error would be allowed; losses grow with its amplitude."""
-        if (found := self.estimate(tallies)) is None:
+        if found is None:
             return None
         if not (likely := found.value + self.margin * found.error):
             return MAX_HEADROOM_DB

@@ -1,17 +1,22 @@
 """The search's order of steps: first what costs no speed, the rest only as the budgets ask."""
 
+from collections.abc import Collection
+
 from quantline.quantize.plan import Choices, NodeChoice
 from quantline.search import equalization, techniques, thresholds
 from quantline.search.aim import Aim, accelerator_goal
 from quantline.search.attention import try_integer_scores
 from quantline.search.bit_widths import narrow_weights, widen_tensors
+from quantline.search.fast_rules import by_structure, is_transformer
 from quantline.search.goal import Goal
 from quantline.search.options import Options
 from quantline.search.per_token import try_per_token
-from quantline.search.ranking import tensor_losses, try_mixed_ranges
+from quantline.search.ranking import try_mixed_ranges
 from quantline.search.size_budget import fill_size, shrink_to_size
 from quantline.search.speed_budget import most_accurate_at_speed
 from quantline.search.trials import Trials
+
+_STEPS = ("ranges, equalization and rounding", "each layer's precision", "speed to spare")
 
 
 class Search:
@@ -39,52 +44,71 @@ class Search:
             for_int4 = goal if goal.is_required else Goal(thresholds.INT4_AIM_DB)
             choices = narrow_weights(trials, choices, narrow, for_int4)
         choices = shrink_to_size(trials, choices)
-        self._withdraw_unused(choices)
+        self.withdraw_unused(choices)
         return choices
 
     def _free_gains(self, choices: Choices) -> Options:
         trials, aim, quantizer = self.trials, self.aim, self.quantizer
+        quantizer.progress.step(1, _STEPS)
         reason = f"all that can be is integer; {choices.range_method} ranges"
-        trials.record("start", True, reason, trials.score(choices, trials.held_out))
+        trials.record(
+            "start", True, reason, trials.score(choices, trials.first_look or trials.held_out)
+        )
         found = equalization.find_equalizations(quantizer, choices)
         if aim.must_equalize:
             choices = equalization.equalize_all(quantizer, choices)
-        choices = self._recover(choices, found)
+        choices = self._try_transformer_rules(choices, found) or self._try_each(choices, found)
+        # Last, since a gain in the weights hides behind larger errors elsewhere.
+        choices = techniques.try_rounding(trials, choices, aim.choose_bias_correction)
 
-        has_muls = any(not quantizer.chains[tensor].needs_no_mul for tensor in choices.equalized)
-        rank_all = has_muls or aim.mix_ranges or aim.ranks_all or self._could_gain(choices)
-        losses = tensor_losses(trials, choices, skip_backbone=not rank_all)
-        if aim.mix_ranges or (aim.choose_method and self._could_gain(choices)):
+        options = Options(trials, choices, found, aim.allows_dynamic)
+        is_static = not (choices.dynamic and is_transformer(quantizer))
+        if aim.mix_ranges or (aim.choose_method and is_static and self._could_gain(choices)):
+            losses = options.losses
             thin = set() if aim.mix_ranges else techniques.thin_tensors(trials, choices)
             ranked = sorted((t for t in losses if t not in thin), key=lambda t: -losses[t])
-            choices = try_mixed_ranges(trials, choices, ranked[: trials.effort.mixed_tensors])
-        return Options(trials, choices, losses, found, aim.allows_dynamic)
+            mixed = try_mixed_ranges(trials, choices, ranked[: trials.effort.mixed_tensors])
+            return options if mixed == choices else options.starting_at(mixed)
+        return options
 
-    def _recover(self, choices: Choices, equalizations: equalization.Found) -> Choices:
+    def _try_transformer_rules(self, choices: Choices, found: equalization.Found) -> Choices | None:
+        """Try all at once what a transformer nearly always needs. Return None if that fails."""
+        trials, quantizer = self.trials, self.quantizer
+        if trials.effort.is_thorough or not (
+            is_transformer(quantizer) and self._could_gain(choices)
+        ):
+            return None
+        rules = list(by_structure(quantizer, choices, found, self.aim))
+        if not (rules and rules[-1].choices.dynamic):
+            return None
+        name, needed = (
+            ", and ".join(rule.name for rule in rules),
+            thresholds.MIN_EQUALIZATION_GAIN_DB,
+        )
+        better = techniques.keep_if_better(trials, name, choices, rules[-1].choices, needed)
+        return None if better == choices else better
+
+    def _try_each(self, choices: Choices, found: equalization.Found) -> Choices:
         trials = self.trials
-        if not self._could_gain(choices, thresholds.NEAR_AIM_DB):
+        if is_near := self._could_gain(choices, thresholds.NEAR_AIM_DB):
+            # One pass over the samples then serves all trials.
+            self.quantizer.draft(equalization.with_factors(choices, found, found))
+        else:
             # With accuracy to spare, a mild gain is not worth the risk of clipping new data.
             strong = thresholds.STRONG_EQUALIZATION
-            equalizations = {t: found for t, found in equalizations.items() if found.gain >= strong}
+            found = {tensor: one for tensor, one in found.items() if one.gain >= strong}
             tensors = self.quantizer.draft(choices).plan.tensors
             if techniques.thin_tensors(trials, choices) == set(tensors):
-                return self._try_rounding(choices)
-        all_equalized = equalization.with_factors(choices, equalizations, equalizations)
-        self.quantizer.observe_equalized(all_equalized)
-        choices = equalization.try_equalizing(trials, choices, equalizations, free=True)
-        if self.aim.choose_method:
+                return choices
+        choices = equalization.try_equalizing(trials, choices, found, free=True)
+        if self.aim.choose_method and (is_near or trials.effort.is_thorough):
             choices = techniques.try_range_methods(trials, choices)
         choices = self._try_dynamic(choices)
         if self._could_gain(choices):
-            even = equalization.try_equalizing(trials, choices, equalizations, free=False)
+            even = equalization.try_equalizing(trials, choices, found, free=False)
             # Dynamic ranges cannot clip outliers, so they may only pay once those are gone.
             choices = self._try_dynamic(even) if even != choices else choices
-        # Last, since a gain in the weights hides behind larger errors elsewhere.
-        return self._try_rounding(choices)
-
-    def _try_rounding(self, choices: Choices) -> Choices:
-        correction, is_short = self.aim.choose_bias_correction, self._could_gain(choices)
-        return techniques.try_rounding(self.trials, choices, correction, is_short)
+        return choices
 
     def _try_dynamic(self, choices: Choices) -> Choices:
         wanted = self.aim.choose_dynamic and self._could_gain(choices, thresholds.NEAR_AIM_DB)
@@ -94,6 +118,7 @@ class Search:
         return any(self.trials.misses(choices, goal.shifted(margin_db)) for goal in self._goals)
 
     def _within_budgets(self, options: Options) -> Choices:
+        self.quantizer.progress.step(2, _STEPS)
         if self.goal.is_required:
             return self._fastest_for_goal(options)
         if self._has_speed_goal and self.aim.min_speedup:
@@ -106,37 +131,57 @@ class Search:
             return self._fastest_for_goal(options)
         return fill_size(options.precision, choices) if self.aim.max_bytes else choices
 
+    def recover(self, options: Options) -> Choices:
+        """Give up the least speed that reaches the goal, for a start that misses it."""
+        options = self._widened(options)
+        is_short = self.trials.misses(options.start, self.goal)
+        return self._give_up_speed(options, options.start) if is_short else options.start
+
     def _fastest_for_goal(self, options: Options) -> Choices:
-        trials, goal, target = self.trials, self.goal, self.quantizer.target
-        if target.recovers_in_16_bits and trials.misses(options.start, goal):
-            options = options.widened(widen_tensors(trials, options.start, options.losses, goal))
+        trials, goal, options = self.trials, self.goal, self._widened(options)
         choices = options.precision.float_where_faster(options.start)
-        is_short = trials.misses(choices, goal)
-        if not is_short:
-            choices = options.precision.float_at_no_cost(choices)
-        elif target.float_is_costly and not goal.is_required:
-            return self._on_accelerator(options, choices)
+        if is_short := trials.misses(choices, goal):
+            choices = self._give_up_speed(options, choices)
         else:
-            choices = self._reach(options, choices, goal)
-        if self.aim.allows_dynamic and not trials.misses(choices, goal):
+            choices = options.precision.float_at_no_cost(choices)
+        if is_short and self.quantizer.target.float_is_costly and not goal.is_required:
+            return choices
+        self.quantizer.progress.step(3, _STEPS)
+        if self.aim.allows_dynamic and trials.meets(choices, goal):
             choices = try_integer_scores(trials, choices, goal)
         if not is_short:
             choices = self._without_spare_muls(options, choices)
         return options.precision.never_slower(choices)
 
+    def _widened(self, options: Options) -> Options:
+        trials, goal = self.trials, self.goal
+        if self.quantizer.target.recovers_in_16_bits and trials.misses(options.start, goal):
+            return options.starting_at(widen_tensors(trials, options.start, options.losses, goal))
+        return options
+
+    def _give_up_speed(self, options: Options, choices: Choices) -> Choices:
+        if self.quantizer.target.float_is_costly and not self.goal.is_required:
+            return self._on_accelerator(options, choices)
+        return self._reach(options, choices, self.goal)
+
     def _without_spare_muls(self, options: Options, choices: Choices) -> Choices:
         """Drop the Muls that the goal can spare. Below the default aim, that must save time."""
         trials, first = self.trials, len(self.trials.steps)
-        found, losses = options.equalizations, options.losses
-        fewer = equalization.drop_spare_muls(trials, choices, found, losses, self.goal)
-        if fewer == choices or not self._could_gain(fewer) or not self.quantizer.target.runs_here:
+        runs_here = self.quantizer.target.runs_here
+
+        def saving(kept: Collection[str]) -> float:
+            dropped = (t for t in choices.equalized if t not in kept)
+            paid = (t for t in dropped if not self.quantizer.chains[t].needs_no_mul)
+            time = options.costs.per_conversion * sum(map(trials.workload.size, paid))
+            return 1 + time / (options.precision.predicted_time(choices) or 1)
+
+        if runs_here and saving(()) < thresholds.WORTH_ACCURACY:
+            return choices
+        fewer = equalization.drop_spare_muls(trials, choices, options.equalizations, self.goal)
+        is_worth_it = not runs_here or saving(fewer.equalized) >= thresholds.WORTH_ACCURACY
+        if fewer == choices or is_worth_it or not self._could_gain(fewer):
             return fewer
-        # So small a gain is within the noise of one timing.
-        slowdown = trials.median_slowdown(fewer, choices)
-        if slowdown * thresholds.WORTH_ACCURACY <= 1:
-            return fewer
-        reason = f"it takes {slowdown:.2f} of the time, so the accuracy is kept"
-        trials.withdraw(slice(first, None), reason)
+        trials.withdraw(slice(first, None), "that saves too little time, so the accuracy is kept")
         return choices
 
     def _on_accelerator(self, options: Options, choices: Choices) -> Choices:
@@ -174,7 +219,7 @@ class Search:
         trials.withdraw(slice(second, None), "float alone is faster")
         return plain
 
-    def _withdraw_unused(self, choices: Choices) -> None:
+    def withdraw_unused(self, choices: Choices) -> None:
         plan = self.quantizer.draft(choices).plan
         precisions = {plan.nodes[name].precision for name in self.quantizer.layers}
         in_use = {

@@ -1,8 +1,8 @@
 """Mixed precision: moves to float the nodes that int8 slows down, and those that the aim needs."""
 
 import math
-from collections.abc import Collection, Mapping
-from functools import partial
+from collections.abc import Callable, Collection, Mapping
+from functools import cached_property, partial
 
 from quantline.quantize.equalization.factors import Equalization
 from quantline.quantize.plan import FLOAT_PRECISIONS, Choices, NodeChoice
@@ -22,62 +22,76 @@ class PrecisionSearch:
         self,
         trials: Trials,
         choices: Choices,
-        losses: Mapping[str, float],
+        losses: Callable[[], Mapping[str, float]],
         costs: Costs,
         equalizations: Mapping[str, Equalization],
     ) -> None:
         self.trials, self.quantizer, self.equalizations = trials, trials.quantizer, equalizations
         draft = self.quantizer.draft(choices)
-        workload = trials.workload.extended_to(draft.model)
-        self.frontier = Frontier(draft.model, draft.plan, workload, costs, losses)
-        self.forced = self.frontier.units_of(choices.forced)
-        self.points = self.frontier.points(self.forced)
+        workload, self._losses = trials.workload.extended_to(draft.model), losses
+        self._frontier_for = partial(Frontier, draft.model, draft.plan, workload, costs)
+        # Until sensitivities are needed, every tensor counts alike.
+        self._rough = self._frontier_for(dict.fromkeys(draft.plan.tensors, 1.0))
+        self.forced = self._rough.units_of(choices.forced)
+        self._movable = frozenset(self._rough.units) - self.forced
         # A float skip connection would keep the runtime from fusing the layer before it.
         nodes = draft.plan.nodes
         skips = [name for name, node in nodes.items() if node.inputs and not node.integer_output]
         self.body = {*costs.in_float, *skips} - find_heads(draft.model, workload)
 
+    @cached_property
+    def _frontier(self) -> Frontier:
+        return self._frontier_for(self._losses())
+
+    @cached_property
+    def _points(self) -> list[Point]:
+        return self._frontier.points(self.forced)
+
     def float_where_faster(self, choices: Choices) -> Choices:
-        fastest = self.points[0]
-        is_tie = fastest.time * thresholds.TIMING_NOISE > self.predicted_time(choices)
-        if is_tie or not (self.quantizer.target.runs_here and fastest.floats):
+        if not self.quantizer.target.runs_here:
+            return choices
+        fastest, time = self._rough.fastest(self.forced), self.predicted_time(choices)
+        if fastest.time * thresholds.TIMING_NOISE > time or not fastest.floats:
             return choices
         candidate = self._with_floats(choices, fastest.floats, _SLOWER)
-        kept, reason = self.trials.is_faster(candidate, choices)
+        is_slower, timed = self.trials.is_clearly_slower(candidate, choices)
         name = f"float for {len(fastest.floats)} node(s) that int8 slows down"
-        self.trials.record(name, kept, reason)
-        return candidate if kept else choices
+        reason = f"predicted to take {fastest.time / time:.2f} of the time"
+        self.trials.record(name, not is_slower, reason + f"; but it took {timed}" * is_slower)
+        return choices if is_slower else candidate
 
     def never_slower(self, choices: Choices) -> Choices:
         in_float = self.in_float(choices, _SLOWER)
         if not self.quantizer.target.runs_here or choices == in_float:
             return choices
-        slowdown = self.trials.slowdown(choices, None)
-        if slowdown <= thresholds.TIMING_NOISE:
+        predicted = self.predicted_time(choices) / (self.predicted_time(in_float) or 1)
+        if (
+            max(predicted, self.trials.evaluator.relative_time(choices.key) or 1)
+            < thresholds.SURELY_FASTER
+        ):
             return choices
-        reason = f"with integers it took {slowdown:.2f} of the float model's time"
-        self.trials.record("float for every node", True, reason)
-        return in_float
+        is_slower, timed = self.trials.is_clearly_slower(choices, None)
+        if is_slower:
+            self.trials.record("float for every node", True, f"with integers it took {timed}")
+        return in_float if is_slower else choices
 
     def float_at_no_cost(self, choices: Choices) -> Choices:
         """Try float for heads and nodes between layers. A tie in time keeps other layers int8."""
         if self.quantizer.target.float_is_costly:
             return choices
-        trials, point = self.trials, self._point(choices)
-        points = self.frontier.points(self.forced | (self.body - point.floats))
-        free = [other for other in points if other.time <= thresholds.FREE_SLOWDOWN * point.time]
-        floats = min(free, key=lambda other: other.loss, default=point).floats - point.floats
-        if not floats:
+        trials, point = self.trials, self._rough.point(self._floats(choices))
+        most, pinned = thresholds.FREE_SLOWDOWN * point.time, self.body - point.floats
+        floats = self._rough.best_within(most, self.forced | pinned).floats - point.floats
+        if not floats or self._rough.point(point.floats | floats).time > most:
             return choices
         reason = "float gains accuracy here and costs no time"
         candidate = self._with_floats(choices, floats, reason)
-        gain = trials.gain(candidate, choices).db
-        score = trials.score(candidate, trials.held_out)
+        gain, _, samples = trials.gain(candidate, choices)
+        score = trials.score(candidate, samples)
         kept, reason = gain >= thresholds.MIN_FREE_FLOAT_GAIN_DB, f"{gain:+.2f} dB"
         if kept and self.quantizer.target.runs_here:
-            slowdown = trials.slowdown(candidate, choices)
-            kept = slowdown <= thresholds.TIMING_NOISE
-            reason += f", for {slowdown:.2f} of the time"
+            is_slower, timed = trials.is_clearly_slower(candidate, choices)
+            kept, reason = not is_slower, reason + f"; but it took {timed}" * is_slower
         trials.record(f"float for {len(floats)} node(s) that cost no time", kept, reason, score)
         return candidate if kept else choices
 
@@ -88,20 +102,21 @@ class PrecisionSearch:
         """
         trials, point = self.trials, self._point(choices)
         reason = f"raised to float to reach {goal}"
-        further = [other for other in self.points if other.loss < point.loss] or self.points[-1:]
-        ceiling = self._with_floats(choices, further[-1].floats, reason)
-        if not trials.meets(ceiling, with_margin := goal.shifted(thresholds.NEAR_BEST_DB)):
-            choices = self._raise_weights(choices, ceiling, with_margin)
-            ceiling = self._with_floats(choices, further[-1].floats, reason)
-            best = trials.headroom(ceiling, goal)
+        further = [other for other in self._points if other.loss < point.loss] or self._points[-1:]
+        options = [self._with_floats(choices, other.floats, reason) for other in further]
+        early = options[(len(options) - 1) // 2]  # the bisection asks for it anyway
+        with_margin = goal.shifted(thresholds.NEAR_BEST_DB)
+        if not any(trials.meets(one, with_margin) for one in (early, options[-1])):
+            choices = self._raise_weights(choices, options[-1], with_margin)
+            options = [self._with_floats(choices, other.floats, reason) for other in further]
+            best = trials.headroom(options[-1], goal)
             if best < (0 if goal.is_required else thresholds.NEAR_BEST_DB):
                 limit = "float" if goal.is_required else "float, within the size limit,"
-                most = f"even {limit} gives {trials.standing(ceiling, goal)}"
+                most = f"even {limit} gives {trials.standing(options[-1], goal)}"
                 trials.record(f"reach {goal}", False, most)
                 goal = goal.shifted(best - thresholds.NEAR_BEST_DB)
                 if trials.meets(choices, goal):
                     return choices
-        options = [self._with_floats(choices, other.floats, reason) for other in further]
         found = trials.first_of_ladder(goal, options)
         cost = f"the cheapest set to reach {goal}; "
         cost += f"predicted to take {further[found].time / point.time:.2f} of the time"
@@ -112,11 +127,11 @@ class PrecisionSearch:
     def ladder(self, choices: Choices, reason: str) -> list[Choices]:
         """Return the choices with more and more nodes in float, each more accurate and slower."""
         loss = self._point(choices).loss
-        further = [other for other in self.points if other.loss < loss]
+        further = [other for other in self._points if other.loss < loss]
         return [self._with_floats(choices, other.floats, reason) for other in further]
 
     def in_float(self, choices: Choices, reason: str) -> Choices:
-        return self._with_floats(choices.but(integer_scores=[]), self.points[-1].floats, reason)
+        return self._with_floats(choices.but(integer_scores=[]), self._movable, reason)
 
     def weights_by_worth(self, ceiling: Choices, room: float) -> list[str]:
         """List the layers that compute in float, by loss per weight, up to `room` weights."""
@@ -154,10 +169,13 @@ class PrecisionSearch:
         return raised(choices, count)
 
     def predicted_time(self, choices: Choices) -> float:
-        return self._point(choices).time
+        return self._rough.point(self._floats(choices)).time
 
     def _point(self, choices: Choices) -> Point:
-        return self.frontier.point(self.points[-1].floats.intersection(choices.nodes))
+        return self._frontier.point(self._floats(choices))
+
+    def _floats(self, choices: Choices) -> frozenset[str]:
+        return self._movable.intersection(choices.nodes)
 
     def _with_floats(self, choices: Choices, floats: Collection[str], reason: str) -> Choices:
         layers, chains = self.quantizer.layers, self.quantizer.chains

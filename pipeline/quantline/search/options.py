@@ -20,9 +20,15 @@ from quantline.search.trials import Trials
 class Options:
     trials: Trials
     start: Choices
-    losses: Mapping[str, float]  # each tensor's sensitivity
     equalizations: Found
     allows_dynamic: bool
+    ranked: Choices | None = None  # those whose sensitivities stand for the start's
+
+    @cached_property
+    def losses(self) -> Mapping[str, float]:
+        """Each tensor's sensitivity, which is measured only when a choice depends on it."""
+        losses = tensor_losses(self.trials, self.ranked or self.start)
+        return losses | dict.fromkeys(self.start.widened, 0.0)  # 16 bits lose nothing
 
     @cached_property
     def costs(self) -> Costs:
@@ -33,14 +39,14 @@ class Options:
         return self.precision_from(self.start, rank_anew=False)
 
     def precision_from(self, choices: Choices, rank_anew: bool) -> PrecisionSearch:
-        trials = self.trials
-        losses = tensor_losses(trials, choices, skip_backbone=False) if rank_anew else self.losses
-        return PrecisionSearch(trials, choices, losses, self.costs, self.equalizations)
+        def losses() -> Mapping[str, float]:
+            return tensor_losses(self.trials, choices) if rank_anew else self.losses
 
-    def widened(self, choices: Choices) -> "Options":
-        """Go on from choices that gave some tensors 16 bits, at which they lose nothing."""
-        losses = {**self.losses, **dict.fromkeys(choices.widened, 0.0)}
-        return replace(self, start=choices, losses=losses)
+        return PrecisionSearch(self.trials, choices, losses, self.costs, self.equalizations)
+
+    def starting_at(self, choices: Choices) -> "Options":
+        """Go on from choices that changed a few tensors, with the sensitivities of these."""
+        return replace(self, start=choices, ranked=self.ranked or self.start)
 
     def faster(self, choices: Choices) -> list[Choices]:
         """Return the choices, then steps from them that are each faster and less accurate."""
@@ -49,7 +55,7 @@ class Options:
         if names and trials.is_faster(choices.but(integer_scores=names), choices)[0]:
             names = least_harmful_first(trials, choices, names)
             steps += [choices.but(integer_scores=names[:count]) for count in quarters(len(names))]
-        fewer = with_fewer_muls(trials, steps[-1], self.equalizations, self.losses)
+        fewer = with_fewer_muls(trials, steps[-1], self.equalizations)
         return steps + fewer[-2::-1]
 
     def more_accurate(self, choices: Choices, reason: str) -> Iterator[list[Choices]]:

@@ -10,39 +10,26 @@ from quantline.calibrate.methods import METHODS
 from quantline.calibrate.workload import affordable
 from quantline.graph.attention import find_score_products
 from quantline.graph.editing import name_of
-from quantline.graph.layers import find_layers
 from quantline.quantize.grid import tensor_plan
 from quantline.quantize.plan import Choices
 from quantline.quantize.planner import measured_range
 from quantline.quantize.quantizer import Draft
 from quantline.search import fake_quantization as fake
 from quantline.search import thresholds
-from quantline.search.fast_rules import find_heads
-from quantline.search.sensitivity import Change, estimate_changes, measure_changes
+from quantline.search.changes import Change
+from quantline.search.sensitivity import typical_loss
 from quantline.search.techniques import keep_if_better
 from quantline.search.trials import Trials
 from quantline.signature import Array
 
 
-def tensor_losses(trials: Trials, choices: Choices, skip_backbone: bool) -> dict[str, float]:
-    """Return the sensitivity of each tensor that has a scale of its own.
-
-    `skip_backbone` leaves out those that a layer of the model's backbone makes or reads.
-    """
+def tensor_losses(trials: Trials, choices: Choices) -> dict[str, float]:
+    """Return the sensitivity of each tensor that has a scale of its own."""
     draft = trials.quantizer.draft(choices)
-    plan, layers = draft.plan, find_layers(draft.model)
     values = ir.convenience.create_value_mapping(draft.model.graph)
-    fake_quant = fake.fake_quantizers(draft.model, plan)
-    heads = find_heads(draft.model, trials.workload)
-    for name, layer in layers.items() if skip_backbone else ():
-        if name not in heads and plan.nodes[name].is_integer:
-            for tensor in map(name_of, (layer.input, layer.output)):
-                fake_quant.pop(plan.scale_owner(tensor), None)
-    changes = [fake.rounding_change(plan, values[name], f) for name, f in fake_quant.items()]
-    losses = _measure(
-        trials, draft, changes, thresholds.BUDGET_WITHOUT_BACKBONE if skip_backbone else 1
-    )
-    return dict(zip(fake_quant, losses.tolist(), strict=True))
+    fake_quant = fake.fake_quantizers(draft.model, draft.plan)
+    changes = [fake.rounding_change(draft.plan, values[name], f) for name, f in fake_quant.items()]
+    return dict(zip(fake_quant, _rank(trials, draft, changes, 1).tolist(), strict=True))
 
 
 def product_losses(trials: Trials, choices: Choices) -> dict[str, float]:
@@ -55,7 +42,7 @@ def product_losses(trials: Trials, choices: Choices) -> dict[str, float]:
         for name in choices.integer_scores
         for tensor in map(name_of, products[name].inputs)
     ]
-    losses = _measure(trials, draft, changes, thresholds.BUDGET_ATTENTION)
+    losses = _rank(trials, draft, changes, thresholds.BUDGET_ATTENTION)
     return dict(zip(choices.integer_scores, losses.reshape(-1, 2).sum(1).tolist(), strict=True))
 
 
@@ -75,7 +62,12 @@ def try_mixed_ranges(trials: Trials, choices: Choices, tensors: Iterable[str]) -
             low, high = measured_range(value, draft.statistics, activations, trial)
             grid = tensor_plan(low, high, activations)
             changes.append(fake.rounding_change(draft.plan, value, partial(fake.on_grid, grid)))
-    losses = _measure(trials, draft, changes, thresholds.BUDGET_RANGES, least=2)
+    if not changes:
+        return choices
+    count = max(2, _runs(trials, thresholds.BUDGET_RANGES) // len(changes))
+    samples = trials.telling[: min(count, thresholds.MAX_SENSITIVITY_SAMPLES)]
+    with trials.sensitivity(draft.model, changes) as sensitivity:
+        losses = typical_loss(sensitivity.each(range(len(changes)), samples))
     picked = {
         name: methods[int(row.argmin())]
         for name, row in zip(names, losses.reshape(-1, len(methods)), strict=True)
@@ -89,25 +81,21 @@ def try_mixed_ranges(trials: Trials, choices: Choices, tensors: Iterable[str]) -
 def weight_losses(trials: Trials, choices: Choices) -> dict[str, float]:
     """Return the sensitivity of each layer's quantized weights."""
     draft = trials.quantizer.draft(choices)
-    layers, rounded = find_layers(draft.model), trials.quantizer.round_weights(draft)
+    layers, rounded = draft.layers, trials.quantizer.round_weights(draft)
     changes = [fake.weight_change(layers[name], weight) for name, weight in rounded.items()]
-    losses = _measure(trials, draft, changes, thresholds.BUDGET_WEIGHTS)
+    losses = _rank(trials, draft, changes, thresholds.BUDGET_WEIGHTS)
     return dict(zip(rounded, losses.tolist(), strict=True))
 
 
-def _measure(
-    trials: Trials, draft: Draft, changes: Sequence[Change], share: float, least: int = 1
-) -> Array:
-    """Return each change's loss, within that share of the budget but on `least` samples or more."""
+def _rank(trials: Trials, draft: Draft, changes: Sequence[Change], share: float) -> Array:
+    """Return each change's loss, within that share of the budget."""
     if not changes:
         return np.zeros(0)
+    runs = max(_runs(trials, share), trials.effort.least_runs)
+    with trials.sensitivity(draft.model, changes) as sensitivity:
+        return sensitivity.ranked(trials.telling[: thresholds.MAX_SENSITIVITY_SAMPLES], runs)
+
+
+def _runs(trials: Trials, share: float) -> int:
     cost = trials.workload.total / 2  # on average half the model runs again
-    budget, metric = share * trials.effort.sensitivity, trials.noise_metric
-    runtime, progress, model = trials.quantizer.runtime, trials.quantizer.progress, draft.model
-    if len(changes) > (runs := affordable(budget, cost, thresholds.MIN_SENSITIVITY_RUNS)):
-        return estimate_changes(runtime, model, changes, trials.telling[0], metric, progress, runs)
-    count = min(affordable(budget, cost * len(changes), least), thresholds.MAX_SENSITIVITY_SAMPLES)
-    losses = measure_changes(runtime, model, changes, trials.telling[:count], metric, progress)
-    # A sample on which the model is unstable reacts to any change; it counts as a typical one.
-    totals = losses.sum(axis=0) + 1e-30
-    return np.asarray((losses * np.minimum(1, np.median(totals) / totals)).mean(axis=1))
+    return affordable(share * trials.effort.sensitivity, cost, 1)

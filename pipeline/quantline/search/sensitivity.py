@@ -1,153 +1,125 @@
-"""Sensitivity: the output error that one change causes on its own, in an otherwise float model.
-
-The model runs in segments, so a change reruns only what lies downstream of it.
-"""
+"""Sensitivity: the output error that one change causes on its own, in an otherwise float model."""
 
 import heapq
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
+from itertools import compress
 
 import numpy as np
 import onnx_ir as ir
 
-from quantline.data.samples import Item, Sample
-from quantline.graph.editing import constant, name_of
-from quantline.graph.segments import Segment, split_after
+from quantline.data.samples import Sample
+from quantline.files import digest
 from quantline.metrics.noise import RelativeNoise
 from quantline.parallel import ordered_map
 from quantline.progress import Progress
-from quantline.runtime.protocol import Runtime, Session
-from quantline.signature import Array, Feed
+from quantline.runtime.protocol import Runtime
+from quantline.search.changes import Change, SegmentRunner
+from quantline.signature import Array
 
 _TASK = "measuring sensitivity"
+_LEAST_WORST = 8  # changes that are measured on further samples
 
 
-@dataclass(frozen=True)
-class Change:
-    """A change to the float model: `tensor` passes through `distort`, or constants get `weights`.
+class Sensitivity:
+    """Measures some changes to a model, alone or in groups, which are given by position.
 
-    With `readers`, only segments that hold one of those nodes see the distortion.
+    `known` holds earlier results, as rows of a `NoiseScore`, and takes the new ones.
     """
 
-    tensor: str
-    distort: Callable[[Array], Array] | None = None
-    readers: frozenset[str] | None = None
-    weights: Callable[[], Mapping[str, Array]] = field(default=dict)
-
-    def is_seen_by(self, nodes: Sequence[ir.Node]) -> bool:
-        return self.readers is None or any(node.name in self.readers for node in nodes)
-
-
-def measure_changes(
-    runtime: Runtime,
-    model: ir.Model,
-    changes: Sequence[Change],
-    samples: Sequence[Sample],
-    noise_metric: RelativeNoise,
-    progress: Progress,
-    loss_of: Callable[[Array], float] = np.mean,
-) -> Array:
-    """Return the loss of each change on each sample: [changes, samples].
-
-    `loss_of` reduces one sample's row of a `NoiseScore`.
-    """
-    runner = _SegmentRunner(runtime, model, changes, noise_metric)
-    alone = [[change] for change in changes]
-
-    def losses() -> Iterator[float]:
-        for sample in samples:
-            yield from map(loss_of, ordered_map(runner.on(sample), alone))
-
-    found = progress.track(losses(), len(changes) * len(samples), _TASK)
-    return np.reshape(list(found), (len(samples), len(changes))).T
-
-
-def estimate_changes(
-    runtime: Runtime,
-    model: ir.Model,
-    changes: Sequence[Change],
-    sample: Sample,
-    noise_metric: RelativeNoise,
-    progress: Progress,
-    runs: int,
-) -> Array:
-    """Estimate each change's loss from at most `runs` runs, however many changes there are.
-
-    Independent noises add up, so changes are made in groups, whose members share the loss. Half
-    of the runs go to halving the worst group again and again, which singles out what dominates.
-    """
-    runner = _SegmentRunner(runtime, model, changes, noise_metric)
-    noise_of, losses = runner.on(sample), np.zeros(len(changes))
-    worst_first: list[tuple[float, list[int]]] = []
-
-    def measure(groups: Sequence[Array]) -> Iterator[None]:
-        members = [[changes[index] for index in group] for group in groups]
-        noises = ordered_map(noise_of, members)
-        for group, noise in zip(groups, noises, strict=True):
-            losses[group] = noise.mean() / len(group)
-            if len(group) > 1:
-                heapq.heappush(worst_first, (-noise.mean(), group.tolist()))
-            yield
-
-    def all_runs() -> Iterator[None]:
-        yield from measure(np.array_split(np.arange(len(changes)), min(runs // 2, len(changes))))
-        for _ in range(runs // 4):
-            if worst_first:
-                yield from measure(np.array_split(heapq.heappop(worst_first)[1], 2))
-
-    list(progress.track(all_runs(), runs, _TASK))
-    return losses
-
-
-class _SegmentRunner:
     def __init__(
-        self, runtime: Runtime, model: ir.Model, changes: Sequence[Change], metric: RelativeNoise
+        self,
+        runtime: Runtime,
+        model: ir.Model,
+        changes: Sequence[Change],
+        metric: RelativeNoise,
+        progress: Progress,
+        known: dict[str, Array] | None = None,
     ) -> None:
-        cuts = {change.tensor for change in changes}
-        readers = {name for change in changes for name in change.readers or ()}
-        cuts |= {name_of(node.outputs[0]) for node in model.graph if node.name in readers}
-        self.runtime, self.segments, self.metric = runtime, split_after(model, cuts), metric
-        self.outputs = [name_of(value) for value in model.graph.outputs]
-        self.sessions: list[Session] = []
-        arrays = {name_of(value): constant(value) for value in model.graph.outputs}
-        self.constants = {name: array for name, array in arrays.items() if array is not None}
+        self.changes, self._progress = changes, progress
+        self._known = {} if known is None else known
+        self._runner = SegmentRunner(runtime, model, changes, metric)
 
-    def on(self, sample: Sample) -> Callable[[Sequence[Change]], Array]:
-        """Run the unchanged model. Return what measures the noise of changes on this sample."""
-        feed = sample.feed()
-        tensors = feed | self.constants  # all that cross a cut
-        for position, segment in enumerate(self.segments):
-            if position == len(self.sessions):
-                self.sessions.append(self._open(segment, tensors, {}))
-            inputs = {name: tensors[name] for name in map(name_of, segment.inputs)}
-            tensors |= self.sessions[position].run(inputs)
-        return partial(self._noise, Item("", (), feed=feed), tensors)
+    def noises(self, groups: Sequence[Sequence[int]], sample: Sample) -> Iterator[Array]:
+        """Yield the outputs' noise with each group's changes made at once."""
+        members = [[self.changes[index] for index in group] for group in groups]
+        keys = [_key(sample, changes) for changes in members]
+        is_new = [key not in self._known for key in keys]
+        new = list(compress(members, is_new))
+        measured = ordered_map(self._runner.on(sample), new) if new else iter(())
+        for key, must_run in zip(keys, is_new, strict=True):
+            noise = next(measured) if must_run else self._known[key]
+            if key:
+                self._known[key] = noise
+            yield noise
 
-    def _noise(self, item: Item, clean: dict[str, Array], changes: Sequence[Change]) -> Array:
-        """Return the outputs' noise with all the changes made at once."""
-        tensors = dict(clean)
-        weights = {name: array for change in changes for name, array in change.weights().items()}
-        change_of = {change.tensor: change for change in changes}
-        distorted: dict[str, Array] = {}
+    def each(
+        self,
+        indices: Sequence[int],
+        samples: Sequence[Sample],
+        loss_of: Callable[[Array], float] = np.mean,
+    ) -> Array:
+        """Return the loss of each change on each sample: [changes, samples]."""
+        alone = [[index] for index in indices]
+        losses = (loss_of(noise) for sample in samples for noise in self.noises(alone, sample))
+        found = self._progress.track(losses, len(alone) * len(samples), _TASK)
+        return np.reshape(list(found), (len(samples), len(alone))).T
 
-        def read(name: str, nodes: Sequence[ir.Node]) -> Array:
-            change = change_of.get(name)
-            if change is None or change.distort is None or not change.is_seen_by(nodes):
-                return tensors[name]
-            if name not in distorted:
-                distorted[name] = change.distort(tensors[name])
-            return distorted[name]
+    def ranked(self, samples: Sequence[Sample], runs: int) -> Array:
+        """Estimate each change's loss within so many runs. Most go to the largest losses."""
+        count = len(self.changes)
+        if count > runs:
+            return self._in_groups(samples[0], runs)
+        first = samples[: max(1, runs // 2 // count)]
+        losses = self.each(range(count), first)
+        found = typical_loss(losses)
+        worst = np.argsort(-found, kind="stable")[: max(_LEAST_WORST, count // 4)]
+        if more := samples[len(first) :][: (runs - losses.size) // len(worst)]:
+            closer = typical_loss(np.hstack([losses[worst], self.each(worst.tolist(), more)]))
+            found *= closer.sum() / (found[worst].sum() or 1)  # these samples may be harder
+            found[worst] = closer
+        return found
 
-        for segment, session in zip(self.segments, self.sessions, strict=True):
-            inputs = {name: read(name, segment.nodes) for name in map(name_of, segment.inputs)}
-            if any(value.name in weights for value in segment.constants):
-                tensors |= self._open(segment, inputs, weights).run(inputs)
-            elif any(array is not clean[name] for name, array in inputs.items()):
-                tensors |= session.run(inputs)
-        expected = {name: clean[name] for name in self.outputs}
-        return self.metric.compare(item, expected, {name: read(name, ()) for name in self.outputs})
+    def _in_groups(self, sample: Sample, runs: int) -> Array:
+        """Independent noises add up, so a group's members can share its loss.
 
-    def _open(self, segment: Segment, examples: Feed, weights: Feed) -> Session:
-        content = segment.runnable(examples, weights)
-        return self.runtime.open(content, "a part of the model", pool_memory=False)
+        The coarsest roundings are measured alone, and the others with their neighbours. Half of the
+        runs go to halving the worst group again and again, which singles out what dominates.
+        """
+        keys = [_key(sample, [change], "coarseness") for change in self.changes]
+        if not all(key in self._known for key in keys):
+            guess = self._runner.coarseness(sample, self.changes)
+            self._known |= {key: np.array(one) for key, one in zip(keys, guess, strict=True) if key}
+        else:
+            guess = np.array([self._known[key] for key in keys])
+        coarsest = np.argsort(-guess, kind="stable")[: runs // 6]
+        others = np.setdiff1d(np.arange(guess.size), coarsest)
+        losses, worst_first = np.zeros(guess.size), list[tuple[float, list[int]]]()
+
+        def measure(parts: Sequence[Array]) -> Iterator[None]:
+            groups = [part.tolist() for part in parts]
+            for group, noise in zip(groups, self.noises(groups, sample), strict=True):
+                shares = np.sqrt(guess[group])  # a guess deserves only so much trust
+                losses[group] = noise.mean() * shares / shares.sum()
+                if len(group) > 1:
+                    heapq.heappush(worst_first, (-noise.mean(), group))
+                yield
+
+        def all_runs() -> Iterator[None]:
+            yield from measure([*coarsest[:, None], *np.array_split(others, runs // 3)])
+            for _ in range(runs // 4):
+                if worst_first:
+                    yield from measure(np.array_split(heapq.heappop(worst_first)[1], 2))
+
+        list(self._progress.track(all_runs(), runs, _TASK))
+        return losses
+
+
+def _key(sample: Sample, changes: Sequence[Change], *more: str) -> str:
+    keys = [change.key for change in changes]
+    return digest(sample.digest, keys, more)[:32] if sample.digest and all(keys) else ""
+
+
+def typical_loss(losses: Array) -> Array:
+    """Average over the samples. One on which the model reacts to any change counts as typical."""
+    totals = losses.sum(axis=0) + 1e-30
+    return np.asarray((losses * np.minimum(1, np.median(totals) / totals)).mean(axis=1))

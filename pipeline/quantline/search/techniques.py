@@ -59,17 +59,16 @@ def try_dynamic_ranges(trials: Trials, choices: Choices) -> Choices:
     return keep_if_better(trials, "dynamic ranges", choices, candidate, needed)
 
 
-def try_rounding(
-    trials: Trials, choices: Choices, choose_correction: bool, is_short: bool
-) -> Choices:
+def try_rounding(trials: Trials, choices: Choices, choose_correction: bool) -> Choices:
     """Try GPTQ, which corrects the bias too; if it fails, try bias correction alone.
 
-    `is_short` says that nodes will go to float, which leaves the weights' share of the error.
+    It nearly always gains, so it stays unless it loses by more than a standard error.
     """
     name, candidate = "GPTQ", choices.but(compensate=True)
     gain, error, _ = trials.gain(candidate, choices)
     may_gain = gain + thresholds.HIDDEN_GAIN_ERRORS * error > thresholds.MIN_GAIN_DB
-    if gain < thresholds.MIN_GAIN_DB and (may_gain or is_short):
+    is_doubtful = gain < (thresholds.MIN_GAIN_DB if trials.effort.is_thorough else -error)
+    if is_doubtful and may_gain:
         # The activations' noise hides the answer, so ask with the weights alone rounded.
         alone = NodeChoice(precision="int8_weights", reason="")
         plain = choices.but(nodes=dict.fromkeys(trials.quantizer.layers, alone) | choices.nodes)
@@ -77,9 +76,9 @@ def try_rounding(
         better = keep_if_better(trials, name, plain, plain.but(compensate=True), speculative=True)
         choices = candidate if better.compensate else choices
     else:
-        choices = keep_if_better(trials, name, choices, candidate)
+        choices = keep_if_better(trials, name, choices, candidate, -error)
     if choose_correction and not choices.compensate:
         plain = choices.but(correct_bias=False)
         choices = keep_if_better(trials, "bias correction", plain, choices)
-    trials.quantizer.forget_other_roundings(choices)
+    trials.quantizer.rounder.forget_other_methods(choices)
     return choices

@@ -47,36 +47,35 @@ HIDDEN_GAIN_ERRORS = 2  # this near to being kept, GPTQ's gain may hide in the a
 
 # What is too small to be worth a trial.
 MIN_DYNAMIC_SHARE = 0.01  # of the MACs; so little can as well go to float
-MIN_ATTENTION_SHARE = 0.015  # of the MACs; less cannot save more than the timing's noise
+MIN_ATTENTION_SHARE = 0.1  # of the MACs; less saves no more time than its conversions cost
+MIN_TRANSFORMER_SHARE = 0.5  # of the MACs in matrix products, for a model with attention
 MAX_HEAD_SHARE = 0.005  # of the MACs; a last layer this small costs no time in float
 MIN_VALUES_SEEN = 20_000  # of a tensor; with fewer, a tight range wins here and clips new data
 
 # Time.
 TIMING_NOISE = 1.05  # timings on a shared CPU vary this much, so closer ones are a tie
 CLOSE_TIMING, MOST_TIMINGS = 0.1, 3  # so near to min_speedup, the median of three decides
-INTEGER_BENEFIT_OF_DOUBT = 0.95  # a tie goes to integers, which other CPUs may run faster
+CLEAR_SLOWDOWN = 1.1  # only a timing this far from what was predicted overrules it
+SURELY_FASTER = (
+    0.75  # with this share of the float time predicted and seen in trials, none is timed
+)
 WORTH_ACCURACY = 1.02  # a smaller speed-up is no reason to give up accuracy
 FREE_SLOWDOWN = 1.01  # a predicted slowdown below this could never be measured
 WORTH_PER_TOKEN_SEARCH = 1.03  # a smaller slowdown from float nodes is not worth a second search
 ESTIMATED_INT8_SPEEDUP = 4  # where nothing can be timed: four int8 values fill one float32 lane
 
 # Samples.
-MIN_TRIAL_SAMPLES = 10  # however heavy the model; fewer give no usable standard error
+FIRST_LOOK = 4  # samples of a heavy model, after which a clear answer needs no more
+FIRST_LOOK_DB = 3.0  # a gain or a margin is clear there if it is this large, beyond its errors
 MAX_TRIAL_SAMPLES = 128  # however light the model; more hardly narrow that error
 MAX_TRIAL_OUTPUT_BYTES = 2**28  # of float outputs, which are held in memory for all trials
 COUNTING_BUDGET = 12  # times a trial's: decisions are rarer than values, so need more samples
 VAGUE_ERROR_DB = 0.5  # a standard error above this needs more samples, unless the gain is clear
 VALUES_PER_WEIGHT = 10  # with fewer in the fit samples, GPTQ could overfit them
 MAX_SENSITIVITY_SAMPLES = 32  # a ranking only needs the order, which settles early
-MIN_SENSITIVITY_RUNS = 256  # however heavy the model; more tensors than runs are ranked in groups
 
 # The shares of `Effort.sensitivity` for rankings that cover less than all tensors.
-BUDGET_WITHOUT_BACKBONE, BUDGET_ATTENTION, BUDGET_RANGES, BUDGET_WEIGHTS = (
-    1 / 8,
-    1 / 4,
-    1 / 2,
-    1 / 2,
-)
+BUDGET_ATTENTION, BUDGET_RANGES, BUDGET_WEIGHTS = 1 / 4, 1 / 2, 1 / 2
 
 # The points of `explore`.
 LEAST_POINTS, MOST_POINTS = 5, 8
@@ -84,19 +83,24 @@ STEPS_OF_A_SERIES = 5  # that are scored and timed, to pick the points from
 
 # The rules of `effort: fast`.
 MIN_LAYER_DB = 20.0  # a layer that is not `good` on its own cannot be part of a good model
-FAST_FIT_MACS, FAST_FIT_SAMPLES = 1.8e11, 32  # the budget, and the fewest that give usable ranges
-FAST_REPORT_MACS, FAST_REPORT_SAMPLES = 4.5e10, 8  # a quarter of that, for the report
+FAST_AIM_DB = 23.0  # `good`, with a margin for how few samples check it
+FAST_FIT_MACS, FAST_FIT_SAMPLES = 1e11, 16  # the budget, and the fewest that give usable ranges
+FAST_REPORT_MACS, FAST_REPORT_SAMPLES = 3e10, 6  # the same for the report
 
 
 @dataclass(frozen=True)
 class Effort:
     trial: float  # MACs for scoring one plan
+    least_samples: int  # for that, however heavy the model
     sensitivity: float  # MACs for ranking all tensors
-    range_methods: tuple[str, ...]  # tried against mse
-    mixed_tensors: int  # the most sensitive, each of which may get its own range method
+    least_runs: int  # for that; more tensors than runs are ranked in groups
+    range_methods: tuple[str, ...] = ()  # tried against mse
+    mixed_tensors: int = 0  # the most sensitive, each of which may get its own range method
+    is_thorough: bool = False  # it tries what seldom gains, and each technique by itself
 
 
 EFFORTS = {
-    "default": Effort(8e10, 4e11, ("minmax", "percentile"), 4),
-    "max": Effort(4e11, 2e12, ("minmax", "percentile", "average", "kl"), 24),
+    "fast": Effort(1.5e10, 4, 3e10, 18),
+    "default": Effort(8e10, 10, 1.5e11, 60, ("minmax", "percentile"), 4),
+    "max": Effort(4e11, 10, 2e12, 256, ("minmax", "percentile", "average", "kl"), 24, True),
 }

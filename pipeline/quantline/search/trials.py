@@ -3,7 +3,8 @@
 import logging
 import math
 import statistics
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeVar
 
@@ -13,21 +14,27 @@ import onnx_ir as ir
 from quantline.calibrate.workload import Workload, affordable
 from quantline.data.samples import Sample, Split
 from quantline.export.qdq import OnnxExporter
+from quantline.files import digest
 from quantline.graph.io import runnable
 from quantline.graph.large import is_large
+from quantline.metrics.amplification import Estimate
 from quantline.metrics.evaluator import Candidate, Evaluator
 from quantline.metrics.metric import Metric
 from quantline.metrics.noise import NoiseScore, RelativeNoise, felt_noise
 from quantline.metrics.selections import find_selections
-from quantline.metrics.tasks.decisions import Decisions, Tallies, Tally, felt_by
+from quantline.metrics.tasks.decisions import Decisions, Tallies, felt_by
 from quantline.quantize.description import describe_choices
 from quantline.quantize.plan import Choices, Step
 from quantline.quantize.quantizer import Quantizer
 from quantline.search import thresholds
 from quantline.search.bisection import first_that
-from quantline.search.goal import Goal
+from quantline.search.changes import Change
+from quantline.search.float_outputs import keep_outputs, recall_outputs
+from quantline.search.goal import Goal, Limit
 from quantline.search.pooling import first_within_budget
+from quantline.search.sensitivity import Sensitivity
 from quantline.search.thresholds import Effort
+from quantline.signature import Array
 
 _LOG = logging.getLogger(__name__)
 _Result = TypeVar("_Result")
@@ -47,6 +54,7 @@ class Steering:
     labelled: Sequence[Sample] = ()  # of `data_dir`, to count on in place of calibration samples
     original: Candidate | None = None  # the float model that speed-ups refer to
     max_bytes: float | None = None
+    key: str = ""  # a hash of the task, without its budgets
 
 
 class Trials:
@@ -63,18 +71,26 @@ class Trials:
         self.steps: list[Step] = []
         output_bytes = 4 * sum(workload.size(v.name or "") for v in quantizer.model.graph.outputs)
         pool = [s.as_whole() for s in (*split.choose, *(split.fit if split.held_out else ()))]
-        least = thresholds.MIN_TRIAL_SAMPLES
+        least = effort.least_samples
         most = affordable(thresholds.MAX_TRIAL_OUTPUT_BYTES, output_bytes, least)
         most = min(most, thresholds.MAX_TRIAL_SAMPLES)
         count = min(affordable(effort.trial, workload.total, least), most)
         self.held_out, self.all = pool[: min(count, len(split.choose))], pool[:count]
+        is_heavy = count <= 2 * least and len(self.held_out) > thresholds.FIRST_LOOK
+        self.first_look = self.held_out[: thresholds.FIRST_LOOK] if is_heavy else []
         counted = affordable(thresholds.COUNTING_BUDGET * effort.trial, workload.total, least)
         self._counted = task.labelled or pool[: min(counted, most)]
         weights = sum(layer.weight.size for layer in quantizer.layers.values())
         values = workload.values * len(split.fit)
-        self._may_overfit = values < thresholds.VALUES_PER_WEIGHT * weights
+        self.may_overfit = values < thresholds.VALUES_PER_WEIGHT * weights
         self._float_model = Candidate(lambda: quantizer.model, "the float model")
-        self.evaluator = Evaluator(quantizer.runtime, self._float_model, quantizer.progress)
+        open_models = 0 if is_large(quantizer.model) else 1
+        self.evaluator = Evaluator(
+            quantizer.runtime, self._float_model, quantizer.progress, open_models
+        )
+        # A result depends on the task, and through the signal's level on these samples.
+        self._basis = digest(task.key, [sample.digest for sample in self.all])
+        self._sensitivities = dict(quantizer.memo.get((self._basis, "sensitivity")) or {})
         self._exporter, self._numbers = OnnxExporter(), dict[str, int]()
         self._speedups: dict[str, list[float]] = {}
         self._built: tuple[str, ir.Model] | None = None
@@ -83,7 +99,9 @@ class Trials:
         self._make_noise_metrics()
 
     def _make_noise_metrics(self) -> None:
+        recall_outputs(self.quantizer.memo, self.evaluator, self.all)
         references = self.evaluator.float_outputs(self.all)
+        keep_outputs(self.quantizer.memo, self.evaluator, self.all)
         selections, task = find_selections(self.quantizer.model), self.task.decisions
         self.noise_metric = self._whole_metric = RelativeNoise(references, selections)
         self.telling = self.all  # for rankings, which may afford only the first few
@@ -95,8 +113,18 @@ class Trials:
 
     def score(self, choices: Choices, samples: Sequence[Sample]) -> NoiseScore:
         """Measure the noise that the choices leave. `samples` is `held_out` or `all`."""
-        score = self._score(choices, samples, self.noise_metric)
-        return replace(score, relative_time=round(self.evaluator.relative_time(choices.key), 3))
+        score, time = self._noise(choices, samples), self.evaluator.relative_time(choices.key)
+        return replace(score, relative_time=time and round(time, 3))
+
+    @contextmanager
+    def sensitivity(self, model: ir.Model, changes: Sequence[Change]) -> Iterator[Sensitivity]:
+        """Measure changes in the block. Those that any run has measured before are not run."""
+        quantizer, known = self.quantizer, self._sensitivities
+        self.evaluator.close()
+        count, runtime, progress = len(known), quantizer.runtime, quantizer.progress
+        yield Sensitivity(runtime, model, changes, self.noise_metric, progress, known)
+        if len(known) > count:
+            quantizer.memo.put((self._basis, "sensitivity"), known)
 
     def gain(self, choices: Choices, baseline: Choices) -> Gain:
         """Measure the gain on the held-out samples, or on all if those leave the answer open.
@@ -105,13 +133,17 @@ class Trials:
         """
 
         def on(samples: Sequence[Sample]) -> Gain:
-            own, other = (self.score(plan, samples) for plan in (choices, baseline))
+            other, own = (self.score(plan, samples) for plan in (baseline, choices))
             return Gain(*own.gain_over(other), samples)
 
+        if self.first_look:
+            look = on(self.first_look)
+            if abs(look.db) - thresholds.CLEAR_GAIN_ERRORS * look.error > thresholds.FIRST_LOOK_DB:
+                return look
         first = on(self.held_out)
         is_small = abs(first.db) < thresholds.CLEAR_GAIN_ERRORS * first.error
         is_open = is_small and first.error > thresholds.VAGUE_ERROR_DB
-        return on(self.all) if is_open and not self._may_overfit else first
+        return on(self.all) if is_open and not self.may_overfit else first
 
     def sqnr_db(self, choices: Choices) -> float:
         return self.score(choices, self.all).sqnr_db
@@ -124,32 +156,33 @@ class Trials:
                 counted = self.sqnr_db(choices) - thresholds.DEFAULT_AIM_DB
             return min(counted, self.sqnr_db(choices) - goal.sqnr_db)
         felt = self.sqnr_db(choices) - goal.sqnr_db
-        whole = self._score(choices, self.all, self._whole_metric).sqnr_db - goal.plenty_db
+        whole = self._noise(choices, self.all, whole=True).sqnr_db - goal.plenty_db
         if felt < 0 or whole >= 0:
             return min(felt, whole) if whole >= 0 else felt
         counted = self._counted_headroom(choices, goal)
         return min(felt, whole if counted is None else max(whole, counted))
 
     def meets(self, choices: Choices, goal: Goal) -> bool:
+        """Tell whether there is headroom. No more samples run once the answer is clear."""
+        for samples in filter(None, (self.first_look, self.held_out)):
+            felt = self._noise(choices, samples).sqnr_db - goal.sqnr_db
+            if felt + 10 * math.log10(len(self.all) / len(samples)) < 0:
+                return False  # even if the other samples had no error at all
+            if goal.plenty_db is not None:
+                felt = min(felt, self._noise(choices, samples, whole=True).sqnr_db - goal.plenty_db)
+            is_by_sqnr = goal.plenty_db is not None or not goal.limits
+            if is_by_sqnr and felt >= thresholds.CLEARLY_ABOVE_AIM_DB:
+                return True
         return self.headroom(choices, goal) >= 0
 
     def misses(self, choices: Choices, goal: Goal) -> bool:
-        """The opposite of `meets`. It runs only the held-out samples if they leave no doubt."""
-        if goal.plenty_db is not None or not goal.limits:
-            wanted = {self._whole_metric: goal.plenty_db or -math.inf}
-            wanted[self.noise_metric] = max(goal.sqnr_db, wanted.get(self.noise_metric, -math.inf))
-            spare = (
-                self._score(choices, self.held_out, m).sqnr_db - db for m, db in wanted.items()
-            )
-            if min(spare) >= thresholds.CLEARLY_ABOVE_AIM_DB:
-                return False
         return not self.meets(choices, goal)
 
     def standing(self, choices: Choices, goal: Goal) -> str:
         """Say how accurate the choices are, in the terms of the goal."""
         if goal.plenty_db is None and goal.limits:
             limit = goal.limits[0]
-            if found := limit.estimate(self._tally(choices)):
+            if found := self._estimate(choices, limit):
                 return f"about {replace(limit, most=found.value)}"
         return f"{self.sqnr_db(choices):.1f} dB"
 
@@ -174,18 +207,19 @@ class Trials:
     def is_faster(self, choices: Choices, baseline: Choices) -> tuple[bool, str]:
         """Tell whether the choices save more time than timings vary by, and give the reason."""
         slowdown = self.slowdown(choices, baseline)
-        if 1 / thresholds.TIMING_NOISE < slowdown < 1:  # the noise may hide a real gain
-            slowdown = self.median_slowdown(choices, baseline, slowdown)
         return slowdown * thresholds.TIMING_NOISE <= 1, f"{slowdown:.2f} of the time"
 
-    def median_slowdown(self, choices: Choices, baseline: Choices, *known: float) -> float:
-        """Return the median of several timings, of which some may be `known` already."""
-        missing = range(thresholds.MOST_TIMINGS - len(known))
-        return statistics.median([*known, *(self.slowdown(choices, baseline) for _ in missing)])
+    def is_clearly_slower(self, choices: Choices, baseline: Choices | None) -> tuple[bool, str]:
+        """Tell whether timings leave no doubt of it. Otherwise the estimates decide."""
+        found = [self.slowdown(choices, baseline)]
+        while found[-1] > thresholds.CLEAR_SLOWDOWN and len(found) < thresholds.MOST_TIMINGS:
+            found.append(self.slowdown(choices, baseline, len(found)))
+        return min(found) > thresholds.CLEAR_SLOWDOWN, f"{min(found):.2f} of the time"
 
-    def slowdown(self, choices: Choices, baseline: Choices | None) -> float:
+    def slowdown(self, choices: Choices, baseline: Choices | None, attempt: int = 0) -> float:
         """Return the choices' latency over the baseline's, or over the cleaned float model's."""
-        return self._time_over(choices, self.candidate(baseline) if baseline else self._float_model)
+        other = self.candidate(baseline) if baseline else self._float_model
+        return self._time_over(choices, other, attempt)
 
     def speedup(self, choices: Choices) -> float:
         """Return how many times as fast as the user's own model the choices are."""
@@ -278,12 +312,28 @@ class Trials:
 
     def _time_again(self, choices: Choices) -> list[float]:
         found = self._speedups.setdefault(choices.key, [])
-        found.append(1 / self._time_over(choices, self.task.original or self._float_model))
+        found.append(
+            1 / self._time_over(choices, self.task.original or self._float_model, len(found))
+        )
         return found
 
-    def _time_over(self, choices: Choices, other: Candidate) -> float:
-        own, others = self.evaluator.latencies([self.candidate(choices), other], self.workload.feed)
-        return own / others
+    def _time_over(self, choices: Choices, other: Candidate, attempt: int) -> float:
+        def measure() -> Array:
+            timing = self.evaluator.timing(self.candidate(choices), other, self.workload.feed)
+            return np.array(1 / timing.speedup)
+
+        key = "time", choices.key, other.key or other is self._float_model, attempt
+        return float(self.quantizer.memo.array(key, measure))
+
+    def _noise(
+        self, choices: Choices, samples: Sequence[Sample], whole: bool = False
+    ) -> NoiseScore:
+        """Measure the noise in the values that the task reads, or else in the `whole` outputs."""
+        metric = self._whole_metric if whole else self.noise_metric
+        key = self._basis, choices.key, len(samples), metric is self._whole_metric
+        return NoiseScore(
+            self.quantizer.memo.array(key, lambda: self._score(choices, samples, metric).noise)
+        )
 
     def _score(
         self, choices: Choices, samples: Sequence[Sample], metric: Metric[Any, _Result]
@@ -295,16 +345,24 @@ class Trials:
         ]
         return self.evaluator.score(self.candidate(choices), samples, metric, trial, also)
 
-    def _tally(self, choices: Choices) -> list[Tally]:
-        assert self._tallies is not None
+    def _estimate(self, choices: Choices, limit: Limit) -> Estimate | None:
+        def measure() -> Array:
+            assert self._tallies is not None
+            memo, counted = self.quantizer.memo, () if self.task.labelled else self._counted
+            recall_outputs(memo, self.evaluator, counted)
+            tallies = self._score(choices, self._counted, self._tallies)
+            keep_outputs(memo, self.evaluator, counted)
+            return np.array(limit.estimate(tallies) or ())
+
         self.counted_candidates.add(choices.key)
-        return self._score(choices, self._counted, self._tallies)
+        key = self._basis, choices.key, len(self._counted), limit.scores, limit.is_drop
+        found = self.quantizer.memo.array(key, measure).tolist()
+        return Estimate(*found) if found else None
 
     def _counted_headroom(self, choices: Choices, goal: Goal) -> float | None:
         if not goal.limits:
             return math.inf
-        tallies = self._tally(choices)
-        found = [limit.headroom_db(tallies) for limit in goal.limits]
+        found = [limit.headroom_db(self._estimate(choices, limit)) for limit in goal.limits]
         if (least := min((db for db in found if db is not None), default=None)) is None:
             return None
         if self.task.labelled:

@@ -86,8 +86,8 @@ def convert_file(
     """
     source, output = Path(source), Path(output)
     model = open_model(source)
-    require_apart(model, source, output)
-    is_external = save_as_external_data or bool(weight_files(model))
+    require_apart(source, output)
+    is_external = save_as_external_data or bool(weight_files(source))
     expected, notes = _reference(model, source, shapes or {})
     inlined = _inline(model)
     load_attribute_tensors(model)
@@ -100,11 +100,11 @@ def convert_file(
     return Converted(output, (*inlined, *done.changes), tuple(drift), (*done.notes, *notes))
 
 
-def require_apart(model: ir.Model, source: Path, output: Path) -> None:
-    """Refuse an output that would replace `source`. `model` is `open_model(source)`."""
+def require_apart(source: Path, output: Path) -> None:
+    """Refuse an output that would replace `source`."""
     if os.path.isdir(output):  # noqa: PTH112 (never raises)
         raise QuantlineError(f"{shown(output)} is a folder. Give the name of the model to write.")
-    own_files = {path.resolve() for path in (source, *weight_files(model))}
+    own_files = {path.resolve() for path in (source, *weight_files(source))}
     if own_files & {output.resolve(), data_file(output).resolve()}:
         raise QuantlineError(f"{shown(output)} would replace the input. Choose another output.")
 

@@ -10,7 +10,7 @@ import typer
 from quantline.api.conversion import convert_options
 from quantline.config.compat.onnx2quant import shape_options
 from quantline.errors import QuantlineError, did_you_mean
-from quantline.graph.io import load_model, open_model, save_model
+from quantline.graph.io import load_model, save_model
 from quantline.progress import Progress
 from quantline.report.console import terminal
 from quantline.report.result import Result, finish
@@ -68,7 +68,7 @@ def _options(
     shapes: Shapes | None,
 ) -> dict[str, object]:
     preset = _preset(config)
-    require_apart(open_model(source), source, output)
+    require_apart(source, output)
     options: dict[str, object] = {
         "onnx_model": source,
         "calibration_type": "skip",

@@ -15,12 +15,14 @@ from quantline.metrics.selections import find_selections
 from quantline.metrics.signal import LIMIT_DB
 from quantline.quantize.plan import Plan
 from quantline.search.fake_quantization import FakeQuantizer, rounding_change, weight_change
-from quantline.search.sensitivity import measure_changes
+from quantline.search.sensitivity import Sensitivity
 from quantline.signature import Array
 from quantline.verify.model_pair import ModelPair
 from quantline.verify.tensors import TensorSample, suspicion
 
-_LEAST_CHANGES = 12  # however heavy the model, so that the report can rank its worst nodes
+_LEAST_CHANGES = 6  # however heavy the model, so that the report can rank its worst nodes
+_MOST_CHANGES = 96  # however light it is, since each cuts it into one more session
+_RATED_ROWS = 16  # of a weight
 
 
 @dataclass
@@ -59,22 +61,24 @@ def attribute_error(
     for name, layer in find_layers(model).items():
         if weight := pair.weights.get(name):
             change = weight_change(layer, weight)
-            suspects.append((suspicion(layer.rows(), weight.real_rows()), name, "", change))
+            rows = slice(None, None, -(-layer.weight.shape[layer.axis] // _RATED_ROWS))
+            rating = suspicion(layer.rows(rows), weight.real_rows(rows))
+            suspects.append((rating, name, "", change))
     cost = pair.workload.total / 2  # on average half the model runs again
     suspects.sort(key=lambda suspect: -suspect[0])
-    is_complete = len(suspects) <= (count := affordable(budget, cost, _LEAST_CHANGES))
+    count = min(affordable(budget, cost, _LEAST_CHANGES), _MOST_CHANGES)
+    is_complete = len(suspects) <= count
     suspects = suspects[:count]
     if not suspects:
         return [], True
     samples = pair.few_samples[: affordable(budget, cost * len(suspects), 1)]
     runtime, progress = pair.evaluator.runtime, pair.evaluator.progress
-    session = runtime.open(model, "the float model")
-    references, selections = [session.run(s.feed()) for s in samples], find_selections(model)
+    references, selections = pair.evaluator.float_outputs(samples), find_selections(model)
     felt = felt_noise(samples, references, selections, pair.felt)
     noise_metric = felt[0] if felt else RelativeNoise(references, selections)
-    del session
     changes = [change for *_, change in suspects]
-    noises = measure_changes(runtime, model, changes, samples, noise_metric, progress, _worst_slice)
+    sensitivity = Sensitivity(runtime, model, changes, noise_metric, progress)
+    noises = sensitivity.each(range(len(changes)), samples, _worst_slice)
     node_errors: dict[str, NodeError] = {}
     for (_, node, tensor, _), noise in zip(suspects, np.mean(noises, axis=1).tolist(), strict=True):
         error = node_errors.setdefault(node, NodeError(node))

@@ -163,16 +163,12 @@ def _speed(case: Case) -> Iterator[Finding]:
         for node in floats:
             reasons[_UNFUSED if node.precision in INTEGER_PRECISIONS else node.reason] += node.macs
         names = [node.name for node in sorted(floats, key=lambda node: -node.macs)]
-        remedy = None  # under a budget, the search has put in integers all that it allows
-        if case.remedies and not (case.falls_short or case.remedies.config.budgets):
-            remedy = case.remedies.more_integers(names)
         yield Finding(
             kind="float_nodes",
             title=f"{1 - measured.integer_mac_share:.0%} of the work stays in float",
             detail=f"That is {len(floats)} node(s), the largest {names[0]}. "
             f"The main reason: {reasons.most_common(1)[0][0]}.",
             nodes=names,
-            **_with(remedy),
         )
     if is_slow:
         if latency.float_ms < 1:

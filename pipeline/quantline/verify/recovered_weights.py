@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from quantline.graph.editing import constant, is_op, name_of, operand
-from quantline.graph.layers import Layer, find_layers
+from quantline.graph.layers import ALL_ROWS, Layer, find_layers
 from quantline.graph.qdq import grid_of, is_dequantizer, known, real_values
 from quantline.signature import Array
 
@@ -30,7 +30,10 @@ class RecoveredWeight:
             value = source
         return value
 
-    def real_rows(self) -> Array:
+    def real_rows(self, which: slice = ALL_ROWS) -> Array:
+        return self._decoded()[which]
+
+    def _decoded(self) -> Array:
         """Decode the weight. Without `node`, fit a·q + b to each row, undoing any folding."""
         own = self.layer.rows()
         rows = _as_rows(self.layer, _real(self.stored), own)

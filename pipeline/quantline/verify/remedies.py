@@ -9,8 +9,9 @@ from quantline.config.schema import SECTION_OF, Config
 from quantline.metrics.signal import DEGRADED_DB, GOOD_DB
 from quantline.quantize.plan import Choices, NodeChoice
 
-_MIN_GAIN_DB, _MIN_SPEEDUP = 2.0, 1.1  # less may be noise, on so few samples and timings
+_MIN_GAIN_DB = 2.0  # less may be noise, on so few samples
 _STEPS = (1, 2, 4, 8, 16)  # numbers of nodes to exclude; doubling keeps the trials few
+_FEWEST_STEPS = (3, 16)  # for a model too heavy for those
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class Remedies:
     now: Trial
     attempt: Callable[[Choices], Trial]
     nameable: frozenset[str]  # the nodes of the user's own file
+    attempts: int  # that the budget allows
 
     @property
     def goal_db(self) -> float:
@@ -68,30 +70,14 @@ class Remedies:
         if self.config.quantization_parameters.output_dtype == "float32":
             return None
         rounded = {name: bits for name, bits in self.choices.rounded.items() if name not in outputs}
+        if rounded == self.choices.rounded:
+            return None
         trial = self.attempt(self.choices.but(rounded=rounded))
         return self._remedy("output_dtype", "float32", trial) if self._gains(trial) else None
 
-    def more_integers(self, layers: Sequence[str]) -> Remedy | None:
-        """Suggest quantizing float layers, if the model stays good and becomes faster."""
-        excluded = [n for n, choice in self.choices.nodes.items() if choice.origin == "exclude"]
-        floats = {n for n, c in self.choices.nodes.items() if c.precision == "int8_weights"}
-        raised = [name for name in layers if name in floats and name in self.nameable]
-        if not set(layers).isdisjoint(excluded):
-            key, value, freed = "exclude", [], excluded
-        elif raised:
-            key, freed = "run_on_bpu", raised
-            value = [*self.config.calibration_parameters.run_on_bpu, *raised]
-        else:
-            return None
-        nodes = {name: choice for name, choice in self.choices.nodes.items() if name not in freed}
-        trial = self.attempt(self.choices.but(nodes=nodes))
-        is_faster = trial.speedup is None or trial.speedup >= _MIN_SPEEDUP * (self.now.speedup or 0)
-        helps = trial.sqnr_db >= self.goal_db + 1 and trial.integer_share > self.now.integer_share
-        return self._remedy(key, value, trial) if helps and is_faster else None
-
     def _growing(self, groups: Sequence[Sequence[str]]) -> Iterator[list[str]]:
         last: list[str] = []
-        for count in _STEPS:
+        for count in _STEPS if self.attempts >= len(_STEPS) else _FEWEST_STEPS:
             names = list(dict.fromkeys(n for g in groups[:count] for n in g if n in self.nameable))
             if names != last:
                 yield names

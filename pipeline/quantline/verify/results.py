@@ -111,6 +111,7 @@ class Latency(BaseModel):
     float_ms: float
     quantized_ms: float
     speedup: float
+    speedup_spread: tuple[float, float] | None = None  # over the middle half of the rounds
     threads: int
     cpu: str
     is_target: bool  # if not, these timings say nothing about the target

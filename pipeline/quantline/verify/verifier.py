@@ -32,6 +32,9 @@ from quantline.verify.results import (
     Sizes,
     SliceReport,
 )
+from quantline.verify.verdict import verdict_of
+
+_SHARE_IF_GOOD = 0.2  # of the budget for tracing the error, which then explains no fault
 
 
 @dataclass(frozen=True)
@@ -45,16 +48,18 @@ class Verifier:
         """Measure the shipped model. `budget` is the MACs for tracing its error to nodes."""
         pair, samples = self.pair, self.pair.samples
         outputs, latency = self.outputs(pair.shipped), self.latency(pair.shipped)
+        kept = pair.decisions and held_out_decisions(
+            pair.evaluator, pair.shipped, pair.decisions, samples, pair.workload.total
+        )
+        pair.evaluator.close()
         if is_large(pair.float_model):
             release_memory()
-        examination = examine(pair, budget, worst_db(outputs))
+        is_good = verdict_of(outputs, kept.task if kept else None)[0] == "good"
+        examination = examine(pair, budget * _SHARE_IF_GOOD**is_good, worst_db(outputs))
         float_bytes, quantized_bytes = model_bytes(pair.float_path), model_bytes(pair.path)
         model_inputs, model_outputs = ports(pair.path, pair.inputs, self.config.removes_nodes)
         shown = () if self.config.uses_random_data else samples.fit or samples.report
         integer_macs = sum(node.macs for node in examination.nodes if node.integer_kernel)
-        kept = pair.decisions and held_out_decisions(
-            pair.evaluator, pair.shipped, pair.decisions, samples, pair.workload.total
-        )
         measured = Measurements(
             task=kept.task if kept else None,
             changed_samples=[s for s in kept.changed_most if s.is_changed] if kept else [],
@@ -103,12 +108,12 @@ class Verifier:
         return [output_report(error, pair.decisions) for error in errors]
 
     def latency(self, candidate: Candidate) -> Latency:
-        models, feed = [self.timed_float, candidate], self.pair.workload.feed
-        float_ms, quantized_ms = self.pair.evaluator.latencies(models, feed)
+        timing = self.pair.evaluator.timing(candidate, self.timed_float, self.pair.workload.feed)
         return Latency(
-            float_ms=float_ms,
-            quantized_ms=quantized_ms,
-            speedup=float_ms / quantized_ms,
+            float_ms=timing.other_ms,
+            quantized_ms=timing.own_ms,
+            speedup=timing.speedup,
+            speedup_spread=timing.spread,
             threads=1,
             cpu=cpu_name(),
             is_target=self.target.runs_here,

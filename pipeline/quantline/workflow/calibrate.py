@@ -1,21 +1,33 @@
 """The calibrate stage: collects statistics of the tensors that will be quantized."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 from quantline.calibrate.collect import collect
+from quantline.calibrate.hessian import (
+    Hessian,
+    HessianSampler,
+    are_saved,
+    load_hessian,
+    save_hessians,
+)
 from quantline.calibrate.normalization import normalization_warnings
 from quantline.calibrate.statistics import Statistics
 from quantline.calibrate.storage import load_statistics, save_statistics
 from quantline.data.dump import dump_samples
 from quantline.export.float_formats import tensors_that_may_overflow
+from quantline.files import digest
 from quantline.graph.editing import name_of
 from quantline.graph.io import load_model, output_digest
+from quantline.graph.layers import find_layers
+from quantline.memo import Memo, open_memo
 from quantline.quantize.plan import Choices
 from quantline.quantize.planner import tensors_to_observe
-from quantline.runtime.host import has_cuda
+from quantline.quantize.rounding import Hessians
+from quantline.runtime.host import cpu_name, has_cuda
 from quantline.runtime.registry import get_runtime
 from quantline.workflow.cache import Outcome
 from quantline.workflow.choices import initial_choices
@@ -27,6 +39,8 @@ from quantline.workflow.request import Context, Request
 class Calibrated:
     choices: Choices  # before any search; they say which tensors were observed
     path: Path
+    memo: Callable[[], AbstractContextManager[Memo]]  # of all that was measured on these samples
+    hessians: Hessians
     sample_notes: Sequence[str]  # what is wrong with the samples, as far as is known by now
 
     def statistics(self) -> Statistics:
@@ -50,27 +64,61 @@ def calibrate(context: Context, request: Request, prepared: Prepared) -> tuple[C
         )
     device = config.calibration_parameters.calibration_device
     reads = (output_digest(files.optimized), tensors, [s.digest for s in samples], device)
-    compute = partial(_calibrate, context, request, prepared, tensors)
+    key = digest(context.cache.environment(), reads)
+
+    def observe(with_hessians: bool) -> Statistics:
+        return _observe(context, request, prepared, tensors, key if with_hessians else None)
+
+    def hessians() -> Callable[[str], Hessian]:
+        if not are_saved(files.hessians, key):
+            observe(with_hessians=True)
+        return partial(load_hessian, files.hessians)
+
+    def compute() -> _Record:
+        for path in (files.hessians, files.memo):
+            path.unlink(missing_ok=True)
+        searches = config.searches and prepared.effort != "fast" and not request.saved_plan
+        return _calibrate(request, prepared, observe(searches or choices.compensate))
+
     done = context.cache.run("calibrate", reads, [files.statistics], _Record, compute)
     notes = (*prepared.data.sample_notes, *done.sample_notes)
     outcome = done.model_copy(update={"warnings": warnings + done.warnings})
-    return Calibrated(choices, files.statistics, notes), outcome
+    memo = partial(open_memo, files.memo, digest(key, request.target.model_dump(), cpu_name()))
+    return Calibrated(choices, files.statistics, memo, hessians, notes), outcome
 
 
-def _calibrate(
-    context: Context, request: Request, prepared: Prepared, tensors: Mapping[str, list[int]]
-) -> _Record:
+def _observe(
+    context: Context,
+    request: Request,
+    prepared: Prepared,
+    tensors: Mapping[str, list[int]],
+    hessians_key: str | None,
+) -> Statistics:
+    """Run the samples once. With a key, that pass also saves the Hessians for GPTQ."""
     config, runtime, samples = request.config, request.runtime, prepared.samples.fit
-    wants_cuda = config.calibration_parameters.calibration_device == "cuda"
-    if on_cuda := wants_cuda and has_cuda():
+    if config.calibration_parameters.calibration_device == "cuda" and has_cuda():
         runtime = get_runtime(config.model_parameters.custom_op_library, cuda=True)
-    statistics = collect(runtime, prepared.model, tensors, samples, context.progress)
+    sampler = HessianSampler(find_layers(prepared.model), samples) if hessians_key else None
+    statistics = collect(runtime, prepared.model, tensors, samples, context.progress, sampler)
+    if sampler and hessians_key:
+        save_hessians(sampler.finish(), request.files.hessians, hessians_key)
+    return statistics
+
+
+def _calibrate(request: Request, prepared: Prepared, statistics: Statistics) -> _Record:
+    config, samples = request.config, prepared.samples.fit
+    wants_cuda = config.calibration_parameters.calibration_device == "cuda"
+    on_cuda = wants_cuda and has_cuda()
     save_statistics(statistics, request.files.statistics)
-    warnings = [
-        f"The result of {node.name} held NaN or infinity, which its range leaves out."
+    odd = [
+        name_of(node)
         for node in prepared.model.graph
-        for output in node.outputs
-        if name_of(output) in statistics and statistics[name_of(output)].not_finite
+        if any(v.name in statistics and statistics[name_of(v)].not_finite for v in node.outputs)
+    ]
+    others = f", and so did those of {len(odd) - 1} more node(s)" * (len(odd) > 1)
+    warnings = [
+        f"The result of {name} held NaN or infinity, which its range leaves out{others}."
+        for name in odd[:1]
     ]
     if wants_cuda and not on_cuda:
         warnings.append(
@@ -78,8 +126,8 @@ def _calibrate(
             "needs onnxruntime-gpu in place of onnxruntime, CUDA, cuDNN and an NVIDIA GPU."
         )
     notes = []
-    if not config.uses_random_data:
-        original = load_model(request.files.original)
-        notes = list(normalization_warnings(request.runtime, original, samples[:4]))
+    if not config.uses_random_data and request.files.stem.stat().st_size:
+        stem = load_model(request.files.stem)
+        notes = list(normalization_warnings(request.runtime, stem, samples[:4]))
     summary = f"{len(statistics)} tensors over {len(samples)} samples" + ", on CUDA" * on_cuda
     return _Record(summary=summary, warnings=warnings + notes, sample_notes=notes)

@@ -11,7 +11,7 @@ from quantline.data.listing import Listing
 from quantline.errors import QuantlineError
 from quantline.files import shown
 from quantline.graph.interface import declared_inputs
-from quantline.graph.io import open_model, weight_files
+from quantline.graph.io import weight_files
 from quantline.graph.standardize import opset_of
 from quantline.quantize.saved_plan import read_plan
 from quantline.runtime.registry import get_runtime
@@ -69,12 +69,15 @@ def check(
         problems += [f"Both models are {shown(path)}. Give the float one, then the quantized one."]
     if problems or not source:
         raise QuantlineError("\n".join(problems))
+    checked, file = [source], source.runnable if isinstance(source.runnable, Path) else None
     request = Request(
         config=config,
         files=files,
         target=as_planned(target, plan) if plan else target,
         runtime=runtime,
         inputs=tuple(inputs),
+        source=lambda: checked.pop() if checked else load_source(config),
+        model_to_run=lambda: file or load_source(config).runnable,
         node_names=source.node_names,
         sample_files=tuple(sample_files),
         overrides=overrides,
@@ -98,7 +101,7 @@ def _overwritten_inputs(
     config: Config, files: OutputFiles, model_is_readable: bool
 ) -> Iterator[str]:
     path = config.model_parameters.onnx_model
-    given = [path, *(weight_files(open_model(path)) if model_is_readable else ())]
+    given = [path, *(weight_files(path) if model_is_readable else ())]
     calibration = config.calibration_parameters
     others = (config.value("labels"), calibration.quant_config, *calibration.cal_data_dir)
     outputs = {output.resolve() for output in files.all()}

@@ -33,7 +33,7 @@ from quantline.workflow.calibrate import Calibrated
 from quantline.workflow.evaluation_data import open_evaluation_data
 from quantline.workflow.export import float_reference
 from quantline.workflow.prepare import Prepared
-from quantline.workflow.quantize import earlier_plan, job_digest, make_quantizer, make_trials
+from quantline.workflow.quantize import earlier_plan, job_digest, make_trials, open_quantizer
 from quantline.workflow.request import Context, Request
 from quantline.workflow.task import EXAMPLES, TaskFinder, metric_for
 
@@ -45,11 +45,20 @@ def explore(
     prepared: Prepared,
     calibrated: Calibrated,
 ) -> tuple[Tradeoff, Outcome]:
-    task, files = finder.task, request.files
-    trials = make_trials(
-        request, task, prepared, make_quantizer(context, request, prepared, calibrated)
-    )
-    aim = replace(request.aim, ranks_all=True)
+    with open_quantizer(context, request, prepared, calibrated) as quantizer:
+        trials = make_trials(request, finder, prepared, quantizer)
+        return _explore(context, request, finder, prepared, calibrated, trials)
+
+
+def _explore(
+    context: Context,
+    request: Request,
+    finder: TaskFinder,
+    prepared: Prepared,
+    calibrated: Calibrated,
+    trials: Trials,
+) -> tuple[Tradeoff, Outcome]:
+    task, files, aim = finder.task, request.files, request.aim
     search = Search(trials, aim, aim.goal(task.decisions, task.limits))
     chosen = search.run(calibrated.choices)
     converted = earlier_plan(request, job_digest(context, request, finder, prepared, calibrated))
@@ -119,8 +128,8 @@ class _Surveyor:
         elif figures:
             agreement, interval = figures[0].value, figures[0].interval
         # Timed anew, since the search's timings picked the points and may have been lucky.
-        float_ms, own_ms = self._evaluator.latencies(
-            [self._evaluator.reference, candidate], prepared.workload.feed
+        timing = self._evaluator.timing(
+            candidate, self._evaluator.reference, prepared.workload.feed
         )
         point = Point(
             plan="",
@@ -131,7 +140,7 @@ class _Surveyor:
             estimate=task.estimate if task else None,
             sqnr_db=worst_db(outputs),
             verdict=verdict_of(outputs, task)[0],
-            speedup=float_ms / own_ms,
+            speedup=timing.speedup,
             size_mb=trials.size_bytes(choices) / 1e6,
             integer_mac_share=trials.integer_share(choices),
         )

@@ -8,8 +8,10 @@ from quantline.export.qdq import Exported
 from quantline.export.stamp import stamp
 from quantline.files import write_atomically
 from quantline.graph.editing import name_of
-from quantline.graph.io import runnable, runnable_file, save_model
+from quantline.graph.io import runnable_file, save_model
+from quantline.graph.large import is_large
 from quantline.graph.layers import find_layers
+from quantline.graph.streaming import file_pieces
 from quantline.metrics.evaluator import Candidate
 from quantline.quantize.quantized_graph import QuantizedGraph
 from quantline.runtime.adapters import RemovedNodes
@@ -46,11 +48,9 @@ def write_model(
         names = [results.get(name, name_of(layer.output)) for name, layer in layers.items()]
         dump_layers(exported, {name: len(prepared.workload.shapes[name]) for name in names})
     stamp(exported.model)
-    content = runnable(exported.model)
-    if isinstance(content, bytes):
-        onnx.checker.check_model(content)
-    request.runtime.open(content, "the quantized model", is_ours=True)
-    del content
+    if not is_large(exported.model):
+        onnx.checker.check_model(b"".join(file_pieces(exported.model)))
+    request.runtime.open(exported.model, "the quantized model", is_ours=True)
     files.remove_report()
     for path in (files.input_steps, files.output_steps):
         path.unlink(missing_ok=True)

@@ -10,7 +10,10 @@ from quantline.files import STAGES_FOLDER
 class OutputFiles:
     original: Path
     optimized: Path
+    stem: Path  # the original up to its first convolution; empty if that reads no image
     statistics: Path
+    hessians: Path
+    memo: Path
     plan: Path
     quantized: Path
     input_steps: Path
@@ -58,6 +61,9 @@ class OutputFiles:
             original=folder / f"{prefix}_original_float_model.onnx",
             optimized=folder / f"{prefix}_optimized_float_model.onnx",
             statistics=folder / f"{prefix}_statistics.npz",
+            stem=folder / STAGES_FOLDER / f"{prefix}_stem.onnx",
+            hessians=folder / STAGES_FOLDER / f"{prefix}_hessians.npz",
+            memo=folder / STAGES_FOLDER / f"{prefix}_memo.sqlite",
             plan=folder / f"{prefix}_plan.json",
             quantized=folder / f"{prefix}_quantized_model.onnx",
             input_steps=folder / f"{prefix}_input_steps.onnx",

@@ -1,6 +1,6 @@
 """The prepare stage: adds the input adapter and cleans the graph up, checking both by running."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from functools import cached_property
@@ -8,13 +8,15 @@ from itertools import islice
 
 import onnx_ir as ir
 
+from quantline.calibrate.normalization import image_stem
 from quantline.calibrate.workload import Workload, measure_workload
 from quantline.data.samples import Split
 from quantline.errors import QuantlineError, RuntimeRefusal
-from quantline.files import shown
+from quantline.files import shown, write_atomically
 from quantline.graph.editing import absorbed_names, name_of
 from quantline.graph.interface import fix_shapes
-from quantline.graph.io import load_model, model_digest, save_model
+from quantline.graph.io import as_if_loaded, load_model, model_digest, save_model, serialize
+from quantline.graph.large import is_large
 from quantline.graph.outputs import declare_outputs
 from quantline.graph.standardize import infer_shapes, opset_of, with_opset
 from quantline.prepare.adapter import add_input_adapters
@@ -27,7 +29,6 @@ from quantline.workflow.cache import Outcome
 from quantline.workflow.cleanup import SAME_DB, ExpectedOutputs, cleaned_up
 from quantline.workflow.preprocess import Preprocessed
 from quantline.workflow.request import Context, Request
-from quantline.workflow.source import load_source
 
 _JUDGEABLE_DB = 35.0  # between two runs; below it, their own noise would hide that of quantizing
 _RANDOM_OPERATORS = ("Random", "Bernoulli", "Multinomial")
@@ -39,6 +40,7 @@ class Prepared:
 
     request: Request
     data: Preprocessed
+    load: Callable[[], ir.Model]  # a cached run sees the same graph as a fresh one
     absorbed: Mapping[str, Sequence[str]]  # for each fused node, the names of its parts
     is_random: bool  # so much that its outputs cannot be compared
     qat_tensors: Mapping[str, TensorPlan]
@@ -46,8 +48,7 @@ class Prepared:
 
     @cached_property
     def model(self) -> ir.Model:
-        """It is read from its file, so that a cached run sees the same graph as a fresh one."""
-        return load_model(self.request.files.optimized)
+        return self.load()
 
     @cached_property
     def workload(self) -> Workload:
@@ -83,15 +84,27 @@ def prepare(context: Context, request: Request, data: Preprocessed) -> tuple[Pre
         (config.model_parameters.output_nodes, config.input_parameters.input_batch),
         config.imports_qat,
     )
-    writes = (files.original, files.optimized)
-    done = context.cache.run("prepare", reads, writes, _Record, lambda: _prepare(request, data))
+    writes, made = (files.original, files.optimized, files.stem), list[ir.Model]()
+
+    def compute() -> _Record:
+        model, record = _prepare(request, data)
+        if not is_large(model):  # that one is mapped from its file
+            made.append(as_if_loaded(model))
+        return record
+
+    def load() -> ir.Model:
+        return made.pop() if made else load_model(files.optimized)
+
+    done = context.cache.run("prepare", reads, writes, _Record, compute)
+    if done.cached:
+        request.source()  # frees it
     qat = done.qat_tensors, done.qat_weights
-    return Prepared(request, data, done.absorbed, done.is_random, *qat), done
+    return Prepared(request, data, load, done.absorbed, done.is_random, *qat), done
 
 
-def _prepare(request: Request, data: Preprocessed) -> _Record:
+def _prepare(request: Request, data: Preprocessed) -> tuple[ir.Model, _Record]:
     config, files = request.config, request.files
-    label, source = shown(config.model_parameters.onnx_model), load_source(config)
+    label, source = shown(config.model_parameters.onnx_model), request.source()
     expected = ExpectedOutputs(request.runtime, source.runnable, label, data.samples.fit)
     original, adapted_inputs = _adapted(request, data.inputs, source.model, expected)
     if config.input_parameters.input_batch > 1:
@@ -121,8 +134,10 @@ def _prepare(request: Request, data: Preprocessed) -> _Record:
         original, _ = _adapted(request, data.inputs, source.with_pairs, expected)
     save_model(original, files.original)
     save_model(optimized, files.optimized)
+    stem = image_stem(original)
+    write_atomically(files.stem, serialize(stem) if stem else b"")
     checked = "unchecked" if expected.is_random else f"match to {agreement:.0f} dB"
-    return _Record(
+    return optimized, _Record(
         summary=f"{source.node_count} nodes to {len(optimized.graph)}; outputs {checked}",
         warnings=warnings,
         absorbed={name_of(n): names for n in optimized.graph if (names := absorbed_names(n))},

@@ -2,8 +2,8 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 
 from quantline.errors import QuantlineError
@@ -12,12 +12,14 @@ from quantline.export.qdq import OnnxExporter
 from quantline.files import digest, shown
 from quantline.graph.io import output_digest
 from quantline.graph.layers import find_layers
+from quantline.quantize.observed import Observer
 from quantline.quantize.plan import Choices, Plan, Step
 from quantline.quantize.quantized_graph import QuantizedGraph
 from quantline.quantize.quantizer import Quantizer
 from quantline.quantize.saved_plan import graph_digest, read_plan
 from quantline.runtime.host import cpu_name
 from quantline.search.equalization import equalize_all
+from quantline.search.fast import fast_choices
 from quantline.search.fast_rules import apply_structural_rules
 from quantline.search.loop import Search
 from quantline.search.thresholds import EFFORTS
@@ -28,7 +30,7 @@ from quantline.workflow.calibrate import Calibrated
 from quantline.workflow.export import float_reference, write_model, written_files
 from quantline.workflow.prepare import Prepared
 from quantline.workflow.request import Context, Request
-from quantline.workflow.task import KnownTask, TaskFinder
+from quantline.workflow.task import TaskFinder
 
 _LOG = logging.getLogger(__name__)
 _PORT_KEYS = ("remove_node_type", "remove_node_name", "input_dtype", "output_dtype")
@@ -76,31 +78,43 @@ def quantize(
         plan = read_plan(request.files.plan)
         if not config.is_integer:
             return QuantizedGraph(prepared.model, request.target, plan, {})
-        quantizer = make_quantizer(context, request, prepared, calibrated)
-        return replace(quantizer.build(plan.choices), plan=plan)
+        with open_quantizer(context, request, prepared, calibrated) as quantizer:
+            return replace(quantizer.build(plan.choices), plan=plan)
 
     reads = (job, list(map(config.value, _PORT_KEYS)), config.model_parameters.layer_out_dump)
     done = context.cache.run("quantize", reads, written_files(request), _Record, compute)
     return Quantized(graph, done.integer_tensors, done.integer_weights), done
 
 
-def make_quantizer(
+@contextmanager
+def open_quantizer(
     context: Context, request: Request, prepared: Prepared, calibrated: Calibrated
-) -> Quantizer:
+) -> Iterator[Quantizer]:
+    """Yield a quantizer that knows what earlier runs measured on the same model and samples."""
     config, target = request.config, request.target
     usual = load_target(config.target_name).activations.dtype, "int8"
     if (target.activations.dtype, config.quantization_parameters.weight_dtype) != usual:
         # Types that the user chose may be slow here, and that is no reason to go back to float.
         target = target.but(runs_here=False)
-    statistics, samples = calibrated.statistics(), prepared.samples.fit
-    return Quantizer(prepared.model, statistics, target, samples, request.runtime, context.progress)
+    with calibrated.memo() as memo:
+        observer = Observer(
+            prepared.model,
+            calibrated.statistics(),
+            prepared.samples.fit,
+            prepared.workload,
+            request.runtime,
+            context.progress,
+            memo,
+        )
+        yield Quantizer(observer, target, calibrated.hessians)
 
 
 def make_trials(
-    request: Request, task: KnownTask, prepared: Prepared, quantizer: Quantizer
+    request: Request, finder: TaskFinder, prepared: Prepared, quantizer: Quantizer
 ) -> Trials:
+    task, original = finder.task, float_reference(request)
     steering = Steering(
-        task.decisions, task.labelled, float_reference(request), request.aim.max_bytes
+        task.decisions, task.labelled, original, request.aim.max_bytes, finder.key_without_budgets
     )
     return Trials(
         quantizer, prepared.samples, prepared.workload, EFFORTS[prepared.effort], steering
@@ -124,7 +138,7 @@ def job_digest(
 ) -> str:
     """Hash all that the choices depend on."""
     settings, samples = request.config.quantization_parameters, prepared.samples
-    searches = prepared.effort != "fast" and not settings.plan
+    searches = not settings.plan
     return digest(
         context.cache.environment(),
         [output_digest(path) for path in (request.files.optimized, calibrated.path)],
@@ -147,9 +161,9 @@ def _quantize(
 ) -> tuple[QuantizedGraph, _Record]:
     settings, choices = request.config.quantization_parameters, calibrated.choices
     if request.config.is_integer:
-        quantizer = make_quantizer(context, request, prepared, calibrated)
-        decided = _decide(request, finder, prepared, quantizer, choices, job)
-        graph = quantizer.build(decided.choices)
+        with open_quantizer(context, request, prepared, calibrated) as quantizer:
+            decided = _decide(request, finder, prepared, quantizer, choices, job)
+            graph = quantizer.build(decided.choices)
         exported = OnnxExporter().export(graph)
     else:
         number_format, decided = settings.precision, _Decided(choices, "no search")
@@ -188,17 +202,19 @@ def _decide(
         return _Decided(choices, f"replayed {shown(path)}", plan.steps, plan.candidates_seen)
     if request.config.imports_qat:
         return _Decided(choices, "QAT scales")
-    if prepared.effort == "fast":
+    if prepared.is_random or request.config.uses_random_data:  # no trial could tell plans apart
         choices = equalize_all(quantizer, choices) if request.overrides.equalize else choices
         return _Decided(apply_structural_rules(quantizer, choices, prepared.workload), "no search")
     if plan := earlier_plan(request, job):
         how = f"replayed {shown(request.files.plan)}"
         return _Decided(plan.choices, how, plan.steps, plan.candidates_seen)
-    task = finder.task
-    trials = make_trials(request, task, prepared, quantizer)
-    choices = Search(trials, request.aim, request.aim.goal(task.decisions, task.limits)).run(
-        choices
-    )
+    task, trials = finder.task, make_trials(request, finder, prepared, quantizer)
+    if prepared.effort == "fast":
+        choices = fast_choices(trials, request.aim, choices)
+        quantizer.forget_trial_statistics()
+        return _Decided(choices, "by rule", trials.steps)
+    goal = request.aim.goal(task.decisions, task.limits)
+    choices = Search(trials, request.aim, goal).run(choices)
     quantizer.forget_trial_statistics()
     tried = trials.steps[1:]
     how = f"kept {sum(step.kept for step in tried)} of {len(tried)} ideas"

@@ -1,6 +1,6 @@
 """`Request`: all that the user asks for, and the `Context` in which the stages answer it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from quantline.config.overrides import Overrides
@@ -9,12 +9,13 @@ from quantline.data.archive import Archives
 from quantline.data.listing import Listing
 from quantline.progress import Progress
 from quantline.quantize.plan import Plan
-from quantline.runtime.protocol import Runtime
+from quantline.runtime.protocol import Loadable, Runtime
 from quantline.search.aim import Aim
 from quantline.signature import InputSpec
 from quantline.targets.schema import Target
 from quantline.workflow.cache import StageCache
 from quantline.workflow.files import OutputFiles
+from quantline.workflow.source import Source
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,8 @@ class Request:
     target: Target  # narrowed to the types that the config or the saved plan picks
     runtime: Runtime
     inputs: Sequence[InputSpec]
+    source: Callable[[], Source]  # the first call hands over what was checked; later ones load it
+    model_to_run: Callable[[], Loadable]  # the user's own
     node_names: frozenset[str]  # of the user's own file
     sample_files: Sequence[Listing]  # for each input; none for random samples
     overrides: Overrides

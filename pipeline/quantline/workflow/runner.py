@@ -15,6 +15,7 @@ from quantline.data.archive import Archives
 from quantline.errors import QuantlineError, did_you_mean
 from quantline.files import unwritable
 from quantline.memory import release_memory
+from quantline.parallel import sharing_cores
 from quantline.progress import Progress
 from quantline.report.result import Result
 from quantline.report.schema import Report, StageTime
@@ -153,7 +154,8 @@ class Run:
         progress.stage_started(name)
         start = time.perf_counter()
         try:
-            value, outcome = function(self.context, *given, **named)
+            with sharing_cores():
+                value, outcome = function(self.context, *given, **named)
         except QuantlineError as error:
             raise QuantlineError(archives.as_named(str(error))) from error
         except OSError as error:

@@ -16,6 +16,7 @@ from quantline.metrics.tasks.agreement import Agreement
 from quantline.metrics.tasks.base import GroundTruth, Task, TaskMetric
 from quantline.metrics.tasks.decisions import Decisions
 from quantline.metrics.tasks.user import UserMetric
+from quantline.parallel import CORES
 from quantline.runtime.protocol import Session
 from quantline.search.aim import agreement_limit, drop_limit
 from quantline.search.goal import Limit
@@ -28,7 +29,6 @@ from quantline.workflow.evaluation_data import (
 )
 from quantline.workflow.preprocess import Preprocessed, preprocess
 from quantline.workflow.request import Context, Request
-from quantline.workflow.source import load_source
 
 EXAMPLES = 4  # samples; enough to see what the outputs hold
 _MORE_EXAMPLES = 32  # to find a decision, where the first few hold none
@@ -64,15 +64,21 @@ class TaskFinder:
     def key(self) -> str:
         """A hash of all that the task and its limits depend on, but the model and its samples."""
         config = self.request.config
-        settings, budgets = config.evaluation_parameters, list(map(config.value, TASK_BUDGETS))
+        budgets = list(map(config.value, TASK_BUDGETS)), _is_counted(config)
+        return digest(self.key_without_budgets, not self._is_for_data_dir_alone and budgets)
+
+    @cached_property
+    def key_without_budgets(self) -> str:
+        config = self.request.config
+        settings = config.evaluation_parameters
         named = [name for name in (settings.metric, settings.decoder) if name]
         if self._is_for_data_dir_alone:
             return digest("SQNR")
         own = [source_digest(name, config.folder) for name in named if is_reference(name)]
         if (data := self._evaluation_data) is None:
-            return digest(named, own, budgets, settings.score_threshold, _is_counted(config))
+            return digest(named, own, settings.score_threshold)
         labels = [data.truth.labels.by_item.get(item.name) for item in data.choosing or data.items]
-        return digest(settings, own, budgets, len(data.items), items_digest(data.choosing), labels)
+        return digest(settings, own, len(data.items), items_digest(data.choosing), labels)
 
     @cached_property
     def task(self) -> KnownTask:
@@ -97,7 +103,7 @@ class TaskFinder:
         elif needs_labelled_samples(config):
             return KnownTask(warnings=[config.about("data_dir", _TOO_FEW)])
         path = config.model_parameters.onnx_model
-        model = self.request.runtime.open(load_source(config).runnable, shown(path))
+        model = self.request.runtime.open(self.request.model_to_run(), shown(path), threads=CORES)
         for count in (EXAMPLES, _MORE_EXAMPLES):
             examples = [pair for sample in samples[:count] for pair in run_original(model, sample)]
             task = Task(config, self.data.inputs, examples, self._truth)

@@ -1,18 +1,22 @@
 """The verify stage: runs the written model beside the float one, and explains what it finds."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import cache
 from typing import Any
 
+from quantline.calibrate.workload import affordable
 from quantline.export.qdq import OnnxExporter
 from quantline.files import file_digest
 from quantline.graph.io import load_model, output_digest, runnable
 from quantline.graph.large import is_large
 from quantline.metrics.evaluator import Candidate, Evaluator
 from quantline.metrics.tasks.decisions import Decisions
+from quantline.metrics.tasks.embedding import Embedding
 from quantline.quantize.plan import Choices, Plan
 from quantline.quantize.quantizer import Quantizer
 from quantline.runtime.host import cpu_name
+from quantline.search.float_outputs import recall_outputs
 from quantline.verify.findings import with_sample_finding
 from quantline.verify.model_pair import ModelPair
 from quantline.verify.remedies import Remedies, Trial
@@ -22,7 +26,7 @@ from quantline.workflow.cache import Outcome
 from quantline.workflow.calibrate import Calibrated
 from quantline.workflow.export import float_reference, plain_model, shipped_model
 from quantline.workflow.prepare import Prepared
-from quantline.workflow.quantize import Quantized, make_quantizer
+from quantline.workflow.quantize import Quantized, open_quantizer
 from quantline.workflow.request import Context, Request
 from quantline.workflow.task import TaskFinder
 
@@ -30,8 +34,8 @@ _UNPACKED = (
     "To save memory, the float model ran without packed weights. That is slower than in "
     "deployment, so the speed-up is too high."
 )
-# For tracing the error to nodes: a quarter of what the search may spend on sensitivity.
-_ATTRIBUTION_MACS = {"fast": 2e10, "default": 1e11, "max": 5e11}
+# For tracing the error of a model that is not `good` to nodes, and as much again for remedies.
+_MACS = {"fast": 2e10, "default": 1e11, "max": 5e11}
 
 
 class _Record(Outcome):
@@ -51,12 +55,20 @@ def verify(
 
     def compute() -> _Record:
         decisions = finder.task.for_calibration_samples if has_findings else None
-        verifier = _verifier(context, request, prepared, quantized, decisions)
-        measured, examination = verifier.measure(_ATTRIBUTION_MACS[prepared.effort])
-        if has_findings:
-            quantizer = cache(lambda: make_quantizer(context, request, prepared, calibrated))
-            remedies = _remedies(request, verifier, quantizer, measured)
-            measured = verifier.explain(measured, examination, remedies)
+        verifier, budget = (
+            _verifier(context, request, prepared, quantized, decisions),
+            _MACS[prepared.effort],
+        )
+        if isinstance(decisions, Embedding) and samples.held_out:  # they only serve as neighbours
+            with calibrated.memo() as memo:
+                recall_outputs(memo, verifier.pair.evaluator, [*samples.choose, *samples.fit])
+        measured, examination = verifier.measure(budget)
+        with ExitStack() as stack:
+            opening = open_quantizer(context, request, prepared, calibrated)
+            quantizer = cache(lambda: stack.enter_context(opening))
+            if has_findings:
+                remedies = _remedies(request, verifier, quantizer, measured, budget)
+                measured = verifier.explain(measured, examination, remedies)
         summary = f"{len(samples.report)} samples in {request.runtime.name}"
         warnings = [_UNPACKED] * is_large(prepared.model)
         return _Record(summary=summary, warnings=warnings, measurements=measured)
@@ -85,7 +97,9 @@ def _verifier(
     config, files, graph = request.config, request.files, quantized.graph()
     reference, settings = float_reference(request), config.model_parameters
     pair = ModelPair(
-        evaluator=Evaluator(request.runtime, reference, context.progress),
+        evaluator=Evaluator(
+            request.runtime, reference, context.progress, 0 if is_large(graph.model) else 2
+        ),
         shipped=shipped_model(request, prepared),
         path=files.quantized,
         float_path=files.original if settings.output_nodes else settings.onnx_model,
@@ -117,7 +131,11 @@ def _integer_nodes(request: Request, plan: Plan, quantized: Quantized) -> set[st
 
 
 def _remedies(
-    request: Request, verifier: Verifier, quantizer: Callable[[], Quantizer], measured: Measurements
+    request: Request,
+    verifier: Verifier,
+    quantizer: Callable[[], Quantizer],
+    measured: Measurements,
+    budget: float,
 ) -> Remedies | None:
     if not request.config.is_integer or request.saved_plan:
         return None  # the keys that a remedy sets would have no effect
@@ -137,4 +155,6 @@ def _remedies(
 
     speedup = measured.latency.speedup if is_timed else None
     now = Trial(worst_db(measured.outputs), measured.integer_mac_share, speedup)
-    return Remedies(request.config, verifier.pair.plan.choices, now, attempt, request.node_names)
+    pair = verifier.pair
+    attempts = affordable(budget, pair.workload.total * len(pair.samples.report), 1)
+    return Remedies(request.config, pair.plan.choices, now, attempt, request.node_names, attempts)

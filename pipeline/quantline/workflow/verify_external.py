@@ -22,7 +22,6 @@ from quantline.verify.verifier import Verifier
 from quantline.workflow.cache import Outcome
 from quantline.workflow.preprocess import Preprocessed
 from quantline.workflow.request import Context, Request
-from quantline.workflow.source import load_source
 from quantline.workflow.task import TaskFinder
 
 _ATTRIBUTION_MACS = 6e11  # there is no search, so tracing the error may take that time
@@ -51,7 +50,7 @@ def verify_external(
 def _model_pair(context: Context, request: Request, data: Preprocessed) -> ModelPair:
     path, float_path = request.files.quantized, request.config.model_parameters.onnx_model
     samples = replace(data.samples, fit=(), choose=(), report=data.samples.all(), held_out=False)
-    quantized, source = load_model(path), load_source(request.config)
+    quantized, source = load_model(path), request.source()
     content, is_quantized = as_runnable(quantized, path), quantized_node(quantized) is not None
     request.runtime.open(content, shown(path))  # so that a bad file is refused in plain words
     standardize(quantized)

@@ -27,6 +27,7 @@ _MAX_ROWS = 256
 class Equalization:
     factors: list[float]
     gain: float  # the predicted ratio of noise before to noise after
+    saved: float  # that noise less this one, relative to the readers' results
     weights_need_it: bool  # then it stays even if the layers compute in float
 
 
@@ -60,11 +61,12 @@ def choose_factors(chain: Chain, statistics: Statistics) -> Equalization | None:
     if chain.has_ceiling:  # scaled down, a channel would pass what the Clip used to cut
         candidates = [np.minimum(factors, 1) for factors in candidates]
     best = min(candidates, key=total)
-    gain = total(np.ones_like(peak)) / (total(best) or 1)
-    if gain < _MIN_GAIN:
+    plain, least = total(np.ones_like(peak)), total(best)
+    if (gain := plain / (least or 1)) < _MIN_GAIN:
         return None
     before, after = (sum(n.from_weights(f) for n in noises) for f in (np.ones_like(best), best))
-    return Equalization([float(f"{factor:.4g}") for factor in best], gain, before > 4 * after)
+    factors = [float(f"{factor:.4g}") for factor in best.tolist()]
+    return Equalization(factors, gain, plain - least, before > 4 * after)
 
 
 def _likely_peak(channels: Channels) -> Array:
@@ -92,7 +94,7 @@ class NoiseModel:
 
     def __init__(self, layer: Layer, channels: Channels) -> None:
         stride = 1 if layer.groups > 1 else -(-layer.channels // _MAX_ROWS)
-        rows = np.abs(layer.rows()[::stride])
+        rows = np.abs(layer.rows(slice(None, None, stride)))
         groups, width = layer.groups, layer.input_channels // layer.groups
         if layer.node.op_type == "ConvTranspose":  # each row runs through all groups' inputs
             rows = rows.reshape(len(rows), -1, groups, width)

@@ -1,23 +1,47 @@
 """Applies the factors of cross-layer equalization and SmoothQuant to a float graph."""
 
+import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
+from quantline.files import digest
 from quantline.graph.editing import Builder, constant, name_of
 from quantline.graph.layers import Layer, as_layer
-from quantline.graph.saturation import self_gate
+from quantline.graph.saturation import OPEN, clamp_bounds, self_gate
 from quantline.quantize.equalization.chains import Chain, find_chains, gated_input
 from quantline.signature import Array
 
 
 @dataclass(frozen=True)
+class Derived:
+    """How a tensor follows from one that the model had before equalization."""
+
+    source: str
+    factors: Array | None = None  # shaped to divide it
+    axis: int = 1  # of the channels
+    ceiling: float = math.inf  # of a Clip, which is not scaled
+    is_gate: bool = False  # of a hard-swish
+
+    @property
+    def key(self) -> str:
+        return digest(self.source, None if self.factors is None else self.factors.tolist())
+
+    def __call__(self, source: Array) -> Array:
+        if self.is_gate:
+            return np.asarray(np.clip(source / 6 + 0.5, 0, 1))
+        result = source if self.factors is None else source / self.factors
+        return result if self.ceiling == math.inf else np.minimum(result, self.ceiling)
+
+
+@dataclass(frozen=True)
 class Equalized:
     model: ir.Model
-    changed: dict[str, list[str]]  # for each equalized tensor, those whose values differ with it
+    # For each equalized tensor, those that are new or whose values differ with it.
+    changed: dict[str, dict[str, Derived]]
 
 
 def equalize(model: ir.Model, factors: Mapping[str, Sequence[float]]) -> Equalized:
@@ -35,13 +59,15 @@ def equalize(model: ir.Model, factors: Mapping[str, Sequence[float]]) -> Equaliz
     return Equalized(model, changed)
 
 
-def _divide(chain: Chain, factors: Array, builder: Builder) -> list[str]:
+def _divide(chain: Chain, factors: Array, builder: Builder) -> dict[str, Derived]:
     tensor, reader = chain.tensor, chain.readers[0]
     shaped = factors.reshape(-1, *[1] * (reader.weight.ndim - 2))
-    changed = [chain.start, *(node.outputs[0] for node in chain.path)]
+    divided = Derived(name_of(chain.start), shaped, reader.channel_axis)
+    changed = {name_of(chain.start): divided}
     if chain.source is None:
         inverse = builder.constant(f"{tensor.name}_equalizer", 1 / shaped)
-        changed = [builder.op("Mul", [tensor, inverse], f"{tensor.name}_equalized")]
+        tensor = builder.op("Mul", [tensor, inverse], f"{tensor.name}_equalized")
+        changed = {name_of(tensor): divided}
     elif isinstance(chain.source, Layer):
         layer = _current(chain.source)
         layer.set_rows(layer.rows() / factors[:, None], builder)
@@ -50,14 +76,17 @@ def _divide(chain: Chain, factors: Array, builder: Builder) -> list[str]:
     else:
         _divide_constants(chain.source, shaped, builder)
     for node in chain.path:
+        ceiling = min(divided.ceiling, (clamp_bounds(node) or OPEN)[1])
+        divided = replace(divided, source=name_of(node.outputs[0]), ceiling=float(ceiling))
+        changed[divided.source] = divided
         if node.op_type == "Add":
             _divide_constants(node, shaped, builder)
         elif node.op_type in ("HardSwish", "Mul"):
-            changed += _restore_gate(node, shaped, builder)
+            changed |= _restore_gate(node, shaped, builder)
     for layer in map(_current, chain.readers):
         layer.set_rows(layer.rows() * layer.spread(factors), builder)
-        layer.node.replace_input_with(0, changed[0] if chain.source is None else tensor)
-    return list(map(name_of, changed))
+        layer.node.replace_input_with(0, tensor)
+    return changed
 
 
 def _current(layer: Layer) -> Layer:
@@ -72,7 +101,7 @@ def _divide_constants(node: ir.Node, factors: Array, builder: Builder) -> None:
             node.replace_input_with(index, divided)
 
 
-def _restore_gate(node: ir.Node, factors: Array, builder: Builder) -> list[ir.Value]:
+def _restore_gate(node: ir.Node, factors: Array, builder: Builder) -> dict[str, Derived]:
     """Undo the factors for the gate alone: x · gate(x) / s = (x/s) · gate((x/s) · s)."""
     x = node.inputs[0] if node.op_type == "HardSwish" else gated_input(node)
     assert x is not None
@@ -81,9 +110,12 @@ def _restore_gate(node: ir.Node, factors: Array, builder: Builder) -> list[ir.Va
     restored = builder.op("Mul", [x, scale], f"{x.name}_restored")
     if gate:
         gate[0].replace_input_with(0, restored)
-        return [restored]
+        return {name_of(restored): Derived(name_of(x))}
     opening = builder.op("HardSigmoid", [restored], f"{x.name}_gate", alpha=1 / 6, beta=0.5)
     node.op_type = "Mul"
     node.resize_inputs(2)
     node.replace_input_with(1, opening)
-    return [restored, opening]
+    return {
+        name_of(restored): Derived(name_of(x)),
+        name_of(opening): Derived(name_of(x), is_gate=True),
+    }
