@@ -21,7 +21,7 @@ from quantline.signature import Array, Feed
 
 _SAMPLES = 48  # each gives many input vectors, so more add time and little else
 # For each layer, over all samples. A narrow layer has few correlations to estimate.
-_MOST_VECTORS, _LEAST_VECTORS, _VECTORS_PER_INPUT = 3072, 1024, 32
+_MOST_VECTORS, _LEAST_VECTORS, _VECTORS_PER_INPUT = 3072, 2048, 32
 _BUFFER = 512  # vectors; fewer at a time would leave the products waiting for memory
 # Columns. Ignoring correlations between blocks keeps time and memory linear in a layer's width.
 _MAX_BLOCK = 768

@@ -11,11 +11,12 @@ from quantline.export.fp16_nodes import compute_in_float16
 from quantline.export.fusion_guards import FusionGuards
 from quantline.export.qdq_weights import WeightWriter
 from quantline.graph.editing import Builder, constant, name_of, sole_consumer, take_over
-from quantline.graph.layers import body_layers, find_layers
+from quantline.graph.layers import Layer, body_layers, find_layers
 from quantline.graph.saturation import clamp_bounds
 from quantline.graph.standardize import with_opset
 from quantline.quantize.grid import clamps_like, quantize
 from quantline.quantize.plan import STATIC_PRECISIONS, Plan
+from quantline.quantize.planner import gets_fourth_channel
 from quantline.quantize.quantized_graph import QuantizedGraph
 from quantline.quantize.weights import RoundedWeight, key_limit
 from quantline.targets.schema import WIDE_TYPES_OPSET, Target
@@ -48,12 +49,13 @@ class _Emitter:
         self.model, self.plan, self.target = model, plan, target
         self.builder = Builder(model)
         self.guards = FusionGuards(self.builder, plan, target)
+        self.integer_weights: dict[str, str] = {}
 
     def run(self, weights: Mapping[str, RoundedWeight]) -> Exported:
         graph, plan = self.model.graph, self.plan
         layers = find_layers(self.model)
         writer = WeightWriter(self.builder, plan.choices.unsigned_weights)
-        integer_weights = {}
+        integer_weights = self.integer_weights
         for name, weight in weights.items():
             if plan.nodes[name].precision in STATIC_PRECISIONS:
                 two_axes = self.guards.stops_pairs(name_of(layers[name].input))
@@ -71,6 +73,8 @@ class _Emitter:
             precision, per_row = plan.nodes[name].precision, name in plan.choices.per_row
             if precision == "dynamic":
                 integer_weights[name] = writer.for_dynamic_kernel(layer, weights[name], per_row)
+            elif precision == "int8" and gets_fourth_channel(layer, plan.choices):
+                self._add_input_channel(layer)
             elif precision not in (*STATIC_PRECISIONS, "float16"):
                 self.guards.keep_float(layer)
             if precision == "int8_weights" and self.target.runs_in_onnxruntime:
@@ -95,6 +99,24 @@ class _Emitter:
         # The pair of a result that nothing reads, such as one part of a Split, is gone.
         integer_tensors = {n: name_of(v) for n, v in self.guards.integer.items() if v.graph}
         return Exported(self.model, integer_tensors, integer_weights)
+
+    def _add_input_channel(self, layer: Layer) -> None:
+        """Pad the integers of the input and of the weight, whose zeros cancel the new channel."""
+        source, weight = (value.producer() for value in layer.node.inputs[:2] if value)
+        assert source is not None
+        assert weight is not None
+        if (
+            stored := constant(weight.inputs[0])
+        ) is None or self.target.activations.dtype != "uint8":
+            return
+        builder, name = self.builder, f"{layer.name}_padded"
+        wider = np.pad(stored, ((0, 0), (0, 1), (0, 0), (0, 0)))
+        weight.replace_input_with(0, builder.constant(f"{name}_weight", wider))
+        self.integer_weights[layer.name] = name_of(weight.inputs[0])
+        pads = builder.constant(f"{name}_channels", np.array([0, 0, 0, 0, 0, 1, 0, 0], np.int64))
+        padded = builder.op("Pad", [source.inputs[0], pads], f"{name}_input")
+        real = builder.op("DequantizeLinear", [padded, *source.inputs[1:]], f"{name}_dequantized")
+        layer.node.replace_input_with(0, real)
 
     def _write_body_weights(
         self, node: ir.Node, weights: Mapping[str, RoundedWeight], writer: WeightWriter

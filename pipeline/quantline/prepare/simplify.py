@@ -9,15 +9,20 @@ from quantline.graph.outputs import expose
 from quantline.graph.standardize import infer_shapes
 from quantline.prepare.passes.affine import fold_affine
 from quantline.prepare.passes.attention import drop_needless_masking
+from quantline.prepare.passes.channels import widen_depthwise
 from quantline.prepare.passes.constants import fold_constants
 from quantline.prepare.passes.fusions import with_fusions
 from quantline.prepare.passes.padding import fold_padding
+from quantline.prepare.passes.shuffles import remove_shuffles
 
 
-def simplified(model: ir.Model, max_opset: int, keep: Iterable[str] = ()) -> ir.Model:
+def simplified(
+    model: ir.Model, max_opset: int, keep: Iterable[str] = (), rearranges_channels: bool = False
+) -> ir.Model:
     """Return a cleaned-up copy. A fused node keeps the name of its main part.
 
-    The tensors in `keep` hold the same values under the same names afterwards.
+    The tensors in `keep` hold the same values under the same names afterwards. With
+    `rearranges_channels`, others may get more channels or another order, as suits onnxruntime.
     """
     model, output_count = model.clone(), len(model.graph.outputs)
     expose(model, keep)
@@ -29,6 +34,9 @@ def simplified(model: ir.Model, max_opset: int, keep: Iterable[str] = ()) -> ir.
     drop_needless_masking(model)
     passes.RemoveUnusedNodesPass()(model)
     fold_affine(model)
+    if rearranges_channels and any([remove_shuffles(model), widen_depthwise(model)]):
+        passes.RemoveUnusedNodesPass()(model)
+        infer_shapes(model)
     del model.graph.outputs[output_count:]
     model.graph.sort()
     passes.RemoveUnusedNodesPass()(model)

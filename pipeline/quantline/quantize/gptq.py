@@ -8,6 +8,7 @@ GPTQ (Frantar et al., 2022) in a form that needs one Cholesky factor and no inve
 import numpy as np
 
 from quantline.calibrate.hessian import Hessian
+from quantline.calibrate.statistics import Channels
 from quantline.graph.layers import Layer
 from quantline.quantize.weights import LIMIT, RoundedWeight, WeightFormat, spread_scale
 from quantline.signature import Array
@@ -24,8 +25,12 @@ def round_gptq(
     input_factors: Array,
     form: WeightFormat,
     correct_bias: bool = True,
+    channels: Channels | None = None,
 ) -> RoundedWeight:
-    """Round with GPTQ. `input_factors` are equalization's, applied after the Hessian was taken."""
+    """Round with GPTQ. `input_factors` are equalization's, applied after the Hessian was taken.
+
+    `channels` has all values of the input, where the Hessian's sample may have missed rare ones.
+    """
     groups = layer.groups
     divisor = layer.spread(input_factors.astype(np.float32))[:: layer.channels // groups]
     # The Hessian goes by channel and then by tap, and the rows the other way round.
@@ -34,6 +39,9 @@ def round_gptq(
     # Where the bias takes the mean error, only the variation around the mean matters.
     correct_bias = correct_bias and layer.bias_slot is not None
     centre = mean if correct_bias else np.zeros_like(mean)
+    power = np.zeros_like(mean)
+    if channels:
+        mean, power = _mean_and_variance(layer, channels, mean)
     exact = layer.rows().reshape(groups, -1, mean.shape[1])
     step = spread_scale(scale, mean.shape[1])
     step = np.broadcast_to(step, (layer.channels, step.shape[1])).reshape(*exact.shape[:2], -1)
@@ -43,6 +51,8 @@ def round_gptq(
         part, inverse = centre[:, columns], 1 / divisor[:, columns]
         centred = block / np.float32(hessian.count)
         centred -= part[:, :, None] * part[:, None]
+        diagonal = np.einsum("gii->gi", centred)
+        np.maximum(diagonal, power[:, columns], out=diagonal)
         if (inverse != 1).any():
             centred *= inverse[:, :, None] * inverse[:, None]
         steps = step if step.shape[2] == 1 else step[:, :, columns]
@@ -54,6 +64,20 @@ def round_gptq(
         return RoundedWeight(rows, scale, layer.bias)
     shift = ((exact - integers * step) @ (mean / divisor)[:, :, None]).ravel()
     return RoundedWeight(rows, scale, shift if layer.bias is None else layer.bias + shift)
+
+
+def _mean_and_variance(layer: Layer, channels: Channels, sampled: Array) -> tuple[Array, Array]:
+    """Give each element of the input vectors its channel's, less the share that is padding."""
+    mean, variance = (
+        layer.spread(array.astype(np.float32))[:: layer.channels // layer.groups]
+        for array in (channels.mean, channels.variance)
+    )
+    if not layer.is_padded:
+        return mean, variance
+    by_tap = layer.groups, -1, layer.input_channels // layer.groups
+    products, squares = ((a * mean).reshape(by_tap).sum(axis=(0, 2)) for a in (sampled, mean))
+    inside = np.clip(products / (squares + 1e-30), 0, 1).repeat(by_tap[2])  # by least squares
+    return mean * inside, variance * inside
 
 
 def _round_block(weights: Array, steps: Array, hessian: Array, limit: int) -> Array:

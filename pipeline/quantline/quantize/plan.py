@@ -71,6 +71,7 @@ class Choices(Record):
     widened: list[str] = []  # tensors that the search gave 16 bits
     weight_bits: dict[str, Literal[4, 16]] = {}  # by layer; 8 for the others
     unsigned_weights: bool = False  # 8-bit weights are stored around 128
+    rearranges_channels: bool = False  # they may be reordered and added, as suits onnxruntime
     rounded: dict[str, Bits] = {}  # tensors that are integers for every reader, such as outputs
     loaded_tensors: dict[str, TensorPlan] = {}  # the scales of a QAT import
     loaded_weights: dict[str, list[float]] = {}  # and those of its weights

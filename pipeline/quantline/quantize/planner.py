@@ -8,7 +8,7 @@ from quantline.calibrate.methods.base import Range, RangeOptions
 from quantline.calibrate.methods.mse import squared_error
 from quantline.calibrate.statistics import Statistics, TensorStatistics
 from quantline.graph.editing import constant, name_of
-from quantline.graph.layers import body_layers, body_nodes, find_layers
+from quantline.graph.layers import Layer, body_layers, body_nodes, find_layers
 from quantline.graph.saturation import OPEN, clamp_bounds, visible_range
 from quantline.quantize.alignment import align_shifts
 from quantline.quantize.equalization.chains import find_chains
@@ -36,6 +36,16 @@ def tensors_to_observe(model: ir.Model, target: Target, choices: Choices) -> dic
             if name in axes:
                 axes[name] = sorted({*axes[name], chain.readers[0].channel_axis})
     return axes
+
+
+def gets_fourth_channel(layer: Layer, choices: Choices) -> bool:
+    """Tell whether to add a channel to a colour image: integer kernels take four at a time.
+
+    It would pair the weights anew, so it is left out where their pairs are limited.
+    """
+    is_plain = layer.node.op_type == "Conv" and layer.groups == 1 and layer.weight.ndim == 4
+    is_free = not (choices.limit_pairs or choices.unsigned_weights or choices.rounded)
+    return choices.rearranges_channels and is_free and is_plain and layer.input_channels == 3
 
 
 def measured_range(

@@ -114,11 +114,12 @@ class WeightRounder:
             return RoundedWeight(rows, scale, layer.bias)
         scale, source = form.scales(layer.rows()), name_of(self._layers[layer.name].input)
         factors: Array = np.asarray(choices.equalized.get(source, 1.0))
+        observed = self._statistics.get(source)
+        channels = observed.channels.get(layer.channel_axis) if observed else None
         if hessian and hessian.count:
             factors = np.broadcast_to(factors, layer.input_channels)
-            return round_gptq(layer, scale, hessian, factors, form, choices.correct_bias)
-        weight, observed = round_nearest(layer, scale, form), self._statistics.get(source)
-        channels = observed.channels.get(layer.channel_axis) if observed else None
+            return round_gptq(layer, scale, hessian, factors, form, choices.correct_bias, channels)
+        weight = round_nearest(layer, scale, form)
         if choices.correct_bias and channels and layer.regular:
             return with_corrected_bias(layer, weight, channels.mean / factors)
         return weight

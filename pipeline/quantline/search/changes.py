@@ -66,7 +66,8 @@ class SegmentRunner:
             typical = np.median(np.abs(values[values != 0])) if values.any() else 1
             return float(np.mean(np.square((rounded - values) / np.float64(typical))))
 
-        return np.nan_to_num(np.array(list(ordered_map(rate, changes))), nan=1).clip(1e-12, 1)
+        rates: Array = np.nan_to_num(list(ordered_map(rate, changes)), nan=1)
+        return rates.clip(1e-12, 1)
 
     def _unchanged(self, sample: Sample) -> tuple[Item, dict[str, Array]]:
         """Run the model as it is, and keep the tensors that cross a cut."""

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from quantline.calibrate.workload import MACS_PER_VALUE, Workload
 from quantline.graph.layers import Layer
 from quantline.quantize.plan import Choices
+from quantline.quantize.planner import gets_fourth_channel
 from quantline.quantize.quantizer import Quantizer
 from quantline.runtime.host import saturates
 from quantline.search.thresholds import ESTIMATED_INT8_SPEEDUP
@@ -36,23 +37,25 @@ def layer_costs(quantizer: Quantizer, choices: Choices, workload: Workload) -> C
     nodes = quantizer.place(choices)
     layers = {name: layer for name, layer in quantizer.layers.items() if nodes[name].is_integer}
     if quantizer.target.runs_here:
-        return _on_this_cpu(layers, workload)
+        return _on_this_cpu(layers, workload, choices)
     in_float = {name: float(workload.macs[name]) for name in layers}
     in_integers = {name: cost / ESTIMATED_INT8_SPEEDUP for name, cost in in_float.items()}
     return Costs(in_integers, in_float, MACS_PER_VALUE / 4, 0)
 
 
-def _on_this_cpu(layers: dict[str, Layer], workload: Workload) -> Costs:
+def _on_this_cpu(layers: dict[str, Layer], workload: Workload, choices: Choices) -> Costs:
     in_integers, in_float = {}, {}
     for name, layer in layers.items():
         positions = workload.macs[name] / layer.weight.size
-        in_integers[name], in_float[name] = kernel_nanoseconds(layer, positions)
+        in_integers[name], in_float[name] = kernel_nanoseconds(
+            layer, positions, gets_fourth_channel(layer, choices)
+        )
     return Costs(in_integers, in_float, _CONVERSION, _REORDER)
 
 
-def kernel_nanoseconds(layer: Layer, positions: float) -> tuple[float, float]:
+def kernel_nanoseconds(layer: Layer, positions: float, is_padded: bool) -> tuple[float, float]:
     """Return the layer's time in integers and in float, for so many pixels or rows of a result."""
-    integer, real = _depthwise(layer) if layer.is_depthwise else _dense(layer)
+    integer, real = _depthwise(layer) if layer.is_depthwise else _dense(layer, is_padded)
     size = layer.weight.size
     return (
         max(positions * integer, size * _INTEGER_WEIGHT),
@@ -60,13 +63,15 @@ def kernel_nanoseconds(layer: Layer, positions: float) -> tuple[float, float]:
     )
 
 
-def _dense(layer: Layer) -> tuple[float, float]:
+def _dense(layer: Layer, is_padded: bool) -> tuple[float, float]:
     inputs, outputs = layer.input_channels // layer.groups, layer.channels // layer.groups
     taps = layer.weight.size // layer.channels // inputs
     lanes = _padded(outputs, _LANES)
     rate = _SATURATING_MAC if saturates() else _INTEGER_MAC
-    integer = rate * lanes * _padded(inputs * taps, 4) + 0.13 * outputs + 2
-    if layer.is_convolution and (inputs % 4 or layer.groups > 1):  # it copies each window first
+    integer = rate * lanes * _padded((inputs + is_padded) * taps, 4) + 0.13 * outputs + 2
+    if layer.is_convolution and (
+        (inputs + is_padded) % 4 or layer.groups > 1
+    ):  # it copies each window first
         integer += 10 + 0.65 * taps + 15 * (layer.groups > 1)
     is_blocked = layer.is_convolution and inputs > _LANES and inputs % 4 == 0
     real = _FLOAT_MAC * lanes * taps * (_padded(inputs, _LANES) if is_blocked else inputs)

@@ -59,7 +59,9 @@ class Search:
             choices = equalization.equalize_all(quantizer, choices)
         choices = self._try_transformer_rules(choices, found) or self._try_each(choices, found)
         # Last, since a gain in the weights hides behind larger errors elsewhere.
-        choices = techniques.try_rounding(trials, choices, aim.choose_bias_correction)
+        choices = techniques.try_rounding(
+            trials, choices, aim.choose_bias_correction, self._could_gain(choices)
+        )
 
         options = Options(trials, choices, found, aim.allows_dynamic)
         is_static = not (choices.dynamic and is_transformer(quantizer))

@@ -1,12 +1,13 @@
 """Mixed precision: moves to float the nodes that int8 slows down, and those that the aim needs."""
 
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cached_property, partial
 
 from quantline.quantize.equalization.factors import Equalization
 from quantline.quantize.plan import FLOAT_PRECISIONS, Choices, NodeChoice
 from quantline.search import thresholds
+from quantline.search.bisection import first_that
 from quantline.search.costs import Costs
 from quantline.search.fast_rules import find_heads
 from quantline.search.frontier import Frontier, Point
@@ -102,11 +103,18 @@ class PrecisionSearch:
         """
         trials, point = self.trials, self._point(choices)
         reason = f"raised to float to reach {goal}"
-        further = [other for other in self._points if other.loss < point.loss] or self._points[-1:]
+        further = _spaced([p for p in self._points if p.loss < point.loss] or self._points[-1:])
+        # The noises add up, so the goal allows about this much of the loss.
+        allowed = point.loss * 10 ** (min(0, trials.rough_headroom(choices, goal)) / 10)
+        guess = first_that(range(len(further)), lambda n: further[n].loss <= allowed)
         options = [self._with_floats(choices, other.floats, reason) for other in further]
-        early = options[(len(options) - 1) // 2]  # the bisection asks for it anyway
+        found = trials.first_of_ladder(goal, options, guess)
+        # Near the ladder's end, what keeps the goal away may be the weights.
+        is_late = further[found].time > (point.time + further[-1].time) / 2 or found + 1 == len(
+            further
+        )
         with_margin = goal.shifted(thresholds.NEAR_BEST_DB)
-        if not any(trials.meets(one, with_margin) for one in (early, options[-1])):
+        if is_late and not trials.meets(options[-1], with_margin):
             choices = self._raise_weights(choices, options[-1], with_margin)
             options = [self._with_floats(choices, other.floats, reason) for other in further]
             best = trials.headroom(options[-1], goal)
@@ -117,7 +125,7 @@ class PrecisionSearch:
                 goal = goal.shifted(best - thresholds.NEAR_BEST_DB)
                 if trials.meets(choices, goal):
                     return choices
-        found = trials.first_of_ladder(goal, options)
+            found = trials.first_of_ladder(goal, options, guess)
         cost = f"the cheapest set to reach {goal}; "
         cost += f"predicted to take {further[found].time / point.time:.2f} of the time"
         score = trials.score(options[found], trials.all)
@@ -191,6 +199,18 @@ class PrecisionSearch:
         }
         per_row = [name for name in choices.per_row if name not in nodes]
         return choices.but(nodes=nodes, equalized=equalized, per_row=per_row)
+
+
+def _spaced(points: Sequence[Point]) -> list[Point]:
+    """Of points whose times no timing could tell apart, keep the last and most accurate."""
+    kept, start = list[Point](), -math.inf
+    for point in points:
+        if point.time < start * thresholds.WORTH_ACCURACY:
+            kept.pop()
+        else:
+            start = point.time
+        kept.append(point)
+    return kept
 
 
 def with_float_weights(choices: Choices, layers: Collection[str]) -> Choices:

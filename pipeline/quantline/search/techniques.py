@@ -59,16 +59,19 @@ def try_dynamic_ranges(trials: Trials, choices: Choices) -> Choices:
     return keep_if_better(trials, "dynamic ranges", choices, candidate, needed)
 
 
-def try_rounding(trials: Trials, choices: Choices, choose_correction: bool) -> Choices:
+def try_rounding(
+    trials: Trials, choices: Choices, choose_correction: bool, is_short: bool
+) -> Choices:
     """Try GPTQ, which corrects the bias too; if it fails, try bias correction alone.
 
     It nearly always gains, so it stays unless it loses by more than a standard error.
+    `is_short` says that nodes will go to float, which leaves the weights' share of the error.
     """
     name, candidate = "GPTQ", choices.but(compensate=True)
     gain, error, _ = trials.gain(candidate, choices)
     may_gain = gain + thresholds.HIDDEN_GAIN_ERRORS * error > thresholds.MIN_GAIN_DB
     is_doubtful = gain < (thresholds.MIN_GAIN_DB if trials.effort.is_thorough else -error)
-    if is_doubtful and may_gain:
+    if is_doubtful and (may_gain or is_short):
         # The activations' noise hides the answer, so ask with the weights alone rounded.
         alone = NodeChoice(precision="int8_weights", reason="")
         plain = choices.but(nodes=dict.fromkeys(trials.quantizer.layers, alone) | choices.nodes)

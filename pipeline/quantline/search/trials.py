@@ -27,7 +27,7 @@ from quantline.quantize.description import describe_choices
 from quantline.quantize.plan import Choices, Step
 from quantline.quantize.quantizer import Quantizer
 from quantline.search import thresholds
-from quantline.search.bisection import first_that
+from quantline.search.bisection import first_near, first_that
 from quantline.search.changes import Change
 from quantline.search.float_outputs import keep_outputs, recall_outputs
 from quantline.search.goal import Goal, Limit
@@ -162,6 +162,10 @@ class Trials:
         counted = self._counted_headroom(choices, goal)
         return min(felt, whole if counted is None else max(whole, counted))
 
+    def rough_headroom(self, choices: Choices, goal: Goal) -> float:
+        """Guess it from the held-out samples' SQNR alone."""
+        return self._noise(choices, self.held_out).sqnr_db - (goal.plenty_db or goal.sqnr_db)
+
     def meets(self, choices: Choices, goal: Goal) -> bool:
         """Tell whether there is headroom. No more samples run once the answer is clear."""
         for samples in filter(None, (self.first_look, self.held_out)):
@@ -192,10 +196,10 @@ class Trials:
         """Bisect for the first count whose choices meet the goal; else return the last."""
         return first_that(counts, lambda count: self.meets(choices_for(count), goal))
 
-    def first_of_ladder(self, goal: Goal, plans: Sequence[Choices]) -> int:
+    def first_of_ladder(self, goal: Goal, plans: Sequence[Choices], guess: int) -> int:
         """The same for plans that differ little, and whose estimates can therefore be pooled."""
         if not goal.is_budget_on_decisions or self.task.labelled:
-            return self.first_to_reach(goal, range(len(plans)), plans.__getitem__)
+            return first_near(len(plans), guess, lambda n: self.meets(plans[n], goal))
 
         def typical_db(index: int) -> float:
             return self.score(plans[index], self._counted).mean_db

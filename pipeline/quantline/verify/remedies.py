@@ -18,7 +18,7 @@ _FEWEST_STEPS = (3, 16)  # for a model too heavy for those
 class Trial:
     sqnr_db: float  # of the worst slice, on the report's samples
     integer_share: float
-    speedup: float | None
+    speedup: Callable[[], float] | None  # timed only for the remedy that is shown
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ class Remedies:
         now, verb = self.now, "Replace" if self.config.is_set(key) else "Add"
         speed = ""
         if now.speedup and trial.speedup:
-            speed = f", {now.speedup:.2f}× to {trial.speedup:.2f}× as fast as float"
+            speed = f", {now.speedup():.2f}× to {trial.speedup():.2f}× as fast as float"
         measured = (
             f"With the other choices unchanged, this went from {now.sqnr_db:.1f} to "
             f"{trial.sqnr_db:.1f} dB, {now.integer_share:.0%} to {trial.integer_share:.0%} of the "

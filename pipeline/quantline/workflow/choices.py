@@ -48,6 +48,7 @@ def initial_choices(request: Request, prepared: Prepared) -> tuple[Choices, list
         limit_pairs=_needs_pair_limit(request),
         dynamic=settings.quant_type == "dynamic",
         correct_bias=request.overrides.correct_bias is not False and not config.uses_random_data,
+        rearranges_channels=request.rearranges_channels,
         unsigned_weights=settings.weight_dtype == "uint8",
     )
     choices, warnings = with_overrides(request, prepared, choices.but(**qat))

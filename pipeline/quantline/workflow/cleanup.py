@@ -56,11 +56,15 @@ class ExpectedOutputs:
 
 
 def cleaned_up(
-    model: ir.Model, max_opset: int, expected: ExpectedOutputs, keep: Iterable[str] = ()
+    model: ir.Model,
+    max_opset: int,
+    expected: ExpectedOutputs,
+    keep: Iterable[str] = (),
+    rearranges_channels: bool = False,
 ) -> tuple[ir.Model, float, list[str]]:
     """Return the cleaned model or else the given one, its agreement in dB, and any warning."""
     try:
-        cleaned = simplified(model, max_opset, keep)
+        cleaned = simplified(model, max_opset, keep, rearranges_channels)
         if (agreement := expected.agreement(cleaned)) >= SAME_DB:
             return cleaned, agreement, []
     except Exception:  # no clean-up is worth a failed conversion

@@ -82,7 +82,7 @@ def prepare(context: Context, request: Request, data: Preprocessed) -> tuple[Pre
         data.inputs,
         (request.target.min_opset, request.target.max_opset),
         (config.model_parameters.output_nodes, config.input_parameters.input_batch),
-        config.imports_qat,
+        (config.imports_qat, request.rearranges_channels),
     )
     writes, made = (files.original, files.optimized, files.stem), list[ir.Model]()
 
@@ -114,7 +114,7 @@ def _prepare(request: Request, data: Preprocessed) -> tuple[ir.Model, _Record]:
         for name, grid in (source.qat.tensors if source.qat else {}).items()
     }
     optimized, agreement, warnings = cleaned_up(
-        original, request.target.max_opset, expected, keep=qat_tensors
+        original, request.target.max_opset, expected, qat_tensors, request.rearranges_channels
     )
     if agreement < SAME_DB:
         raise QuantlineError(

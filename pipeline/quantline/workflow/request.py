@@ -36,6 +36,15 @@ class Request:
     saved_plan: Plan | None  # to replay in place of a search
     is_external: bool  # `files.quantized` is another tool's model, which is only verified
 
+    @property
+    def rearranges_channels(self) -> bool:
+        """Whether channels may be reordered and added. A saved plan knows what it was made for."""
+        if self.saved_plan:
+            return self.saved_plan.choices.rearranges_channels
+        config = self.config
+        shows_tensors = config.imports_qat or config.model_parameters.layer_out_dump
+        return config.is_integer and self.target.runs_in_onnxruntime and not shows_tensors
+
 
 @dataclass(frozen=True)
 class Context:

@@ -150,10 +150,10 @@ def _remedies(
         return Trial(
             worst_db(verifier.outputs(candidate)),
             integer / (sum(macs.values()) or 1),
-            verifier.latency(candidate).speedup if is_timed else None,
+            (lambda: verifier.latency(candidate).speedup) if is_timed else None,
         )
 
-    speedup = measured.latency.speedup if is_timed else None
+    speedup = (lambda: measured.latency.speedup) if is_timed else None
     now = Trial(worst_db(measured.outputs), measured.integer_mac_share, speedup)
     pair = verifier.pair
     attempts = affordable(budget, pair.workload.total * len(pair.samples.report), 1)
