@@ -21,3 +21,10 @@ def bpu(project):
         return project(model or residual_net(), **{"march": "bayes-e"} | keys)
 
     return make
+
+
+@pytest.fixture
+def unmended(monkeypatch):
+    """`effort: fast` without equalization and its check, so that a planted fault stays."""
+    monkeypatch.setattr("quantline.search.fast.by_structure", lambda *_: ())
+    monkeypatch.setattr("quantline.search.thresholds.FAST_AIM_DB", -1000)

@@ -3,12 +3,21 @@
 import ctypes
 import gc
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
-_TRIM_THRESHOLD, _MMAP_MAX = -1, -4  # as malloc.h numbers them
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # as malloc.h numbers them
+_WORTH_FREEING_BYTES = 2**25
+
+
+def free_graphs(weight_bytes: int) -> None:
+    """Free discarded graphs of that size now. They are cyclic, and hold on to their weights."""
+    if weight_bytes > _WORTH_FREEING_BYTES:
+        gc.collect()
 
 
 def release_memory() -> None:
-    gc.collect()  # graphs are cyclic, and would hold on to their weights
+    gc.collect()
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)  # glibc keeps freed blocks of a few megabytes
 
@@ -19,5 +28,16 @@ def reuse_freed_memory() -> None:
     It holds for the whole process, so only the command line asks for it.
     """
     if sys.platform == "linux" and (configure := getattr(ctypes.CDLL(None), "mallopt", None)):
-        configure(_MMAP_MAX, 0)
-        configure(_TRIM_THRESHOLD, 2**30)
+        configure(_MMAP_THRESHOLD, 2**24)
+        configure(_TRIM_THRESHOLD, 2**26)
+
+
+@contextmanager
+def importing_for_good() -> Iterator[None]:
+    """Spare the collector all that the block imports, which it would go through again and again."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()

@@ -35,9 +35,9 @@ def collected(monkeypatch):
     """The number of samples in each pass of the calibrate stage."""
     counts = []
 
-    def counting(runtime, model, tensors, samples, progress):
+    def counting(runtime, model, tensors, samples, *rest):
         counts.append(len(samples))
-        return collect(runtime, model, tensors, samples, progress)
+        return collect(runtime, model, tensors, samples, *rest)
 
     monkeypatch.setattr("quantline.workflow.calibrate.collect", counting)
     return counts

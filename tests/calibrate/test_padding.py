@@ -8,7 +8,7 @@ import pytest
 
 from graphs import build, weight
 from quantline.calibrate.collect import collect
-from quantline.calibrate.hessian import collect_hessians
+from quantline.calibrate.hessian import HessianSampler
 from quantline.data.padding import with_less_padding
 from quantline.graph.layers import find_layers
 from quantline.progress import Progress
@@ -26,8 +26,9 @@ def test_the_mean_input_of_a_layer_leans_to_the_real_positions(mask_name, mean):
     model = ir.from_proto(build(text + "{ y = MatMul(x, w) }", w=weight(3, 5)))
     samples = [SimpleNamespace(feed=lambda: {"x": STATES, mask_name: MASK}, digest="0" * 16)]
 
-    statistics = collect(get_runtime(), model, {"x": [-1], "y": []}, samples, Progress())["x"]
-    hessian = collect_hessians(get_runtime(), model, find_layers(model), samples, Progress())["y"]
+    sampler, tensors = HessianSampler(find_layers(model), samples), {"x": [-1], "y": []}
+    statistics = collect(get_runtime(), model, tensors, samples, Progress(), sampler)["x"]
+    hessian = sampler.finish()["y"]
 
     np.testing.assert_allclose(statistics.channels[-1].mean, mean)
     np.testing.assert_allclose(hessian.total / hessian.count, mean, rtol=1e-6)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from graphs import normal
 from quantline.calibrate.methods import METHODS, choose_range
 from quantline.calibrate.methods.base import RangeOptions
-from quantline.calibrate.statistics import summarize
+from quantline.calibrate.statistics import merge, summarize
 from quantline.calibrate.storage import load_statistics, save_statistics
 from quantline.quantize.grid import dequantize, quantize, tensor_plan
 from quantline.targets.schema import Activations
@@ -17,8 +17,7 @@ HEAVY = np.random.default_rng(0).standard_t(5, (20, 20_000)).astype(np.float32)
 
 
 def observe(samples, axes=()):
-    first, *rest = (summarize(sample, axes) for sample in samples)
-    return sum(rest, first)
+    return merge([summarize(sample, axes) for sample in samples])
 
 
 def range_of(method, samples, **options):

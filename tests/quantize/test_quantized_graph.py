@@ -28,6 +28,9 @@ def operands(model, name):
 def assert_written_exactly(graph, model, name):
     (_, *grid), (integers, scale, zero_point), (bias, bias_scale, _) = operands(model, name)
     decided = graph.weights[name]
+    if integers.shape[1] == 4 and name == "stem":  # a colour image gets a channel of zeros
+        assert not integers[:, 3].any()
+        integers = integers[:, :3]
     rows = np.moveaxis(integers, 1, -1).reshape(len(integers), -1)  # channels are summed last
     for written, wanted in (
         (rows, decided.rows),
@@ -151,7 +154,7 @@ def test_a_graph_rebuilt_from_its_plan_gives_the_same_report(project, keys):
     figures = {"verdict", "outputs", "nodes", "tensors", "findings", "integer_mac_share", "sizes"}
     assert resumed.model_dump(include=figures) == direct.model_dump(include=figures)
     assert any(node.sqnr_db for node in resumed.nodes)
-    assert bool(job.read("plan")["choices"]["equalized"]) == ("effort" in keys)
+    assert bool(job.read("plan")["choices"]["equalized"]) == ("precision" not in keys)
 
 
 def test_a_float_format_plans_the_nodes_in_bodies_too(project):

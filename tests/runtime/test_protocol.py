@@ -58,4 +58,4 @@ def test_the_evaluator_asks_its_runtime_for_latencies():
     small = build("(float[4, 32] x) => (float[4, 32] y) { y = Neg(x) }")
     candidates = [Candidate(model.SerializeToString) for model in (mlp(), small)]
     evaluator = Evaluator(ReferenceRuntime(), candidates[0], Progress())
-    assert evaluator.latencies(candidates, {"x": ARRAYS[0]}) == [3, 1]
+    assert evaluator.timing(*candidates, {"x": ARRAYS[0]})[:2] == (3, 1)

@@ -8,6 +8,7 @@ import pytest
 
 from graphs import build, normal, run, weight
 from projects import cli, target_file
+from quantline.metrics.latency import Timing
 from quantline.search.costs import Costs
 
 WIDTH = 96
@@ -45,10 +46,10 @@ def searched(project, tmp_path):
 def clock(monkeypatch):
     """Stands in for timing: a float layer takes 1 ms, and an integer one a quarter of that."""
 
-    def costs(model, layers, *_):
+    def costs(layers, *_):
         return Costs(dict.fromkeys(layers, 0.25), dict.fromkeys(layers, 1.0), 0, 0)
 
-    def latencies(evaluator, candidates, feed):
+    def timing(evaluator, own, other, feed):
         def milliseconds(candidate):
             kernels = (
                 evaluator.runtime.integer_kernels(candidate.load(), "") if candidate.is_ours else ()
@@ -56,10 +57,10 @@ def clock(monkeypatch):
             names = ("m0", "m1", "m2", "m3", "logits")
             return sum(0.25 if any(k.startswith(n) for k in kernels) else 1 for n in names)
 
-        return list(map(milliseconds, candidates))
+        return Timing.of([milliseconds(own)], [milliseconds(other)])
 
-    monkeypatch.setattr("quantline.search.costs._timed", costs)
-    monkeypatch.setattr("quantline.metrics.evaluator.Evaluator.latencies", latencies)
+    monkeypatch.setattr("quantline.search.costs._on_this_cpu", costs)
+    monkeypatch.setattr("quantline.metrics.evaluator.Evaluator.timing", timing)
 
 
 def kept(job, count=4000):

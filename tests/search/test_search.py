@@ -76,7 +76,7 @@ def test_channels_300_times_apart_are_accurate_in_integers(searched, activation)
     assert any(step.kept and "equalize" in step.name for step in job.report.search)
 
 
-def test_fast_effort_leaves_such_a_layer_in_float_and_says_why(project):
+def test_fast_effort_leaves_a_layer_in_float_that_no_rule_evens_out(project, unmended):
     job = project(uneven_depthwise())
     reasons = {node.name: node.reason for node in job.convert().report.nodes}
     assert "very different ranges" in reasons["d"]
@@ -179,7 +179,9 @@ def test_a_baseline_that_is_lucky_on_few_samples_is_judged_on_more(
     monkeypatch.setattr(Trials, "score", score)
     dense = build("(float[1, 64] x) => (float[1, 64] y) { y = MatMul(x, w) }", w=weight(64, 64))
     job = searched(chain() if has_many_values else dense)
-    assert job.read("plan")["choices"]["compensate"] is has_many_values
+    (step,) = (step for step in job.report.search if step.choice == "compensate")
+    assert ("on 30 samples" in step.reason) is has_many_values
+    assert step.kept or not has_many_values
 
 
 @pytest.mark.parametrize(("level", "is_kept"), [(1e-2, True), (1e-4, False)])
@@ -221,11 +223,11 @@ def test_excluded_nodes_stay_float_through_the_search(searched):
 def clock(monkeypatch, slow_layers):
     """Stands in for timing: the named layers are 3× slower in integers, the others 3× faster."""
 
-    def costs(model, layers, *_):
+    def costs(layers, *_):
         integer = {name: 3.0 if name in slow_layers else 1 / 3 for name in layers}
         return Costs(integer, dict.fromkeys(layers, 1.0), 0, 0)
 
-    monkeypatch.setattr("quantline.search.costs._timed", costs)
+    monkeypatch.setattr("quantline.search.costs._on_this_cpu", costs)
     monkeypatch.setattr("quantline.search.trials.Trials.slowdown", lambda *_: 0.5)
 
 
@@ -239,6 +241,7 @@ def test_a_layer_that_is_slower_in_integers_keeps_only_its_8_bit_weights(searche
 def test_a_model_that_is_slower_in_integers_computes_in_float(searched, monkeypatch):
     clock(monkeypatch, set())
     monkeypatch.setattr("quantline.search.trials.Trials.slowdown", lambda *_: 1.5)
+    monkeypatch.setattr("quantline.metrics.evaluator.Evaluator.relative_time", lambda *_: 1.5)
     job = searched(residual_net(), target="cpu")
     assert job.report.integer_mac_share == 0
     assert job.report.sizes.ratio < 0.35
@@ -302,11 +305,15 @@ def test_keys_that_round_badly_keep_their_scores_in_float(searched, monkeypatch)
 
 @pytest.mark.parametrize(
     ("slowdown", "keys", "expected"),
-    [(0.99, {}, []), (0.5, {"quant_type": "static"}, []), (0.5, {"exclude": "s0"}, ["s1"])],
+    [(1.2, {}, []), (0.5, {"quant_type": "static"}, []), (0.5, {"exclude": "s0"}, ["s1"])],
 )
-def test_a_tie_or_the_config_keeps_scores_in_float(searched, monkeypatch, slowdown, keys, expected):
+def test_a_clear_slowdown_or_the_config_keeps_scores_in_float(
+    searched, monkeypatch, slowdown, keys, expected
+):
     clock(monkeypatch, set())
-    monkeypatch.setattr("quantline.search.trials.Trials.slowdown", lambda *_: slowdown)
+    monkeypatch.setattr(
+        Trials, "slowdown", lambda _, choices, *__: slowdown if choices.integer_scores else 0.5
+    )
     job = searched(attention(), sentence, target="cpu", **keys)
     assert job.read("plan")["choices"]["integer_scores"] == expected
 

@@ -9,7 +9,8 @@ import pytest
 from graphs import build, normal, residual_net, run
 from quantline.progress import Progress
 from quantline.runtime.registry import get_runtime
-from quantline.search.sensitivity import Change, estimate_changes, measure_changes
+from quantline.search.changes import Change
+from quantline.search.sensitivity import Sensitivity
 
 
 def test_sensitivity_equals_changing_the_whole_model():
@@ -38,10 +39,9 @@ def test_sensitivity_equals_changing_the_whole_model():
         Change("inner", weights=lambda: {"b2": np.zeros(32, np.float32)}),
     ]
     squared = SimpleNamespace(compare=lambda _, a, b: np.sum((a["y"] - b["y"]) ** 2))
-    sample = SimpleNamespace(feed=lambda: feed)
-    found = measure_changes(
-        get_runtime(), ir.from_proto(model), changes, [sample], squared, Progress()
-    )
+    sample = SimpleNamespace(digest="", feed=lambda: feed)
+    sensitivity = Sensitivity(get_runtime(), ir.from_proto(model), changes, squared, Progress())
+    found = sensitivity.each(range(3), [sample])
     edits = [negate_pool_for("inner", "sum"), negate_pool_for("inner"), drop_bias]
     np.testing.assert_allclose(found[:, 0], list(map(rerun, edits)), rtol=1e-3)
 
@@ -61,9 +61,8 @@ def test_a_ranking_keeps_its_budget_and_singles_out_what_dominates(culprits):
         runs.append(None)
         return np.mean((clean["t200"] - changed["t200"]) ** 2)
 
-    sample = SimpleNamespace(feed=lambda: {"t0": np.zeros(20000, np.float32)})
-    found = estimate_changes(
-        get_runtime(), model, changes, sample, SimpleNamespace(compare=noise), Progress(), 40
-    )
+    sample = SimpleNamespace(digest="", feed=lambda: {"t0": np.full(20000, 5, np.float32)})
+    metric = SimpleNamespace(compare=noise)
+    found = Sensitivity(get_runtime(), model, changes, metric, Progress()).ranked([sample], 40)
     assert len(runs) <= 40
     np.testing.assert_allclose(found, sizes**2, rtol=0.1)

@@ -33,10 +33,7 @@ class ReferenceRuntime:
 
     def latencies(self, runs):
         """A millisecond for each node."""
-        return [float(len(session.model.graph.node)) for session, _ in runs]
-
-    def kernel_times(self, model, feed):
-        return dict(Counter(node.op_type for node in as_proto(model).graph.node))
+        return [[float(len(session.model.graph.node))] for session, _ in runs]
 
     def integer_kernels(self, model, label):
         return set()

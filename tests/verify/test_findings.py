@@ -2,6 +2,7 @@
 
 import base64
 import io
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -12,6 +13,8 @@ from graphs import build, normal, residual_net, weight
 from planted import boxes_and_scores, chain, findings, ranking
 from projects import cli, photo
 from quantline.data.samples import Split
+
+pytestmark = pytest.mark.usefixtures("unmended")
 
 
 def paste(job, finding):
@@ -71,22 +74,24 @@ def test_heavy_clipping_is_measured_and_mended(project):
     assert paste(job, findings(report)["clipping"]).verdict == "good"
 
 
-def test_needless_float_is_found_and_a_remedy_that_would_hurt_is_not_made(project):
+def test_float_work_is_a_finding_but_a_good_model_gets_no_remedy_tried(project, monkeypatch):
     job = project(chain(), target="arm", exclude="conv1;conv2")
+    counted = Mock()
+    monkeypatch.setattr("quantline.workflow.verify.OnnxExporter", lambda: counted)
     finding = findings(job.convert().report)["float_nodes"]
     assert (finding.title, finding.nodes) == ("40% of the work stays in float", ["conv1", "conv2"])
-    assert paste(job, finding).report.integer_mac_share == 1
-    job = project(chain("weights"), target="arm", exclude="conv2")
-    assert findings(job.convert().report)["float_nodes"].snippet is None
+    assert (finding.snippet, counted.export.call_count) == (None, 0)
 
 
 def test_poor_samples_and_no_speed_up_are_findings(project, monkeypatch):
-    monkeypatch.setattr("quantline.runtime.onnxruntime.median_latencies", lambda runs: [0.2, 0.25])
+    rounds = [[0.2, 0.2, 0.2, 0.2, 0.2], [0.2, 0.25, 0.25, 0.4, 0.5]]
+    monkeypatch.setattr("quantline.runtime.onnxruntime.time_in_turns", lambda runs: rounds)
     job = project(residual_net(), count=5)
     found = findings(job.convert().report)
     assert "Only 5 distinct" in found["samples"].detail
     assert "0.80× as fast" in found["no_speedup"].title
-    assert cli("convert", job.config).output.count("Only 5 distinct") == 1
+    printed = cli("convert", job.config).output
+    assert (printed.count("Only 5 distinct"), printed.count("(0.50 to 0.80)")) == (1, 1)
 
 
 def test_names_stay_text_in_the_terminal_and_in_the_snippet(project):

@@ -22,7 +22,7 @@ def timed(monkeypatch):
 
     def latencies(self, runs):
         calls.append([as_proto(session.model) for session, _ in runs])
-        return [float(len(model.graph.node)) for model in calls[-1]]
+        return [[float(len(model.graph.node))] for model in calls[-1]]
 
     monkeypatch.setattr(OnnxRuntime, "open", open_and_note)
     monkeypatch.setattr(OnnxRuntime, "latencies", latencies)

@@ -88,16 +88,18 @@ def test_a_full_disk_is_an_error_that_damages_nothing(project, monkeypatch, name
     job = project(residual_net(), exclude="stem")
     job.convert()
     job.configure(exclude=None, input_shape="1x3x16x16")
-    write = Path.write_bytes
+    real_open = Path.open
 
-    def until_full(path, content):
-        if name not in path.name:
-            return write(path, content)
-        write(path, content[: len(content) // 2])
+    def until_full(path, mode="r", *others, **named):
+        stream = real_open(path, mode, *others, **named)
+        if name not in path.name or mode != "wb":
+            return stream
+        with stream:
+            stream.write(b"half")
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     with monkeypatch.context() as patch:
-        patch.setattr(Path, "write_bytes", until_full)
+        patch.setattr(Path, "open", until_full)
         result = cli("convert", job.config)
     assert (result.exit_code, "No space left on device" in result.output) == (2, True)
     assert_whole(job)

@@ -83,7 +83,7 @@ def run_and_watch(job):
 def test_no_stage_changes_what_it_was_given(project, effort):
     job = project(uneven_net(), target="arm", effort=effort, output_dtype="uint8")
     run = run_and_watch(job)
-    assert bool(run.quantized.graph().plan.choices.equalized) == (effort == "default")
+    assert run.quantized.graph().plan.choices.equalized
     assert not run.calibrated.choices.equalized
 
 

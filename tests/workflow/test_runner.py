@@ -114,6 +114,7 @@ def test_check_writes_nothing_and_config_only_opens_nothing_else(job):
         (["calibration_type=max", "max_percentile=0.55"], "Verdict: broken"),
     ],
 )
+@pytest.mark.usefixtures("unmended")
 def test_a_poor_result_is_written_and_exits_3(project, settings, phrase):
     model = build("(float[4, 64] x) => (float[4, 64] y) { y = MatMul(x, w) }", w=weight(64, 64))
     job = project(model)

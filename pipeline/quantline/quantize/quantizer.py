@@ -6,7 +6,9 @@ import onnx_ir as ir
 
 from quantline.calibrate.statistics import Statistics
 from quantline.graph.editing import name_of
+from quantline.graph.large import weight_bytes
 from quantline.graph.layers import Layer, body_layers, find_layers
+from quantline.memory import free_graphs
 from quantline.quantize.bias import for_kernel
 from quantline.quantize.equalization.chains import find_chains
 from quantline.quantize.equalization.rewrite import Equalized, equalize
@@ -93,5 +95,6 @@ class Quantizer:
     def _equalize(self, choices: Choices) -> Equalized:
         if self._equalized.changed.keys() != choices.equalized.keys():
             self._equalized = Equalized(self.model, {})  # frees the old copy first
+            free_graphs(weight_bytes(self.model))
             self._equalized = equalize(self.model, choices.equalized)
         return self._equalized

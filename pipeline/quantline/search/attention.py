@@ -21,7 +21,8 @@ def float_score_products(trials: Trials, choices: Choices) -> list[str]:
         for name in products
         if macs[name] and nodes[name].precision == "float32" and name not in choices.nodes
     ]
-    return names * (sum(macs[name] for name in names) > MIN_ATTENTION_SHARE * sum(macs.values()))
+    work = sum(macs[name] for name in products)
+    return names * (work > MIN_ATTENTION_SHARE * sum(macs.values()))
 
 
 def least_harmful_first(trials: Trials, choices: Choices, names: list[str]) -> list[str]:

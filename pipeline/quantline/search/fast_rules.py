@@ -53,7 +53,7 @@ def by_structure(quantizer: Quantizer, choices: Choices, found: Found, aim: Aim)
         tensors, reason = list(found), "a transformer has a few loud channels"
     else:
         reason = "their channels are uneven"
-        tensors = [t for t in found if _pays_in_convolutions(quantizer.chains[t], found[t], aim)]
+        tensors = [t for t in found if _pays_in_convolutions(quantizer.chains[t], found[t])]
     if tensors:
         choices = with_factors(choices, found, tensors)
         yield Rule(f"equalize {len(tensors)} tensor(s)", reason, choices, "equalized")
@@ -63,10 +63,10 @@ def by_structure(quantizer: Quantizer, choices: Choices, found: Found, aim: Aim)
             yield Rule("dynamic ranges", "a transformer's ranges vary widely", dynamic, "dynamic")
 
 
-def _pays_in_convolutions(chain: Chain, found: Equalization, aim: Aim) -> bool:
+def _pays_in_convolutions(chain: Chain, found: Equalization) -> bool:
     is_strong = found.gain >= thresholds.STRONG_EQUALIZATION
     if chain.needs_no_mul:
-        return is_strong or aim.must_equalize or any(one.is_depthwise for one in chain.layers)
+        return is_strong or any(one.is_depthwise for one in chain.layers)
     return is_strong and chain.is_gated
 
 

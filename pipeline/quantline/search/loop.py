@@ -205,7 +205,13 @@ class Search:
         plain = precision.reach(choices, goal)
         time = precision.predicted_time(plain)
         tolerated = thresholds.WORTH_PER_TOKEN_SEARCH * precision.predicted_time(choices)
-        if not self.aim.allows_dynamic or time <= tolerated:
+        macs, layers = trials.workload.macs, self.quantizer.layers
+        raised = [
+            layers[name] for name in plain.nodes.keys() - choices.nodes.keys() if name in layers
+        ]
+        lead = sum(macs.get(one.name, 0) * (-1 if one.is_convolution else 1) for one in raised)
+        # Per-token ranges can only stand in for matrix products in float.
+        if not self.aim.allows_dynamic or time <= tolerated or lead <= 0:
             return plain
         second = len(trials.steps)
         per_token = try_per_token(trials, choices, options.losses, goal)

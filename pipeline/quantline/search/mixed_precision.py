@@ -105,7 +105,7 @@ class PrecisionSearch:
         reason = f"raised to float to reach {goal}"
         further = _spaced([p for p in self._points if p.loss < point.loss] or self._points[-1:])
         # The noises add up, so the goal allows about this much of the loss.
-        allowed = point.loss * 10 ** (min(0, trials.rough_headroom(choices, goal)) / 10)
+        allowed = point.loss * 10 ** (min(0, trials.headroom(choices, goal)) / 10)
         guess = first_that(range(len(further)), lambda n: further[n].loss <= allowed)
         options = [self._with_floats(choices, other.floats, reason) for other in further]
         found = trials.first_of_ladder(goal, options, guess)

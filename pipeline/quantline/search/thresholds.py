@@ -84,8 +84,8 @@ STEPS_OF_A_SERIES = 5  # that are scored and timed, to pick the points from
 # The rules of `effort: fast`.
 MIN_LAYER_DB = 20.0  # a layer that is not `good` on its own cannot be part of a good model
 FAST_AIM_DB = 23.0  # `good`, with a margin for how few samples check it
-FAST_FIT_MACS, FAST_FIT_SAMPLES = 1e11, 16  # the budget, and the fewest that give usable ranges
-FAST_REPORT_MACS, FAST_REPORT_SAMPLES = 3e10, 6  # the same for the report
+FAST_FIT_MACS, FAST_FIT_SAMPLES = 2.5e10, 16  # the budget, and the fewest that give usable ranges
+FAST_REPORT_MACS, FAST_REPORT_SAMPLES = 1e10, 6  # the same for the report
 
 
 @dataclass(frozen=True)

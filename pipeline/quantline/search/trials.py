@@ -16,7 +16,8 @@ from quantline.data.samples import Sample, Split
 from quantline.export.qdq import OnnxExporter
 from quantline.files import digest
 from quantline.graph.io import runnable
-from quantline.graph.large import is_large
+from quantline.graph.large import is_large, weight_bytes
+from quantline.memory import free_graphs
 from quantline.metrics.amplification import Estimate
 from quantline.metrics.evaluator import Candidate, Evaluator
 from quantline.metrics.metric import Metric
@@ -162,10 +163,6 @@ class Trials:
         counted = self._counted_headroom(choices, goal)
         return min(felt, whole if counted is None else max(whole, counted))
 
-    def rough_headroom(self, choices: Choices, goal: Goal) -> float:
-        """Guess it from the held-out samples' SQNR alone."""
-        return self._noise(choices, self.held_out).sqnr_db - (goal.plenty_db or goal.sqnr_db)
-
     def meets(self, choices: Choices, goal: Goal) -> bool:
         """Tell whether there is headroom. No more samples run once the answer is clear."""
         for samples in filter(None, (self.first_look, self.held_out)):
@@ -177,7 +174,7 @@ class Trials:
             is_by_sqnr = goal.plenty_db is not None or not goal.limits
             if is_by_sqnr and felt >= thresholds.CLEARLY_ABOVE_AIM_DB:
                 return True
-        return self.headroom(choices, goal) >= 0
+        return not self._loses_far_too_many(choices, goal) and self.headroom(choices, goal) >= 0
 
     def misses(self, choices: Choices, goal: Goal) -> bool:
         return not self.meets(choices, goal)
@@ -186,7 +183,7 @@ class Trials:
         """Say how accurate the choices are, in the terms of the goal."""
         if goal.plenty_db is None and goal.limits:
             limit = goal.limits[0]
-            if found := self._estimate(choices, limit):
+            if found := self._estimate(choices, limit, self._counted):
                 return f"about {replace(limit, most=found.value)}"
         return f"{self.sqnr_db(choices):.1f} dB"
 
@@ -308,6 +305,7 @@ class Trials:
         """Build the model. The last one is kept, as it is often scored and then timed."""
         if self._built is None or self._built[0] != choices.key:
             self._built = None
+            free_graphs(weight_bytes(self.quantizer.model) // 4)
             model = self._exporter.export(self.quantizer.build(choices)).model
             if is_large(self.quantizer.model):
                 return model
@@ -349,24 +347,38 @@ class Trials:
         ]
         return self.evaluator.score(self.candidate(choices), samples, metric, trial, also)
 
-    def _estimate(self, choices: Choices, limit: Limit) -> Estimate | None:
+    def _loses_far_too_many(self, choices: Choices, goal: Goal) -> bool:
+        """Tell whether the samples of a trial show it already, so that no more need be counted."""
+        if self.task.labelled or len(self._counted) < 2 * len(self.all) or not goal.limits:
+            return False
+        if self._noise(choices, self.all, whole=True).sqnr_db >= (goal.plenty_db or math.inf):
+            return False
+        found = (one.headroom_db(self._estimate(choices, one, self.all)) for one in goal.limits)
+        return any(db is not None and db < -thresholds.CLEARLY_ABOVE_AIM_DB for db in found)
+
+    def _estimate(
+        self, choices: Choices, limit: Limit, samples: Sequence[Sample]
+    ) -> Estimate | None:
         def measure() -> Array:
             assert self._tallies is not None
-            memo, counted = self.quantizer.memo, () if self.task.labelled else self._counted
+            memo, counted = self.quantizer.memo, () if self.task.labelled else samples
             recall_outputs(memo, self.evaluator, counted)
-            tallies = self._score(choices, self._counted, self._tallies)
+            tallies = self._score(choices, samples, self._tallies)
             keep_outputs(memo, self.evaluator, counted)
             return np.array(limit.estimate(tallies) or ())
 
         self.counted_candidates.add(choices.key)
-        key = self._basis, choices.key, len(self._counted), limit.scores, limit.is_drop
+        key = self._basis, choices.key, len(samples), limit.scores, limit.is_drop
         found = self.quantizer.memo.array(key, measure).tolist()
         return Estimate(*found) if found else None
 
     def _counted_headroom(self, choices: Choices, goal: Goal) -> float | None:
         if not goal.limits:
             return math.inf
-        found = [limit.headroom_db(self._estimate(choices, limit)) for limit in goal.limits]
+        found = [
+            limit.headroom_db(self._estimate(choices, limit, self._counted))
+            for limit in goal.limits
+        ]
         if (least := min((db for db in found if db is not None), default=None)) is None:
             return None
         if self.task.labelled:

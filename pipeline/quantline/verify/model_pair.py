@@ -16,7 +16,7 @@ from quantline.quantize.plan import Plan
 from quantline.search.fake_quantization import StoredWeight
 from quantline.signature import InputSpec
 
-_INNER_TENSOR_MACS = 1e10  # an inner tensor has thousands of values, so few samples settle it
+_INNER_TENSOR_MACS = 3e9  # an inner tensor has thousands of values, so few samples settle it
 
 
 @dataclass(frozen=True)

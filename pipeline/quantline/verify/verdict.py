@@ -89,7 +89,7 @@ def _remedies(verdict: Verdict, config: Config) -> list[str]:
     if verdict not in ("degraded", "broken") or not may_search:
         return []
     if limits.effort == "fast":
-        return ["effort: fast tries no recovery. Use the default effort for a better result."]
+        return ["effort: fast tries little recovery. Use the default effort for a better result."]
     if limits.min_sqnr_db is None and not config.budgets:
         return ["Set min_sqnr_db to let the search give up more size and speed for accuracy."]
     return []

@@ -9,6 +9,7 @@ from quantline.calibrate.statistics import TensorStatistics
 from quantline.signature import Array
 
 _FRACTIONS = 2 ** (np.arange(16, -81, -1) / 16)  # of each extreme, from 2 to 1/32
+_COARSE = 4
 _TAIL = -np.log(1 - (np.arange(16) + 0.5) / 16)  # quantiles of the exponential distribution
 
 
@@ -16,12 +17,20 @@ def find_range(statistics: TensorStatistics, options: RangeOptions) -> Range:
     lowest, highest = min(statistics.low, 0), max(statistics.high, 0)
     if options.symmetric:
         high = max(-lowest, highest) * _FRACTIONS
-        low = -high
-    else:
-        ends = [end * _FRACTIONS if end else np.zeros(1) for end in (lowest, highest)]
-        low, high = (grid.ravel() for grid in np.meshgrid(*ends))
-    best = int(np.argmin(squared_error(statistics, low, high, options.steps)))
-    return float(low[best]), float(high[best])
+        best = float(high[np.argmin(squared_error(statistics, -high, high, options.steps))])
+        return -best, best
+
+    def best_pair(lows: Array, highs: Array) -> list[int]:
+        pairs = np.stack([grid.ravel() for grid in np.meshgrid(lows, highs)])
+        low, high = lowest * _FRACTIONS[pairs[0]], highest * _FRACTIONS[pairs[1]]
+        return list(pairs[:, np.argmin(squared_error(statistics, low, high, options.steps))])
+
+    # The error is smooth, so a coarse grid finds the place for a fine one.
+    indices = [np.arange(_FRACTIONS.size if end else 1) for end in (lowest, highest)]
+    coarse = best_pair(*(some[::_COARSE] for some in indices))
+    near = (some[abs(some - at) <= _COARSE] for some, at in zip(indices, coarse, strict=True))
+    low, high = _FRACTIONS[best_pair(*near)] * [lowest, highest]
+    return float(low), float(high)
 
 
 def squared_error(statistics: TensorStatistics, low: Array, high: Array, steps: int) -> Array:
