@@ -69,7 +69,9 @@ class Search:
             losses = options.losses
             thin = set() if aim.mix_ranges else techniques.thin_tensors(trials, choices)
             ranked = sorted((t for t in losses if t not in thin), key=lambda t: -losses[t])
-            mixed = try_mixed_ranges(trials, choices, ranked[: trials.effort.mixed_tensors])
+            mixed = try_mixed_ranges(
+                trials, choices, ranked[: trials.effort.mixed_tensors], aim.mix_ranges
+            )
             return options if mixed == choices else options.starting_at(mixed)
         return options
 

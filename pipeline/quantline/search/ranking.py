@@ -46,8 +46,13 @@ def product_losses(trials: Trials, choices: Choices) -> dict[str, float]:
     return dict(zip(choices.integer_scores, losses.reshape(-1, 2).sum(1).tolist(), strict=True))
 
 
-def try_mixed_ranges(trials: Trials, choices: Choices, tensors: Iterable[str]) -> Choices:
-    """Give each of the tensors the range method under which it harms the outputs least."""
+def try_mixed_ranges(
+    trials: Trials, choices: Choices, tensors: Iterable[str], is_wanted: bool
+) -> Choices:
+    """Give each of the tensors the range method under which it harms the outputs least.
+
+    On a model too heavy for the budget, this is done only if the config asks for it.
+    """
     draft, target = trials.quantizer.draft(choices), trials.quantizer.target
     values = ir.convenience.create_value_mapping(draft.model.graph)
     methods = sorted(METHODS, key=lambda method: method != choices.range_method)
@@ -62,9 +67,10 @@ def try_mixed_ranges(trials: Trials, choices: Choices, tensors: Iterable[str]) -
             low, high = measured_range(value, draft.statistics, activations, trial)
             grid = tensor_plan(low, high, activations)
             changes.append(fake.rounding_change(draft.plan, value, partial(fake.on_grid, grid)))
-    if not changes:
+    count = _runs(trials, thresholds.BUDGET_RANGES) // (len(changes) or 1)
+    if not (changes and (count or is_wanted)):
         return choices
-    count = max(2, _runs(trials, thresholds.BUDGET_RANGES) // len(changes))
+    count = max(2, count)
     samples = trials.telling[: min(count, thresholds.MAX_SENSITIVITY_SAMPLES)]
     with trials.sensitivity(draft.model, changes) as sensitivity:
         losses = typical_loss(sensitivity.each(range(len(changes)), samples))
@@ -91,7 +97,7 @@ def _rank(trials: Trials, draft: Draft, changes: Sequence[Change], share: float)
     """Return each change's loss, within that share of the budget."""
     if not changes:
         return np.zeros(0)
-    runs = max(_runs(trials, share), trials.effort.least_runs)
+    runs = max(_runs(trials, share), min(trials.effort.least_runs, 3 * len(changes) // 2))
     with trials.sensitivity(draft.model, changes) as sensitivity:
         return sensitivity.ranked(trials.telling[: thresholds.MAX_SENSITIVITY_SAMPLES], runs)
 

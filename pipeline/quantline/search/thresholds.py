@@ -93,7 +93,7 @@ class Effort:
     trial: float  # MACs for scoring one plan
     least_samples: int  # for that, however heavy the model
     sensitivity: float  # MACs for ranking all tensors
-    least_runs: int  # for that; more tensors than runs are ranked in groups
+    least_runs: int  # for that, if there are so many tensors; more are ranked in groups
     range_methods: tuple[str, ...] = ()  # tried against mse
     mixed_tensors: int = 0  # the most sensitive, each of which may get its own range method
     is_thorough: bool = False  # it tries what seldom gains, and each technique by itself
@@ -101,6 +101,6 @@ class Effort:
 
 EFFORTS = {
     "fast": Effort(1.5e10, 4, 3e10, 18),
-    "default": Effort(8e10, 10, 1.5e11, 60, ("minmax", "percentile"), 4),
+    "default": Effort(8e10, 10, 1.5e11, 160, ("minmax", "percentile"), 4),
     "max": Effort(4e11, 10, 2e12, 256, ("minmax", "percentile", "average", "kl"), 24, True),
 }

@@ -14,6 +14,12 @@ _STEPS = (1, 2, 4, 8, 16)  # numbers of nodes to exclude; doubling keeps the tri
 _FEWEST_STEPS = (3, 16)  # for a model too heavy for those
 
 
+def least_db(config: Config) -> float:
+    """Return the SQNR below which a remedy is due. Under a budget, the user has given some up."""
+    least = DEGRADED_DB if config.budgets else GOOD_DB
+    return max(least, config.quantization_parameters.min_sqnr_db or 0)
+
+
 @dataclass(frozen=True)
 class Trial:
     sqnr_db: float  # of the worst slice, on the report's samples
@@ -38,9 +44,7 @@ class Remedies:
 
     @property
     def goal_db(self) -> float:
-        """Under a budget, the user has chosen to give up SQNR."""
-        least_db = DEGRADED_DB if self.config.budgets else GOOD_DB
-        return max(least_db, self.config.quantization_parameters.min_sqnr_db or 0)
+        return least_db(self.config)
 
     def float_nodes(self, groups: Sequence[Sequence[str]]) -> Remedy | None:
         """Suggest excluding as few groups as reach the goal, or else as many as still gain."""

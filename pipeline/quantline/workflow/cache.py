@@ -70,6 +70,7 @@ class StageCache:
         writes: Sequence[Path],
         kind: type[_Outcome],
         compute: Callable[[], _Outcome],
+        still_holds: Callable[[_Outcome], bool] = lambda _: True,
     ) -> _Outcome:
         """Return the recorded outcome if `reads` and `writes` still match it. Else `compute`."""
         key, path = digest(self.environment(), reads), self.folder / f"{stage}.json"
@@ -77,7 +78,9 @@ class StageCache:
             try:
                 record = _Record.model_validate_json(path.read_bytes())
                 if record.key == key and record.files == [output_digest(file) for file in writes]:
-                    return kind.model_validate(record.outcome | {"cached": True})
+                    outcome = kind.model_validate(record.outcome | {"cached": True})
+                    if still_holds(outcome):
+                        return outcome
             except ValidationError:
                 pass  # a damaged record only costs a rerun
         outcome = compute()

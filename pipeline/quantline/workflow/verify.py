@@ -7,19 +7,21 @@ from typing import Any
 
 from quantline.calibrate.workload import affordable
 from quantline.export.qdq import OnnxExporter
-from quantline.files import file_digest
+from quantline.files import digest, file_digest
 from quantline.graph.io import load_model, output_digest, runnable
 from quantline.graph.large import is_large
 from quantline.metrics.evaluator import Candidate, Evaluator
+from quantline.metrics.signal import GOOD_DB
 from quantline.metrics.tasks.decisions import Decisions
 from quantline.metrics.tasks.embedding import Embedding
 from quantline.quantize.plan import Choices, Plan
 from quantline.quantize.quantizer import Quantizer
+from quantline.quantize.saved_plan import read_plan
 from quantline.runtime.host import cpu_name
 from quantline.search.float_outputs import recall_outputs
 from quantline.verify.findings import with_sample_finding
 from quantline.verify.model_pair import ModelPair
-from quantline.verify.remedies import Remedies, Trial
+from quantline.verify.remedies import Remedies, Trial, least_db
 from quantline.verify.results import Measurements
 from quantline.verify.verifier import Verifier, worst_db
 from quantline.workflow.cache import Outcome
@@ -40,6 +42,7 @@ _MACS = {"fast": 2e10, "default": 1e11, "max": 5e11}
 
 class _Record(Outcome):
     measurements: Measurements
+    advice: str | None  # a hash of the keys that its findings depend on, if the model falls short
 
 
 def verify(
@@ -52,6 +55,12 @@ def verify(
 ) -> tuple[Measurements, Outcome]:
     files, samples, config = request.files, prepared.samples, request.config
     has_findings = not (config.uses_random_data or prepared.is_random)
+
+    def advice(measured: Measurements) -> str | None:
+        if worst_db(measured.outputs) >= max(GOOD_DB, least_db(config)):
+            return None
+        keys = {"exclude", "min_sqnr_db", "plan"}
+        return digest(config.quantization_parameters.model_dump(include=keys), config.budgets)
 
     def compute() -> _Record:
         decisions = finder.task.for_calibration_samples if has_findings else None
@@ -71,20 +80,24 @@ def verify(
                 measured = verifier.explain(measured, examination, remedies)
         summary = f"{len(samples.report)} samples in {request.runtime.name}"
         warnings = [_UNPACKED] * is_large(prepared.model)
-        return _Record(summary=summary, warnings=warnings, measurements=measured)
+        return _Record(
+            summary=summary, warnings=warnings, measurements=measured, advice=advice(measured)
+        )
 
-    vocabulary = config.evaluation_parameters.vocabulary
+    vocabulary, plan = config.evaluation_parameters.vocabulary, read_plan(files.plan)
     reads = (
-        [output_digest(p) for p in (files.original, files.optimized, files.quantized, files.plan)],
+        [output_digest(path) for path in (files.original, files.optimized, files.quantized)],
+        plan.model_dump_json(exclude={"job", "steps", "candidates_seen"}),
         [[s.digest for s in role] for role in (samples.fit, samples.choose, samples.report)],
         config.model_parameters.onnx_model.stat().st_size,
         (cpu_name(), request.target.model_dump()),
-        config.quantization_parameters.model_dump(include={"exclude", "min_sqnr_db", "plan"}),
-        (finder.key, config.budgets, vocabulary and file_digest(vocabulary)),
+        (finder.key_without_budgets, vocabulary and file_digest(vocabulary)),
     )
-    done = context.cache.run("verify", reads, (), _Record, compute)
-    notes = calibrated.sample_notes if has_findings else ()
-    return with_sample_finding(done.measurements, notes), done
+    done = context.cache.run(
+        "verify", reads, (), _Record, compute, lambda old: old.advice == advice(old.measurements)
+    )
+    measured = done.measurements.model_copy(update={"search": plan.steps})
+    return with_sample_finding(measured, calibrated.sample_notes if has_findings else ()), done
 
 
 def _verifier(
