@@ -1,7 +1,7 @@
 """The exceptions for bad input, and help in wording them."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 
 class QuantlineError(Exception):
@@ -13,6 +13,11 @@ def did_you_mean(name: str, known: Iterable[str], count: int = 1) -> str:
     by_lower = {candidate.lower(): candidate for candidate in known}
     near = difflib.get_close_matches(name.lower(), by_lower, n=count)
     return f" Did you mean {' or '.join(by_lower[match] for match in near)}?" if near else ""
+
+
+def first_and_more(names: Sequence[str]) -> str:
+    """Name one and count the others, so that like messages become one."""
+    return names[0] + f" and {len(names) - 1} more" * (len(names) > 1)
 
 
 class RuntimeRefusal(QuantlineError):

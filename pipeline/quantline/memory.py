@@ -18,6 +18,10 @@ def free_graphs(weight_bytes: int) -> None:
 
 def release_memory() -> None:
     gc.collect()
+    trim_heap()
+
+
+def trim_heap() -> None:
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)  # glibc keeps freed blocks of a few megabytes
 

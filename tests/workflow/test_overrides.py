@@ -11,6 +11,7 @@ from graphs import (
     nhwc_classifier,
     normal,
     read_types,
+    residual_net,
     run,
     sqnr,
     stored,
@@ -317,3 +318,10 @@ def test_16_bit_weights_never_fall_to_8_bits(project):
 def test_a_range_method_says_that_16_bits_do_not_need_it(bpu):
     warnings = bpu(activation_dtype="int16", calibration_type="kl").convert().warnings
     assert any("calibration_type: no effect on 16-bit" in warning for warning in warnings)
+
+
+def test_a_weight_that_cannot_have_16_bits_is_told_once_for_all_layers(project):
+    wide = {name: {"InputType1": "int16"} for name in CONVS}
+    warnings = project(residual_net(), target="qnn", node_info=wide).convert().warnings
+    (told,) = [warning for warning in warnings if "int16 weights" in warning]
+    assert "the weight of stem and 2 more" in told

@@ -13,6 +13,7 @@ from quantline.calibrate.workload import Workload, affordable
 from quantline.data.samples import Sample
 from quantline.graph.saturation import visible_range
 from quantline.memo import Memo
+from quantline.memory import trim_heap
 from quantline.progress import Progress
 from quantline.quantize.equalization.rewrite import Derived, Equalized
 from quantline.runtime.protocol import Runtime
@@ -82,7 +83,10 @@ class Observer:
         if not views:
             return {}
         exposed = list(self.calibrated)  # as in calibration, so that the same nodes are fused
-        return collect_views(self.runtime, self.model, views, samples, self.progress, exposed)
+        trim_heap()
+        found = collect_views(self.runtime, self.model, views, samples, self.progress, exposed)
+        trim_heap()
+        return found
 
     def _recall(self, name: str, derived: Derived) -> bool:
         key = name, derived.key

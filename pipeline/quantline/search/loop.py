@@ -85,17 +85,16 @@ class Search:
         rules = list(by_structure(quantizer, choices, found, self.aim))
         if not (rules and rules[-1].choices.dynamic):
             return None
-        name, needed = (
-            ", and ".join(rule.name for rule in rules),
-            thresholds.MIN_EQUALIZATION_GAIN_DB,
-        )
-        better = techniques.keep_if_better(trials, name, choices, rules[-1].choices, needed)
+        name, ruled = ", and ".join(rule.name for rule in rules), rules[-1].choices
+        needed = thresholds.MIN_EQUALIZATION_GAIN_DB
+        better = techniques.keep_if_better(trials, name, choices, ruled, needed)
         return None if better == choices else better
 
     def _try_each(self, choices: Choices, found: equalization.Found) -> Choices:
         trials = self.trials
         if is_near := self._could_gain(choices, thresholds.NEAR_AIM_DB):
             # One pass over the samples then serves all trials.
+            trials.evaluator.close()
             self.quantizer.draft(equalization.with_factors(choices, found, found))
         else:
             # With accuracy to spare, a mild gain is not worth the risk of clipping new data.

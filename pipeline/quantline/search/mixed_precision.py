@@ -126,6 +126,12 @@ class PrecisionSearch:
                 if trials.meets(choices, goal):
                     return choices
             found = trials.first_of_ladder(goal, options, guess)
+        tie = sum(p.time <= further[found].time * thresholds.TIMING_NOISE for p in further) - 1
+        is_open = tie > found and not goal.is_required
+        if is_open and not self.quantizer.target.float_is_costly:
+            gain = trials.gain(options[tie], options[found]).db
+            if gain >= thresholds.WORTH_A_TIE_DB and trials.meets(options[tie], goal):
+                found = tie
         cost = f"the cheapest set to reach {goal}; "
         cost += f"predicted to take {further[found].time / point.time:.2f} of the time"
         score = trials.score(options[found], trials.all)

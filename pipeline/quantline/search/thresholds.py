@@ -16,6 +16,7 @@ MIN_COSINE_AIM = 0.5  # a `min_cosine` up to this allows more noise than signal,
 CLEARLY_ABOVE_AIM_DB = 6.0  # with this margin on the held-out samples, no others need to run
 NEAR_AIM_DB = 3.0  # with more to spare, dynamic ranges and mild equalization are not worth a risk
 NEAR_BEST_DB = 1.0  # the last dB that float can give costs the most speed, so stop short of it
+WORTH_A_TIE_DB = 1.0  # so much is worth a slowdown that no timing could show
 NEAR_BEST_WEIGHTS_DB = 0.5  # the same for float32 weights, which cost size
 NEAR_BEST_16_BIT_DB = 0.5  # the same for 16-bit tensors, which cost less than float ones
 MAX_SIZE_RATIO = 0.38  # of the float weights; past it, the default aim would undo the size gain
@@ -85,7 +86,7 @@ STEPS_OF_A_SERIES = 5  # that are scored and timed, to pick the points from
 MIN_LAYER_DB = 20.0  # a layer that is not `good` on its own cannot be part of a good model
 FAST_AIM_DB = 23.0  # `good`, with a margin for how few samples check it
 FAST_FIT_MACS, FAST_FIT_SAMPLES = 2.5e10, 16  # the budget, and the fewest that give usable ranges
-FAST_REPORT_MACS, FAST_REPORT_SAMPLES = 1e10, 6  # the same for the report
+FAST_REPORT_MACS, FAST_REPORT_SAMPLES = 3e10, 8  # the same for the report
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from quantline.export.qdq import OnnxExporter
 from quantline.files import digest
 from quantline.graph.io import runnable
 from quantline.graph.large import is_large, weight_bytes
-from quantline.memory import free_graphs
+from quantline.memory import free_graphs, trim_heap
 from quantline.metrics.amplification import Estimate
 from quantline.metrics.evaluator import Candidate, Evaluator
 from quantline.metrics.metric import Metric
@@ -90,7 +90,7 @@ class Trials:
             quantizer.runtime, self._float_model, quantizer.progress, open_models
         )
         # A result depends on the task, and through the signal's level on these samples.
-        self._basis = digest(task.key, [sample.digest for sample in self.all])
+        self._basis = digest(task.key, len(self.all), [sample.digest for sample in pool])
         self._sensitivities = dict(quantizer.memo.get((self._basis, "sensitivity")) or {})
         self._exporter, self._numbers = OnnxExporter(), dict[str, int]()
         self._speedups: dict[str, list[float]] = {}
@@ -113,7 +113,7 @@ class Trials:
                 self.telling = [self.all[n] for n in np.argsort(np.negative(sizes), kind="stable")]
 
     def score(self, choices: Choices, samples: Sequence[Sample]) -> NoiseScore:
-        """Measure the noise that the choices leave. `samples` is `held_out` or `all`."""
+        """Measure the noise that the choices leave. `samples` are the first so many of the pool."""
         score, time = self._noise(choices, samples), self.evaluator.relative_time(choices.key)
         return replace(score, relative_time=time and round(time, 3))
 
@@ -122,6 +122,7 @@ class Trials:
         """Measure changes in the block. Those that any run has measured before are not run."""
         quantizer, known = self.quantizer, self._sensitivities
         self.evaluator.close()
+        trim_heap()
         count, runtime, progress = len(known), quantizer.runtime, quantizer.progress
         yield Sensitivity(runtime, model, changes, self.noise_metric, progress, known)
         if len(known) > count:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from quantline.errors import QuantlineError
+from quantline.errors import QuantlineError, first_and_more
 from quantline.graph.editing import Builder, attribute, is_op, name_of, operand
 from quantline.graph.qdq import Grid, grid_before, is_dequantizer, real_values
 from quantline.signature import Array
@@ -36,10 +36,6 @@ class _Unfit(Exception):
 
 def label(node: ir.Node) -> str:
     return node.name or name_of(node.outputs[0])
-
-
-def some(names: Sequence[str]) -> str:
-    return names[0] + f" and {len(names) - 1} more" * (len(names) > 1)
 
 
 def prepare(model: ir.Model) -> Builder:
@@ -147,7 +143,10 @@ def biases_to_int32(biases: Sequence[Bias], builder: Builder) -> tuple[list[str]
             unfit.setdefault(str(reason), []).append(label(bias.layer))
     kept = f"moved by at most {max(moved):.3g}" if any(moved) else "are unchanged"
     change = f"{len(moved)} bias(es) are int32 at input × weight scale; their real values {kept}."
-    notes = [f"Left the bias of {some(names)} as it was: {why}." for why, names in unfit.items()]
+    notes = [
+        f"Left the bias of {first_and_more(names)} as it was: {why}."
+        for why, names in unfit.items()
+    ]
     return [change] * bool(moved), notes
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 import typer
 
-from quantline.errors import QuantlineError
+from quantline.errors import QuantlineError, first_and_more
 from quantline.graph.layers import is_depthwise
 from quantline.graph.qdq import Grid
 from quantline.signature import Shapes
@@ -20,7 +20,6 @@ from quantline.tools._requantize import (
     label,
     prepare,
     signed_weights,
-    some,
     weights_to_uint8,
 )
 
@@ -54,8 +53,8 @@ def _widen_biases(model: ir.Model, uint8_weights: bool) -> Change:
         changes += weights_to_uint8(model, builder)
     if risky := [label(layer) for layer, grid in signed_weights(model) if _saturates(layer, grid)]:
         notes.append(
-            f"The int8 weights of {some(risky)} can saturate onnxruntime's kernels on x86 without "
-            "VNNI. For such a CPU, add --uint8_weights."
+            f"The int8 weights of {first_and_more(risky)} can saturate onnxruntime's kernels on "
+            "x86 without VNNI. For such a CPU, add --uint8_weights."
         )
     return Change(model, changes or ["Nothing."], notes)
 

@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
-from quantline.errors import QuantlineError
+from quantline.errors import QuantlineError, first_and_more
 from quantline.graph.editing import Builder, is_op, name_of
 from quantline.graph.qdq import Grid, grid_of, is_dequantizer, is_quantizer, real_values, spread
 from quantline.graph.standardize import opset_of
@@ -21,7 +21,6 @@ from quantline.tools._requantize import (
     label,
     prepare,
     set_input,
-    some,
     weights_to_uint8,
 )
 
@@ -66,7 +65,7 @@ def _narrow(model: ir.Model) -> Change:
     outputs = [name_of(value) for value in model.graph.outputs if value in tensors]
     notes += [f"{name} is now uint8, with a new scale and zero point." for name in inputs + outputs]
     if signed := [label(g.node) for g in grids if g.dtype == "int16" and g.node.graph is not None]:
-        notes.append(f"Left int16 as it was, in {some(signed)}.")
+        notes.append(f"Left int16 as it was, in {first_and_more(signed)}.")
     return Change(
         model,
         changes + bias_changes,

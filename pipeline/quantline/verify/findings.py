@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from quantline.errors import first_and_more
 from quantline.metrics.signal import DEGRADED_DB, GOOD_DB
 from quantline.quantize.plan import INTEGER_PRECISIONS
 from quantline.runtime.host import saturates
@@ -103,8 +104,7 @@ def _culprits(case: Case) -> Iterator[Finding]:
         )
         yield Finding(kind="dead_slice", title=title, detail=detail, nodes=names, **_with(remedy))
         return
-    who = f"{names[0]} causes" if len(names) == 1 else f"{names[0]} and {len(names) - 1} more cause"
-    title = f"{who} {share:.0%} of the error"
+    title = f"{first_and_more(names)} cause{'s' * (len(names) == 1)} {share:.0%} of the error"
     title += "" if dominates or len(node_errors) <= _FEW else "; many nodes share the rest"
     yield Finding(
         kind="dominant_nodes",

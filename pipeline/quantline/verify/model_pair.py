@@ -50,4 +50,4 @@ class ModelPair:
     @property
     def few_samples(self) -> Sequence[Sample]:
         """The samples on which inner tensors are examined."""
-        return self.samples.report[: min(affordable(_INNER_TENSOR_MACS, self.workload.total, 2), 8)]
+        return self.samples.report[: min(affordable(_INNER_TENSOR_MACS, self.workload.total, 2), 4)]

@@ -1,12 +1,13 @@
 """Applies the config's overrides for single nodes to the prepared graph."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Literal
 
 import onnx_ir as ir
 
 from quantline.config.rules import Rule
-from quantline.errors import QuantlineError
+from quantline.errors import QuantlineError, first_and_more
 from quantline.export.fp16_nodes import float16_positions
 from quantline.graph.editing import name_of
 from quantline.graph.layers import find_layers
@@ -45,6 +46,7 @@ class _NodeOverrides:
         self.integer_rules: dict[str, Rule] = {}
         self.float_rules: dict[str, Rule] = {}
         self.widths: dict[str, Widths] = {}
+        self._not_widened: defaultdict[str, list[str]] = defaultdict(list)  # layers, by key
         self.weight_bits = self._default_weight_bits()
 
     def _default_weight_bits(self) -> dict[str, Literal[4, 16]]:
@@ -80,9 +82,17 @@ class _NodeOverrides:
             if names and not any(planned[name].is_integer for name in names):
                 message = f"no effect for {_label(rule)}, as {planned[names[0]].reason}."
                 yield config.about(rule.key, message)
+        biases: defaultdict[str, list[str]] = defaultdict(list)
         for name, rule in self.float_rules.items():
             if host := planned[name].fused_into:
-                yield config.about(rule.key, f"no effect on {name}, the bias of {host}; name that.")
+                biases[rule.key].append(f"{name} (of {host})")
+        for key, named in biases.items():
+            yield config.about(
+                key, f"no effect on a bias: {first_and_more(named)}. Name its layer."
+            )
+        for key, names in self._not_widened.items():
+            lack = f"{self.request.target.name} has no int16 weights"
+            yield config.about(key, f"no effect on the weight of {first_and_more(names)}: {lack}.")
 
     def _warn_if_fused(self, name: str, rule: Rule) -> None:
         """Warn if two nodes with opposite overrides were fused into one."""
@@ -153,8 +163,7 @@ class _NodeOverrides:
         if bits == 16 and "int16" in self.request.target.weights.others:
             self.weight_bits[name] = 16
         elif bits == 16:
-            target = self.request.target.name
-            self._warn(rule.key, f"no effect on {name}'s weight: {target} has no int16 weights.")
+            self._not_widened[rule.key].append(name)
 
     def _warn(self, key: str, message: str) -> None:
         self.warnings.append(self.request.config.about(key, message))

@@ -64,10 +64,8 @@ def verify(
 
     def compute() -> _Record:
         decisions = finder.task.for_calibration_samples if has_findings else None
-        verifier, budget = (
-            _verifier(context, request, prepared, quantized, decisions),
-            _MACS[prepared.effort],
-        )
+        verifier = _verifier(context, request, prepared, quantized, decisions)
+        budget = _MACS[prepared.effort]
         if isinstance(decisions, Embedding) and samples.held_out:  # they only serve as neighbours
             with calibrated.memo() as memo:
                 recall_outputs(memo, verifier.pair.evaluator, [*samples.choose, *samples.fit])
