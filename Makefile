@@ -8,7 +8,7 @@ PIP_INSTALL := -m pip install --quiet --disable-pip-version-check --constraint c
 help:
 	@echo "make convert CONFIG=resnet.yaml  Convert; CONFIG is a path, or a name in configs/"
 	@echo "make test                        Run the tests; those of the HTML report need chromium on PATH"
-	@echo "make compilers                   Add TensorRT-RTX, TVM, OpenVINO and PyAV to .venv (Linux)"
+	@echo "make compilers                   Add TensorRT-RTX, TVM, OpenVINO, LiteRT, vela and PyAV to .venv (Linux)"
 	@echo "make lint                        Run ruff, mypy and the import rules"
 	@echo "make bench PHOTOS=DIR            Compare with other quantizers on real models"
 	@echo "ARGS='...' passes further options to convert, test and bench."
@@ -27,11 +27,11 @@ help:
 	@touch $@
 
 .venv/.compilers: .venv/.installed
-	$(BIN)/python $(PIP_INSTALL) --editable '.[samples,tensorrt,tvm,openvino,av]'
+	$(BIN)/python $(PIP_INSTALL) --editable '.[samples,tensorrt,tvm,openvino,ethos-u,av]'
 	@touch $@
 
 .venv-bench/.installed: pyproject.toml constraints.txt benchmarks/requirements.txt | .venv-bench/pyvenv.cfg
-	.venv-bench/bin/python $(PIP_INSTALL) --editable '.[samples]' --requirement benchmarks/requirements.txt
+	.venv-bench/bin/python $(PIP_INSTALL) --editable '.[samples,tflite]' --requirement benchmarks/requirements.txt
 	@touch $@
 
 install: .venv/.installed

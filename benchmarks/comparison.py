@@ -10,12 +10,13 @@ from benchmarks.machine import Machine
 from benchmarks.models.catalog import Benchmark
 from benchmarks.records import Record
 from benchmarks.results import ModelResult, ToolResult
-from benchmarks.runtime import Model, OpenVinoModel
+from benchmarks.runtime import MODELS, Model
 from benchmarks.scoring import Score, Scorer
 from benchmarks.tools.catalog import Tool
 from benchmarks.tools.conversion import Limits, convert
+from benchmarks.tools.tflite_files import as_tflite, float_tflite
 
-FLOAT, FLOAT_IN_OPENVINO = "float", "float-openvino"
+FLOAT = "float"
 
 
 @dataclass(frozen=True)
@@ -40,19 +41,19 @@ class Comparison:
 
     def run(self, tools: list[Tool]) -> ModelResult:
         results = [ToolResult(FLOAT, score=self._scorer.float_score(), size_ratio=1.0)]
-        in_openvino = {tool.name for tool in tools if tool.in_openvino}
-        if in_openvino:
-            model = self._models[FLOAT_IN_OPENVINO] = OpenVinoModel(self._folder.float_model)
-            results.append(
-                ToolResult(FLOAT_IN_OPENVINO, score=self._scorer.score(model), size_ratio=1.0)
-            )
+        baselines = {tool.name: _baseline(tool.runtime) for tool in tools}
+        for runtime in sorted({tool.runtime for tool in tools} - {"onnxruntime"}):
+            path = float_tflite(self._folder) if runtime == "litert" else self._folder.float_model
+            model = self._models[_baseline(runtime)] = MODELS[runtime](path)
+            score = self._scorer.score(model)
+            results.append(ToolResult(_baseline(runtime), score=score, size_ratio=1.0))
         results += [self._try(tool) for tool in tools]
         self._announce("timing")
         milliseconds = measure_milliseconds(self._models, self._folder.evaluation[0])
         for result in results:
             if result.tool in milliseconds:
                 result.milliseconds = milliseconds[result.tool]
-                baseline = FLOAT_IN_OPENVINO if result.tool in in_openvino else FLOAT
+                baseline = baselines.get(result.tool, FLOAT)
                 result.speed_up = milliseconds[baseline] / result.milliseconds
         return ModelResult(
             model=self._benchmark.name,
@@ -82,7 +83,7 @@ class Comparison:
             return None
         conditions = self._settings.machine.peer_conditions()
         record = Record.load(self._folder.record(tool.name), conditions)
-        has_model = self._folder.quantized_model(tool.name).exists()
+        has_model = tool.output(self._folder).exists()
         return record if record and (has_model or record.conversion.failure) else None
 
     def _convert(self, tool: Tool) -> Record:
@@ -93,8 +94,10 @@ class Comparison:
         return Record(self._settings.machine.peer_conditions(), conversion)
 
     def _evaluate(self, result: ToolResult, record: Record, tool: Tool) -> None:
-        path = self._folder.quantized_model(result.tool)
-        model = OpenVinoModel(path) if tool.in_openvino else Model(path)
+        path = tool.output(self._folder)
+        if tool.runtime == "litert" and not tool.is_peer:
+            path = as_tflite(self._folder, path, path.with_suffix(".tflite"))
+        model = MODELS[tool.runtime](path)
 
         def score(scorer: Scorer) -> Score:
             if scorer.key not in record.scores:
@@ -105,7 +108,7 @@ class Comparison:
         result.score = score(self._scorer)
         result.size_ratio = path.stat().st_size / self._folder.float_model.stat().st_size
         self._models[result.tool] = model
-        if self._other_scorer:
+        if self._other_scorer and tool.runtime != "litert":  # its sizes are fixed
             try:
                 result.other_shape_score = score(self._other_scorer)
             except BenchmarkError as error:
@@ -113,3 +116,7 @@ class Comparison:
 
     def _announce(self, step: str) -> None:
         print(f"{self._benchmark.name}: {step}", flush=True)
+
+
+def _baseline(runtime: str) -> str:
+    return FLOAT if runtime == "onnxruntime" else f"{FLOAT}-{runtime}"

@@ -1,4 +1,4 @@
-"""Runs a model as a user would: in stock onnxruntime or OpenVINO, here on one thread."""
+"""Runs a model as a user would: in stock onnxruntime, OpenVINO or LiteRT, here on one thread."""
 
 import threading
 from collections.abc import Sequence
@@ -48,6 +48,31 @@ class OpenVinoModel(Model):
     def run(self, feed: Feed, outputs: int = 1) -> np.ndarray:
         with self._turn:
             return joined(self._compiled(feed).to_tuple()[:outputs])
+
+
+class LiteRtModel(Model):
+    def __init__(self, path: Path) -> None:
+        from ai_edge_litert.interpreter import Interpreter
+
+        try:
+            self._interpreter = Interpreter(str(path), num_threads=1)
+            self._interpreter.allocate_tensors()
+        except (RuntimeError, ValueError) as error:
+            raise BenchmarkError(f"{path.name} does not load in LiteRT: {error}") from error
+        self._inputs = self._interpreter.get_input_details()
+        self._ends = self._interpreter.get_output_details()
+        self._turn = threading.Lock()
+
+    def run(self, feed: Feed, outputs: int = 1) -> np.ndarray:
+        interpreter = self._interpreter
+        with self._turn:
+            for port in self._inputs:
+                interpreter.set_tensor(port["index"], feed[port["name"]])
+            interpreter.invoke()
+            return joined([interpreter.get_tensor(port["index"]) for port in self._ends[:outputs]])
+
+
+MODELS = {"onnxruntime": Model, "openvino": OpenVinoModel, "litert": LiteRtModel}
 
 
 def joined(outputs: Sequence[np.ndarray]) -> np.ndarray:

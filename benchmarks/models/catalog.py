@@ -36,6 +36,19 @@ BENCHMARKS = {
         Benchmark(
             "resnet50", classifiers.prepare_resnet50, decisions.TOP_CLASS, "top1", needs_photos=True
         ),
+        *(
+            Benchmark(
+                name,
+                partial(classifiers.prepare_mobilenet, weights),
+                decisions.TOP_CLASS,
+                "top1",
+                needs_photos=True,
+            )
+            for name, weights in (
+                ("mobilenetv2", "timm/mobilenetv2_100.ra_in1k"),
+                ("mobilenetv3", "timm/mobilenetv3_large_100.ra_in1k"),
+            )
+        ),
         Benchmark(
             "vit",
             classifiers.prepare_vit,

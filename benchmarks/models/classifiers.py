@@ -1,4 +1,4 @@
-"""ResNet-18, ResNet-50 and ViT-B/16 on ImageNet photos."""
+"""ResNets, MobileNets and ViT-B/16 on ImageNet photos."""
 
 import subprocess
 import sys
@@ -38,6 +38,14 @@ def prepare_resnet18(folder: ModelFolder, photos: Photos) -> None:
 
 def prepare_resnet50(folder: ModelFolder, photos: Photos) -> None:
     _export("microsoft/resnet-50", folder.float_model)
+    _write_samples(folder, photos, Preprocessing(EXPORTED_INPUT))
+
+
+def prepare_mobilenet(repository: str, folder: ModelFolder, photos: Photos) -> None:
+    from benchmarks.models.mobilenets import MobileNet  # PyTorch takes seconds to load
+
+    example = {EXPORTED_INPUT: np.zeros((1, 3, CROP, CROP), np.float32)}
+    export(MobileNet(repository), example, ["logits"], folder.float_model)
     _write_samples(folder, photos, Preprocessing(EXPORTED_INPUT))
 
 

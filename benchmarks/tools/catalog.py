@@ -10,6 +10,7 @@ from benchmarks.models.catalog import Benchmark
 from quantline.targets.schema import built_in_targets
 
 _EMBEDDERS = ("minilm", "distilbert", "whisper", "dinov2")
+_FOR_BOARDS = ("resnet18", "mobilenetv2", "mobilenetv3", "yolo", "ocr-det")
 # Each min_agreement, and the models that get it by default. None is all of them.
 _BUDGETS = {90: ("detr", "ocr-rec"), 95: None, 98: ()}
 
@@ -17,11 +18,11 @@ _BUDGETS = {90: ("detr", "ocr-rec"), 95: None, 98: ()}
 @dataclass(frozen=True)
 class Tool:
     name: str
-    program: Literal["quantline", "onnxruntime_peer", "nncf_peer"]
+    program: Literal["quantline", "onnxruntime_peer", "nncf_peer", "litert_peer"]
     options: tuple[str, ...] = ()
     transformer_options: tuple[str, ...] = ()
     avoids_saturation: bool = False
-    in_openvino: bool = False
+    runtime: Literal["onnxruntime", "openvino", "litert"] = "onnxruntime"
     only_for: tuple[str, ...] | None = None  # by default, it runs on these models alone
     knows_task: bool = False  # it is told what the model decides
 
@@ -29,12 +30,18 @@ class Tool:
     def is_peer(self) -> bool:
         return self.program != "quantline"
 
+    def output(self, folder: ModelFolder) -> Path:
+        path = folder.quantized_model(self.name)
+        return path.with_suffix(".tflite") if self.program == "litert_peer" else path
+
     def command(self, folder: ModelFolder, benchmark: Benchmark) -> list[str]:
-        output = folder.quantized_model(self.name)
+        output = self.output(folder)
         arguments: list[str | Path]
         if self.is_peer:
             module = f"benchmarks.tools.{self.program}"
-            arguments = [module, folder.folded_model, folder.calibration.root, output]
+            is_tflite = self.program == "litert_peer"
+            source = folder.float_model.with_suffix(".tflite") if is_tflite else folder.folded_model
+            arguments = [module, source, folder.calibration.root, output]
         else:
             arguments = ["quantline", "quantize", folder.float_model, "-o", output]
             for samples in folder.calibration.input_folders():
@@ -87,20 +94,35 @@ TOOLS = {
                 f"target-{name}",
                 "quantline",
                 ("--target", name),
-                in_openvino=name == "openvino",
+                runtime="openvino" if name == "openvino" else "onnxruntime",
                 only_for=("resnet18",),
             )
             for name in built_in_targets()
-            if name != "cpu"
+            if name not in ("cpu", "tflite", "ethos-u")
         ),
         Tool(
             "nncf-openvino",
             "nncf_peer",
             (),
             ("--transformer",),
-            in_openvino=True,
+            runtime="openvino",
             only_for=("resnet18",),
         ),
+        Tool(
+            "tflite",
+            "quantline",
+            ("--target", "tflite"),
+            runtime="litert",
+            only_for=("ocr-rec", "minilm"),
+        ),
+        Tool(
+            "tflite-integer",
+            "quantline",
+            ("--target", "tflite", "--set", "integer_only=true"),
+            runtime="litert",
+            only_for=_FOR_BOARDS,
+        ),
+        Tool("ai-edge-quantizer", "litert_peer", runtime="litert", only_for=_FOR_BOARDS),
     )
 }
 

@@ -39,7 +39,7 @@ class Conversion:
 def convert(tool: Tool, folder: ModelFolder, benchmark: Benchmark, limits: Limits) -> Conversion:
     if tool.is_peer and not folder.folded_model.exists():
         fold(folder.float_model, folder.folded_model)
-    output, log = folder.quantized_model(tool.name), folder.log(tool.name)
+    output, log = tool.output(folder), folder.log(tool.name)
     report = output.with_name(f"{output.stem}_report.json")
     # A saved plan would be replayed, which would leave the search out of the time.
     for earlier in output, report, output.with_name(f"{output.stem}_plan.json"):

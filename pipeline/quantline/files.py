@@ -14,6 +14,7 @@ from pathlib import Path
 
 from quantline.errors import QuantlineError
 
+TFLITE_IDENTIFIER = b"TFL3"
 STAGES_FOLDER = ".stages"  # in each working folder
 _REMEMBERED_BYTES = 2**25  # writing this much takes longer than one tick of any file clock
 
@@ -113,3 +114,11 @@ def digest(*parts: object) -> str:
 def shown(path: Path) -> str:
     """Format a path as a user would type it: relative, if it lies under the current folder."""
     return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+
+
+def is_tflite(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            return file.read(8)[4:] == TFLITE_IDENTIFIER or path.suffix.lower() == ".tflite"
+    except OSError:
+        return False

@@ -22,6 +22,8 @@ def _needs(what, is_present):
 needs_tvm = _needs("the tvm extra", find_spec("tvm"))
 needs_openvino = _needs("the openvino extra", find_spec("openvino"))
 needs_tensorrt = _needs("the tensorrt extra", find_spec("tensorrt_rtx"))
+needs_litert = _needs("the tflite extra", find_spec("ai_edge_litert"))
+needs_vela = _needs("the ethos-u extra", find_spec("ethosu") and find_spec("tflite_micro"))
 needs_nvcc = _needs("nvcc", shutil.which("nvcc"))
 needs_gpu = pytest.mark.skipif(not find_gpu(), reason="needs an NVIDIA GPU")
 needs_no_gpu = pytest.mark.skipif(bool(find_gpu()), reason="is about machines with no GPU")

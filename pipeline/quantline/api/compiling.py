@@ -11,6 +11,7 @@ from quantline.config.values import parse_shape
 from quantline.graph.io import load_model
 from quantline.runtime.compilers.folder import replaceable_files
 from quantline.runtime.compilers.loading import CompiledModel, load_folder
+from quantline.runtime.compilers.manifest import TfliteFacts
 from quantline.runtime.compilers.recipes import make_recipe, target_and_backend
 from quantline.runtime.compilers.shapes import input_specs
 from quantline.runtime.registry import get_runtime
@@ -27,6 +28,7 @@ class Compiled:
     notes: tuple[str, ...]  # what the user should know before deploying
     check: str  # what was run, and how near it came to onnxruntime
     ok: bool  # false if it ran, and its results were wrong
+    tflite: TfliteFacts | None = None
 
 
 def compile_model(
@@ -41,12 +43,13 @@ def compile_model(
     opt_level: int | None = None,
     shapes: Shapes | None = None,
     ort_format: bool = False,
+    c_array: bool = False,
 ) -> Compiled:
     """Compile a model into the folder `output`.
 
     `shapes` fixes inputs' dynamic axes. `source`, a loaded model's file, is never replaced.
     """
-    recipe = make_recipe(*target_and_backend(target, backend), arch, opt_level, ort_format)
+    recipe = make_recipe(*target_and_backend(target, backend), arch, opt_level, ort_format, c_array)
     source = model if isinstance(model, Path) else source
     replaceable_files(output, force, source)  # before any slow work
     graph = load_model(model) if isinstance(model, Path) else model
@@ -54,7 +57,14 @@ def compile_model(
         graph, recipe, output, get_runtime(), force=force, source=source, shapes=shapes
     )
     ok = manifest.comparison is None or manifest.comparison.matches
-    return Compiled(output, recipe.backend, tuple(manifest.notes), comparison_text(manifest), ok)
+    return Compiled(
+        output,
+        recipe.backend,
+        tuple(manifest.notes),
+        comparison_text(manifest),
+        ok,
+        manifest.tflite,
+    )
 
 
 def load(folder: str | os.PathLike[str]) -> CompiledModel:

@@ -9,14 +9,14 @@ from pathlib import Path
 from quantline.config.load import config_from_options, load_config
 from quantline.config.schema import Config
 from quantline.errors import QuantlineError
-from quantline.files import lock_for
+from quantline.files import is_tflite, lock_for
 from quantline.progress import Progress
 from quantline.report.result import Result
 from quantline.workflow.files import OutputFiles
 from quantline.workflow.runner import new_run
 
 _FOLDER_KEYS = ("working_dir", "output_model_file_prefix", "debug_mode", "log_level")
-_COMPILER_KEYS = ("backend", "arch")
+_COMPILER_KEYS = ("backend", "arch", "c_array")
 
 
 def convert(
@@ -99,6 +99,8 @@ def verify_model(
     options: Mapping[str, object], quantized: Path, prefix: Path, progress: Progress
 ) -> Result:
     """Write the report for any tool's model, as `<prefix>_report.json` and `.html`."""
+    if is_tflite(quantized) and options.get("target") in (None, "cpu"):
+        options = {**options, "target": "tflite"}
     config, warnings = config_from_options(options)
     files = OutputFiles.under(prefix.absolute().parent, prefix.name)
     files = replace(files, quantized=quantized.absolute())

@@ -18,9 +18,10 @@ from quantline.report.output_dump import Dump
 from quantline.signature import Outputs
 from quantline.verify.limits import missed_budgets
 from quantline.workflow.evaluate import evaluate
-from quantline.workflow.export import float_reference, shipped_model
+from quantline.workflow.export import float_reference
 from quantline.workflow.preprocess import read_options
 from quantline.workflow.runner import Run, new_run
+from quantline.workflow.tflite import deployed_model
 
 FORMAT_VERSION = 1
 
@@ -93,7 +94,7 @@ def infer_files(
         dump = Dump(dump_dir, datasets, data_folders) if dump_dir else None
         _convert_first(run, float_only, progress)
         evaluator = Evaluator(request.runtime, float_reference(request), progress)
-        candidate = None if float_only else shipped_model(request, run.prepared)
+        candidate = None if float_only else deployed_model(request, run.prepared)
         for dataset in datasets:
             samples = dataset.samples(dataset.items, config.input_parameters.input_batch)
             for item, expected, actual in evaluator.infer(candidate, samples):

@@ -95,7 +95,11 @@ def preview_placement(model_path: Path, target_name: str) -> dict[str, NodePlan]
     target, model = load_target(target_name), _float_model(model_path)
     get_runtime().open(model, shown(model_path), optimize=False)
     fix_shapes(model, declared_inputs(model, model_path))
-    model = simplified(with_opset(model, target.min_opset), target.max_opset)
+    model = simplified(
+        with_opset(model, target.min_opset),
+        target.max_opset,
+        integer_operators=target.operators if target.integer_only else None,
+    )
     return place(model, target, Choices()).nodes
 
 

@@ -18,10 +18,12 @@ def compile_command(
     output: Annotated[Path, typer.Option("-o", "--output", metavar="DIR", help="The folder.")],
     backend: Annotated[
         str | None,
-        typer.Option(help="onnxruntime, tensorrt, tvm or openvino. [default: the target's]"),
+        typer.Option(
+            help="onnxruntime, tensorrt, tvm, openvino, litert or vela. [default: the target's]"
+        ),
     ] = None,
     arch: Annotated[
-        str | None, typer.Option(help="x86_64, aarch64, or a GPU's, such as sm_86.")
+        str | None, typer.Option(help="x86_64, aarch64, or as in sm_86 or ethos-u55-128.")
     ] = None,
     force: Annotated[
         bool, typer.Option("--force", help="Replace an earlier build in the folder.")
@@ -31,6 +33,9 @@ def compile_command(
     ] = None,
     ort_format: Annotated[
         bool, typer.Option("--ort", help="Write onnxruntime's .ort format, in place of .onnx.")
+    ] = False,
+    c_array: Annotated[
+        bool, typer.Option("--c-array", help="Also write a .tflite file as C source.")
     ] = False,
     dimensions: Annotated[list[str] | None, axis_option("-s")] = None,
     shapes: Annotated[list[str] | None, shape_option("-m")] = None,
@@ -50,8 +55,15 @@ def compile_command(
             opt_level=opt_level,
             shapes=shapes_from_flags(model, dimensions or [], shapes or []),
             ort_format=ort_format,
+            c_array=c_array,
         )
     console = progress.console
+    if compiled.tflite:
+        from quantline.report.device_text import float_nodes_text, tflite_lines
+
+        floats = "Nodes in float", float_nodes_text(compiled.tflite.float_nodes)
+        for label, text in (floats, *tflite_lines(compiled.tflite)):
+            print_labelled(console, label, "default", [text])
     print_labelled(console, "Note", "yellow", compiled.notes)
     print_labelled(console, "Check", "default" if compiled.ok else "red", [compiled.check])
     print_labelled(console, "Compiled", "default", [f"{shown(output)}, with {compiled.backend}"])

@@ -9,7 +9,7 @@ import typer
 
 from quantline.cli.shell import app
 from quantline.errors import QuantlineError
-from quantline.files import shown
+from quantline.files import is_tflite, shown
 from quantline.report.console import literal, print_labelled, terminal
 
 if TYPE_CHECKING:
@@ -20,7 +20,7 @@ _LISTED = 4
 
 @app.command()
 def inspect(
-    model: Annotated[Path, typer.Argument(metavar="MODEL", help="Any ONNX model.")],
+    model: Annotated[Path, typer.Argument(metavar="MODEL", help="Any .onnx or .tflite file.")],
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
     stamp: Annotated[
         bool, typer.Option("--stamp", help="Store the scales in the model's metadata.")
@@ -36,6 +36,8 @@ def inspect(
 
         if output and not stamp:
             raise QuantlineError("-o names the stamped copy. Add --stamp, or remove -o.")
+        if stamp and is_tflite(model):
+            raise QuantlineError("A .tflite file holds its scales already. Remove --stamp.")
         found = inspect_model(model)
         if stamp:
             from quantline.export.stamp import write_stamped

@@ -119,7 +119,9 @@ def quantize(
 @app.command()
 def verify(
     float_model: Annotated[Path, typer.Argument(metavar="FLOAT", help="The float ONNX model.")],
-    quantized: Annotated[Path, typer.Argument(metavar="QUANT", help="What any tool made of it.")],
+    quantized: Annotated[
+        Path, typer.Argument(metavar="QUANT", help="What any tool made of it: .onnx or .tflite.")
+    ],
     data: Annotated[
         list[str],
         typer.Option(

@@ -7,7 +7,7 @@ from quantline.config.schema import Config, InputParameters
 
 _Item = TypeVar("_Item")
 _BOUNDARY_KEYS = ("input_dtype", "output_dtype", "remove_node_type", "remove_node_name")
-_NEED_INTEGERS = (*_BOUNDARY_KEYS, "layer_out_dump")
+_NEED_INTEGERS = (*_BOUNDARY_KEYS, "layer_out_dump", "split_outputs", "integer_only")
 _COLOUR = ("rgb", "bgr", "yuv444", "nv12")
 _RUNS_AS = {"rgb": _COLOUR, "bgr": _COLOUR, "yuv444": ("yuv444", "nv12")}
 
@@ -45,7 +45,7 @@ def find_conflicts(config: Config) -> Iterator[Conflict]:
     if images.src_dir in calibration.cal_data_dir:
         yield Conflict("src_dir", "this is also cal_data_dir. Write the samples to another folder.")
     for key in () if config.is_integer else _NEED_INTEGERS:
-        if config.is_set(key) and str(config.value(key)) not in ("float32", "False", "()"):
+        if config.is_set(key) and str(config.value(key)) not in ("float32", "False", "None", "()"):
             precision = config.quantization_parameters.precision
             message = f"this needs precision int8, not {precision}. Remove one of the two."
             yield Conflict(key, message)

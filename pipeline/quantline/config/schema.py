@@ -54,7 +54,7 @@ METRICS = {
 TASK_BUDGETS = ("min_agreement", "max_accuracy_drop")
 BUDGETS = (*TASK_BUDGETS, "min_speedup", "max_size_mb")
 QuantType = Literal["static", "dynamic"]
-BoundaryType = Literal["float32", "int8", "uint8"]
+BoundaryType = Literal["float32", "int8", "uint8", "int16"]
 Removable = Literal["Quantize", "Dequantize", "Transpose", "Cast", "Reshape", "Softmax"]
 Device = Literal["cpu", "cuda"]
 
@@ -251,6 +251,10 @@ class QuantizationParameters(Section):
     """The type in which the written model takes its float inputs."""
     output_dtype: Choice[BoundaryType] = "float32"
     """The type in which the written model gives its float outputs."""
+    split_outputs: bool = False
+    """Write the parts of an output that a Concat joins as outputs, each with its own scale."""
+    integer_only: bool | None = None
+    """No float arithmetic between the inputs and the outputs. Unset: the target's choice."""
     exclude: Names = ()
     """Node names, globs or operator types to leave in float."""
     max_accuracy_drop: float | None = Field(default=None, ge=0)
@@ -305,7 +309,9 @@ class CompilerParameters(Section):
     backend: Choice[BackendName] | None = None
     """What compiles the quantized model. Unset: the target's."""
     arch: str | None = None
-    """The architecture to compile for, such as sm_86 or aarch64."""
+    """The architecture to compile for, such as sm_86, aarch64 or ethos-u55-128."""
+    c_array: bool = False
+    """Also write a .tflite file as C source."""
 
 
 class Config(Section):
@@ -378,7 +384,8 @@ class Config(Section):
         """Whether nodes are taken off the written model's inputs or outputs."""
         model, settings = self.model_parameters, self.quantization_parameters
         has_integers = {settings.input_dtype, settings.output_dtype} != {"float32"}
-        return bool(model.remove_node_type or model.remove_node_name or has_integers)
+        listed = model.remove_node_type or model.remove_node_name
+        return bool(listed or has_integers or settings.split_outputs)
 
     @property
     def uses_random_data(self) -> bool:

@@ -1,12 +1,20 @@
 """Peeling nodes off a model's inputs and outputs, for the application to do their work."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
-from quantline.graph.editing import constant, is_op, name_of, sole_consumer
+from quantline.graph.editing import (
+    Builder,
+    attribute,
+    constant,
+    is_op,
+    made_by,
+    name_of,
+    sole_consumer,
+)
 from quantline.graph.standardize import infer_shapes
 
 REMOVABLE = ("QuantizeLinear", "DequantizeLinear", "Transpose", "Cast", "Reshape", "Softmax")
@@ -46,10 +54,24 @@ def trailing_nodes(value: ir.Value, wanted: Wanted) -> Iterator[ir.Node]:
         value = source
 
 
-def remove_port_nodes(model: ir.Model, leading: Wanted, trailing: Wanted) -> Removal:
-    """Remove the wanted nodes at both ends, in place. Inputs and outputs keep their names."""
+def joined_parts(output: ir.Value) -> list[ir.Value]:
+    """Return what a Concat joins into this output, if each part could be an output of its own."""
+    concat = made_by(output, "Concat")
+    parts = [value for value in concat.inputs if value] if concat and not output.uses() else []
+    are_free = all(part.producer() and not part.is_graph_output() for part in parts)
+    return parts if are_free and len(set(parts)) == len(parts) > 1 else []
+
+
+def remove_port_nodes(
+    model: ir.Model, leading: Wanted, trailing: Wanted, splits: Collection[str] = ()
+) -> Removal:
+    """Remove the wanted nodes at both ends, in place. Inputs and outputs keep their names.
+
+    Each output in `splits` gives way to its parts, which are numbered after it.
+    """
     infer_shapes(model)
     graph = model.graph
+    joins = [_split(model, output) for output in list(graph.outputs) if output.name in splits]
     results = {node: name_of(node.outputs[0]) for node in graph}
     fronts = [list(leading_nodes(value, leading)) for value in graph.inputs]
     input_steps = _as_model(model, list(zip(graph.inputs, fronts, strict=True)))
@@ -64,6 +86,7 @@ def remove_port_nodes(model: ir.Model, leading: Wanted, trailing: Wanted) -> Rem
     backs = [list(trailing_nodes(value, trailing))[::-1] for value in graph.outputs]
     starts = [(c and c[0].inputs[0]) or v for v, c in zip(graph.outputs, backs, strict=True)]
     output_steps = _as_model(model, list(zip(starts, backs, strict=True)))
+    _join_again(output_steps.graph, joins)
     for position, (start, chain) in enumerate(zip(starts, backs, strict=True)):
         if chain:
             old, graph.outputs[position] = graph.outputs[position], start
@@ -72,6 +95,27 @@ def remove_port_nodes(model: ir.Model, leading: Wanted, trailing: Wanted) -> Rem
     nodes = [node for chain in fronts + backs for node in chain]
     names = {*map(name_of, nodes), *(results[node] for node in nodes)}
     return Removal(input_steps, output_steps, nodes, names)
+
+
+def _split(model: ir.Model, output: ir.Value) -> tuple[slice, int]:
+    """Return where the parts now stand among the outputs, and the axis that joined them."""
+    graph, concat, parts = model.graph, output.producer(), joined_parts(output)
+    assert concat is not None
+    start, builder = graph.outputs.index(output), Builder(model)
+    for number, part in enumerate(parts):
+        part.name = builder.free_name(f"{output.name}_{number}")
+    graph.outputs[start : start + 1] = parts
+    graph.remove(concat, safe=True)
+    return slice(start, start + len(parts)), attribute(concat, "axis")
+
+
+def _join_again(steps: ir.Graph, joins: Sequence[tuple[slice, int]]) -> None:
+    for where, axis in reversed(joins):
+        parts = steps.outputs[where]
+        shape = ir.Shape([None] * len(parts[0].shape or ()))
+        whole = ir.Value(name=f"joined_{where.start}", type=parts[0].type, shape=shape)
+        steps.append(ir.node("Concat", parts, {"axis": axis}, outputs=[whole]))
+        steps.outputs[where] = [whole]
 
 
 def _can_remove(node: ir.Node, wanted: Wanted) -> bool:

@@ -12,6 +12,7 @@ from quantline.export.fusion_guards import FusionGuards
 from quantline.export.qdq_weights import WeightWriter
 from quantline.graph.editing import Builder, constant, name_of, sole_consumer, take_over
 from quantline.graph.layers import Layer, body_layers, find_layers
+from quantline.graph.qdq import grid_before, grid_of, is_quantizer
 from quantline.graph.saturation import clamp_bounds
 from quantline.graph.standardize import with_opset
 from quantline.quantize.grid import clamps_like, quantize
@@ -69,6 +70,8 @@ class _Emitter:
         for value in [*values, *(output for node in graph for output in node.outputs)]:
             if value.name in plan.tensors and not self._is_inside_kernel(value):
                 self._add_pair(value)
+        for node in list(graph) if self.target.integer_only else ():
+            self._convert_to_shared_scale(node)
         for name, layer in layers.items():
             precision, per_row = plan.nodes[name].precision, name in plan.choices.per_row
             if precision == "dynamic":
@@ -99,6 +102,20 @@ class _Emitter:
         # The pair of a result that nothing reads, such as one part of a Split, is gone.
         integer_tensors = {n: name_of(v) for n, v in self.guards.integer.items() if v.graph}
         return Exported(self.model, integer_tensors, integer_weights)
+
+    def _convert_to_shared_scale(self, node: ir.Node) -> None:
+        """Add a pair for each input that has its own scale where the node takes only one."""
+        rule, planned = self.target.operators.get(node.op_type), self.plan.nodes.get(name_of(node))
+        if not (rule and rule.shares_scale and planned and planned.inputs):
+            return
+        quantizer = next(filter(is_quantizer, node.outputs[0].consumers()), None)
+        for position, value in enumerate(node.inputs) if quantizer else ():
+            assert quantizer is not None
+            if (grid := grid_before(value)) and not grid.same_as(grid_of(quantizer)):
+                name, parameters = f"{node.name}_input_{position}", quantizer.inputs[1:]
+                integer = self.builder.op("QuantizeLinear", [value, *parameters], name)
+                real = self.builder.op("DequantizeLinear", [integer, *parameters], f"{name}_real")
+                node.replace_input_with(position, real)
 
     def _add_input_channel(self, layer: Layer) -> None:
         """Pad the integers of the input and of the weight, whose zeros cancel the new channel."""

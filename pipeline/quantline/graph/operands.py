@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import onnx
 import onnx_ir as ir
 
-from quantline.graph.editing import all_initializers, constant, is_op
+from quantline.graph.editing import all_initializers, constant, is_op, made_by
 
 FLOAT = ir.DataType.FLOAT
 _Formal = onnx.defs.OpSchema.FormalParameter
@@ -48,6 +48,13 @@ def size_arithmetic(model: ir.Model) -> set[ir.Node]:
         if is_op(node, "Shape", "Size") or (from_sizes and not (fills or has_table)):
             nodes.add(node)
     return nodes
+
+
+def is_pixels(value: ir.Value) -> bool:
+    """Tell whether the value is bytes that were cast to float, as an image input is."""
+    cast = made_by(value, "Cast")
+    source = cast.inputs[0] if cast else None
+    return source is not None and source.dtype == ir.DataType.UINT8 and value.dtype == FLOAT
 
 
 def subgraphs_of(node: ir.Node) -> list[ir.Graph]:

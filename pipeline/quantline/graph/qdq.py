@@ -119,6 +119,12 @@ def real_values(grid: Grid, dtype: DTypeLike = np.float64) -> Array | None:
     return np.asarray((values - zero_point) * scale)
 
 
+def real_constant(value: ir.Value | None) -> Array | None:
+    """Return a constant's values, dequantized to float32 if it is stored as integers."""
+    grid = grid_before(value)
+    return real_values(grid, np.float32) if grid else known(value)
+
+
 def _quantized(
     real: Array, scale: Array | None, zero_point: Array, dtype: str, axis: int
 ) -> Array | None:

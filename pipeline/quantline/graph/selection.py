@@ -1,5 +1,6 @@
 """Finding the nodes that a user means by a name, a glob or an operator type."""
 
+import json
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 
@@ -36,6 +37,21 @@ def nodes_between(model: ir.Model, starts: Collection[str], ends: Collection[str
         if any(value and name_of(value.producer()) in after for value in node.inputs):
             after.add(name_of(node))
     return [name for name in map(name_of, model.graph) if name in after and name in before]
+
+
+def cut_advice(node: ir.Node) -> str:
+    """Say which tensors to name in `output_nodes`, to leave out the node and all behind it."""
+    tail, graph = {node}, node.graph
+    assert graph is not None
+    for other in graph:
+        if any(value and value.producer() in tail for value in other.inputs):
+            tail.add(other)
+    read = [value for other in graph if other in tail for value in other.inputs]
+    ends = [v for v in (*read, *graph.outputs) if v and v.producer() and v.producer() not in tail]
+    names = dict.fromkeys(name_of(v) for v in ends if v.dtype in (ir.DataType.FLOAT, None))
+    if not names:
+        return "It reads the model's input, so output_nodes cannot cut it off: export without it."
+    return f"To cut the model before it, set output_nodes: {json.dumps(list(names))}."
 
 
 def leading_to(model: ir.Model, names: Collection[str]) -> set[str]:

@@ -29,6 +29,7 @@ class Candidate:
     is_ours: bool = False
     optimize: bool = True
     adapter: Adapter | None = None  # if its inputs or outputs differ from the float model's
+    session: Callable[[], Session] | None = None  # if it runs in a runtime of its own
 
 
 class Inference(NamedTuple):
@@ -189,7 +190,9 @@ class Evaluator:
         found = next((one for one in self._opened if one.serves(model, threads)), None)
         others = [one for one in self._opened if one is not found]
         self._opened = others = others[max(0, len(others) + 1 - self._open_models) :]
-        if found is None:
+        if found is None and model.session:
+            found = _Opened(model, threads, model.session())
+        elif found is None:
             session = self.runtime.open(
                 model.load(),
                 model.label,

@@ -1,6 +1,6 @@
 """The clean-up passes, in order."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
@@ -13,16 +13,22 @@ from quantline.prepare.passes.channels import widen_depthwise
 from quantline.prepare.passes.constants import fold_constants
 from quantline.prepare.passes.fusions import with_fusions
 from quantline.prepare.passes.padding import fold_padding
+from quantline.prepare.passes.primitives import spell_out, tables_as_operands
 from quantline.prepare.passes.shuffles import remove_shuffles
 
 
 def simplified(
-    model: ir.Model, max_opset: int, keep: Iterable[str] = (), rearranges_channels: bool = False
+    model: ir.Model,
+    max_opset: int,
+    keep: Iterable[str] = (),
+    rearranges_channels: bool = False,
+    integer_operators: Collection[str] | None = None,
 ) -> ir.Model:
     """Return a cleaned-up copy. A fused node keeps the name of its main part.
 
     The tensors in `keep` hold the same values under the same names afterwards. With
     `rearranges_channels`, others may get more channels or another order, as suits onnxruntime.
+    With `integer_operators`, the composite operators that are not among them are spelled out.
     """
     model, output_count = model.clone(), len(model.graph.outputs)
     expose(model, keep)
@@ -34,6 +40,9 @@ def simplified(
     drop_needless_masking(model)
     passes.RemoveUnusedNodesPass()(model)
     fold_affine(model)
+    if integer_operators is not None:
+        spell_out(model, keep={*integer_operators} - {"Pow"})
+        tables_as_operands(model)
     if rearranges_channels and any([remove_shuffles(model), widen_depthwise(model)]):
         passes.RemoveUnusedNodesPass()(model)
         infer_shapes(model)

@@ -13,7 +13,9 @@ import onnx_ir as ir
 
 from quantline.graph.editing import attribute, constant, is_op, name_of, operand, sole_consumer
 from quantline.graph.layers import Layer, body_layers, find_layers
+from quantline.graph.operands import is_pixels, size_arithmetic
 from quantline.graph.saturation import clamp_bounds
+from quantline.prepare.passes.matching import scalar
 from quantline.quantize.plan import FLOAT_PRECISIONS, Choices, NodePlan, Precision
 from quantline.signature import Array
 from quantline.targets.schema import LayerRule, OperatorRule, Target
@@ -53,6 +55,9 @@ class _Placer:
         self.graph, self.target, self.chosen = model.graph, target, choices.nodes
         self.choices, self.per_row, self.forced = choices, set(choices.per_row), set(choices.forced)
         self.layers, self.scores = find_layers(model), set(choices.integer_scores)
+        if target.integer_only:
+            sizes = size_arithmetic(model)
+            self.forced.update(name_of(node) for node in model.graph if node not in sizes)
         self.result = Placement()
         self.wanted: set[ir.Value] = set()  # lead to an integer layer
         self.produced: set[ir.Value] = set()  # come out of an integer node
@@ -63,6 +68,9 @@ class _Placer:
             if value.name in self.choices.rounded:
                 self.result.tensors[value] = None
                 self.wanted.add(value)
+                self.produced.add(value)
+            elif self.target.is_for_tflite and is_pixels(value):  # it takes them as integers
+                self.result.tensors[value] = None
                 self.produced.add(value)
         for node in reversed(self.graph):
             self._mark_wanted(node)
@@ -103,7 +111,8 @@ class _Placer:
         if not rule.integer_kernel:
             reason = f"{self.target.name} computes {op_type} in float; its weights are 8-bit"
             return "int8_weights", reason
-        if not layer.regular or constant(layer.input) is not None:
+        is_3d = self.target.is_for_tflite and layer.weight.ndim > 4
+        if not layer.regular or constant(layer.input) is not None or is_3d:
             return "int8_weights", "the integer kernel does not take operands of this form"
         if bits == 4:
             return "int4_weights", "its weights have 4 bits, to make the file smaller"
@@ -163,7 +172,8 @@ class _Placer:
 
     def _place_in_integers(self, node: ir.Node, rule: OperatorRule) -> None:
         inputs = _data_inputs(node, rule)
-        reason = "the config asks for it" if node.name in self.forced else "its inputs are integers"
+        asked = "integer_only is set" if self.target.integer_only else "the config asks for it"
+        reason = asked if node.name in self.forced else "its inputs are integers"
         self._set(node, "int8", reason, inputs=tuple(range(len(inputs))), integer_output=True)
         for value in inputs:
             self.result.tensors.setdefault(value, None)
@@ -177,7 +187,8 @@ class _Placer:
             if rule.fixed:
                 self.result.fixed[node.outputs[0]] = rule
             else:
-                self.result.ties.append([*inputs, node.outputs[0]])
+                free = (value for value in inputs if not self._has_own_scale(value))
+                self.result.ties.append([*free, node.outputs[0]])
         else:
             self._requantize(node)
 
@@ -193,10 +204,17 @@ class _Placer:
             return "its constant is not finite"
         if _pads_off_grid(node):
             return "its input's scale might not hold the value that it pads with"
-        has_fixed = any(self.result.root(value) in self.result.fixed for value in inputs)
-        if rule.shares_scale and (has_fixed or arrays):
+        if self.target.is_for_tflite and is_op(node, "Pow") and scalar(node.inputs[1]) != -0.5:
+            return "TFLite has no integer kernel for this exponent"
+        # Under integer_only, such an input is converted to the shared scale.
+        converts = self.target.integer_only
+        if rule.shares_scale and not converts and any(map(self._has_own_scale, inputs)):
             return "its inputs would have to share a scale, and one of them has its own"
         return None
+
+    def _has_own_scale(self, value: ir.Value) -> bool:
+        root = self.result.root(value)
+        return root in self.result.fixed or constant(root) is not None
 
     def _pointless(self, node: ir.Node, rule: OperatorRule) -> str | None:
         if node.name in self.forced:
@@ -261,7 +279,7 @@ class _Placer:
         if node.op_type in self.target.layers and node.op_type not in self.target.operators:
             return "its weight is not a float32 constant"
         if (rule := self.target.operators.get(node.op_type)) and rule.on_request:
-            return f"{self.target.name} quantizes {node.op_type} only if run_on_bpu names it"
+            return f"{self.target.name} quantizes {node.op_type} only on request, as by run_on_bpu"
         form = " of this form" if node.op_type in self.target.operators else ""
         return f"{self.target.name} has no integer kernel for {node.op_type}{form}"
 
@@ -298,6 +316,8 @@ def _quantizes_well(node: ir.Node, value: ir.Value) -> bool:
         return False
     if node.op_type == "Mul":
         return bool(np.abs(array).max() <= _MAX_FACTOR_SPREAD * np.abs(array).min())
+    if node.op_type == "Sub":
+        return any(other and is_pixels(other) for other in node.inputs)
     return node.op_type == "Add" and not _is_mask(node, array)
 
 

@@ -9,6 +9,7 @@ from quantline.calibrate.methods.mse import squared_error
 from quantline.calibrate.statistics import Statistics, TensorStatistics
 from quantline.graph.editing import constant, name_of
 from quantline.graph.layers import Layer, body_layers, body_nodes, find_layers
+from quantline.graph.operands import is_pixels
 from quantline.graph.saturation import OPEN, clamp_bounds, visible_range
 from quantline.quantize.alignment import align_shifts
 from quantline.quantize.equalization.chains import find_chains
@@ -52,6 +53,8 @@ def measured_range(
     value: ir.Value, statistics: Statistics, activations: Activations, choices: Choices
 ) -> Range:
     name, steps = name_of(value), step_count(activations)
+    if is_pixels(value) and steps == 255:
+        return 0, 255
     options = RangeOptions(steps, activations.symmetric, choices.percentile)
     method = choices.tensor_methods.get(name, choices.range_method)
     if bits_of(activations.dtype) > 8:  # steps are cheap, and this leaves room for new data
@@ -113,7 +116,7 @@ def _group_grid(
     activations: Activations,
     choices: Choices,
 ) -> TensorPlan:
-    if (array := constant(group[0])) is not None:
+    if (array := constant(placement.root(group[0]))) is not None:
         exact = tensor_plan(float(array.min()), float(array.max()), activations)
         return exact.but(source="constant")
     roots = [value for value in group if placement.tensors[value] is None]

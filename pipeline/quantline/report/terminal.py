@@ -12,6 +12,7 @@ from quantline.metrics.figures import ChangedSample, Evaluation, TaskFigure
 from quantline.quantize.plan import NodePlan
 from quantline.report import task_text
 from quantline.report.console import literal, print_labelled
+from quantline.report.device_text import device_lines
 from quantline.report.page_text import size
 from quantline.report.schema import Report, most_sensitive
 from quantline.targets.schema import Target
@@ -31,14 +32,16 @@ def print_summary(console: Console, report: Report) -> None:
         _outputs(report),
         _worst_layers(report),
         _search(report),
+        _device(report),
     ):
         print_indented(console, table)
     samples, latency = report.samples, report.latency
     role = "held-out" if samples.held_out else "calibration" if samples.fit else "given"
     elsewhere = "" if latency.is_target else f", which says nothing about {report.target}"
     method = (
-        f"SQNR on {samples.report} {role} sample(s) of {samples.total}; latency in onnxruntime "
-        f"on {latency.threads} thread of {latency.cpu}{elsewhere}. {report.target_note}"
+        f"SQNR on {samples.report} {role} sample(s) of {samples.total}; latency in "
+        f"{latency.runtime} on {latency.threads} thread of {latency.cpu}{elsewhere}. "
+        f"{report.target_note}"
     )
     console.print(Padding(literal(method.strip(), "dim"), (1, 0, 1, 2), expand=False))
 
@@ -141,7 +144,15 @@ def _totals(report: Report) -> Table:
         ],
         ("Work in integers", "", f"{report.integer_mac_share:.1%}", "of the MACs"),
     ]
+    if report.float_nodes is not None:
+        first = "".join(f"first {_tail(name)}" for name in report.float_nodes[:1])
+        rows.append(("Nodes in float", "", str(len(report.float_nodes)), first))
     return make_table(("", "Float", "Quantized", ""), rows, text_columns=1)
+
+
+def _device(report: Report) -> Table:
+    rows = device_lines(report.device_check) if report.device_check else ()
+    return make_table(("The .tflite file", ""), rows, text_columns=2)
 
 
 def _changed(samples: Sequence[ChangedSample]) -> Table:

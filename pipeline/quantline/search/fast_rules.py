@@ -71,6 +71,8 @@ def _pays_in_convolutions(chain: Chain, found: Equalization) -> bool:
 
 
 def apply_structural_rules(quantizer: Quantizer, choices: Choices, workload: Workload) -> Choices:
+    if quantizer.target.integer_only:
+        return choices
     draft = quantizer.draft(choices)
     heads = find_heads(draft.model, workload)
     feeders = {name_of(layer.input.producer()) for layer in quantizer.layers.values()}

@@ -122,6 +122,8 @@ class Search:
 
     def _within_budgets(self, options: Options) -> Choices:
         self.quantizer.progress.step(2, _STEPS)
+        if self.quantizer.target.integer_only:
+            return self._widened(options).start
         if self.goal.is_required:
             return self._fastest_for_goal(options)
         if self._has_speed_goal and self.aim.min_speedup:
@@ -137,8 +139,9 @@ class Search:
     def recover(self, options: Options) -> Choices:
         """Give up the least speed that reaches the goal, for a start that misses it."""
         options = self._widened(options)
-        is_short = self.trials.misses(options.start, self.goal)
-        return self._give_up_speed(options, options.start) if is_short else options.start
+        if self.quantizer.target.integer_only or not self.trials.misses(options.start, self.goal):
+            return options.start
+        return self._give_up_speed(options, options.start)
 
     def _fastest_for_goal(self, options: Options) -> Choices:
         trials, goal, options = self.trials, self.goal, self._widened(options)
@@ -157,8 +160,10 @@ class Search:
         return options.precision.never_slower(choices)
 
     def _widened(self, options: Options) -> Options:
-        trials, goal = self.trials, self.goal
-        if self.quantizer.target.recovers_in_16_bits and trials.misses(options.start, goal):
+        trials, goal, target = self.trials, self.goal, self.quantizer.target
+        if target.is_for_tflite and not goal.is_required:  # its 16-bit kernels are far slower
+            goal = accelerator_goal(trials.task.decisions)
+        if target.recovers_in_16_bits and trials.misses(options.start, goal):
             return options.starting_at(widen_tensors(trials, options.start, options.losses, goal))
         return options
 

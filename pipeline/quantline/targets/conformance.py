@@ -54,6 +54,7 @@ def _faults(node: ir.Node, target: Target) -> Iterator[str]:
         source = node.inputs[0].producer() if node.inputs[0] else None
         repeats = source is not None and is_quantizer(source) and grid.same_as(grid_of(source))
         is_operand = not any(is_op(r, *LAYER_TYPES) for r in _readers(node)) and not _is_bias(node)
+        is_operand &= not (grid.dtype == "int32" and "any_bias" in target.accepts)
         if not repeats and (grid.values is None or is_operand):
             yield from _activation_faults(grid, target)
     elif is_op(node, *LAYER_TYPES) and any(
@@ -89,7 +90,8 @@ def _activation_faults(grid: Grid, target: Target) -> Iterator[str]:
         yield "activations must have one scale, not one for each channel"
     limits = np.iinfo(grid.dtype)
     middle = (limits.min + limits.max + 1) // 2
-    if rules.symmetric and not rules.may_be_asymmetric and (grid.zero_point != middle).any():
+    is_symmetric = limits.bits > 8 if rules.symmetric_if_wide else rules.symmetric
+    if is_symmetric and not rules.may_be_asymmetric and (grid.zero_point != middle).any():
         yield f"activations must be symmetric, with zero point {middle}"
     if grid.scale is None:
         if not target.runs_in_onnxruntime:

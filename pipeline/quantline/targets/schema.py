@@ -12,7 +12,8 @@ from quantline.files import shown
 
 ActivationType = Literal["uint8", "int8", "uint16", "int16"]
 WeightType = Literal["int8", "uint8", "int4", "int16"]
-BackendName = Literal["onnxruntime", "tensorrt", "tvm", "openvino"]
+BackendName = Literal["onnxruntime", "tensorrt", "tvm", "openvino", "litert", "vela"]
+TFLITE_BACKENDS = ("litert", "vela")
 Leniency = Literal["integer_operators", "per_axis_activations", "any_bias", "any_weights"]
 LayerOperator = Annotated[str, Field(pattern="^(Conv|ConvTranspose|Gemm|MatMul|Gather)$")]
 
@@ -32,6 +33,7 @@ class Activations(_Table):
     symmetric: bool
     others: tuple[ActivationType, ...] = ()  # accepted on request
     may_be_asymmetric: bool = False  # on request
+    symmetric_if_wide: bool = False  # 16-bit tensors are symmetric, whatever the others are
     power_of_two: bool = False
     min_range: float = Field(default=0, ge=0)
 
@@ -46,7 +48,8 @@ class Activations(_Table):
 
     def preferring(self, dtype: ActivationType) -> "Activations":
         others = tuple(other for other in self.types if other != dtype)
-        return self.model_copy(update={"dtype": dtype, "others": others})
+        symmetric = bits_of(dtype) > 8 if self.symmetric_if_wide else self.symmetric
+        return self.model_copy(update={"dtype": dtype, "others": others, "symmetric": symmetric})
 
 
 class Weights(_Table):
@@ -113,6 +116,7 @@ class Target(_Table):
     operators: dict[str, OperatorRule] = {}
     io_types: tuple[ActivationType, ...] = ()  # accepted at inputs and outputs only
     float_is_costly: bool = False  # a float node leaves the accelerator
+    integer_only: bool = False  # no node may, unless the config says otherwise
     recovers_in_16_bits: bool = False
     quantizes_skips: bool = False  # a residual Add reads its skip branch as integers
     pair_for_each_reader: bool = False
@@ -124,6 +128,10 @@ class Target(_Table):
     @property
     def runs_in_onnxruntime(self) -> bool:
         return self.backend == "onnxruntime"
+
+    @property
+    def is_for_tflite(self) -> bool:
+        return self.backend in TFLITE_BACKENDS
 
     def but(self, **changes: object) -> "Target":
         return self.model_copy(update=changes)

@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from quantline.errors import first_and_more
+from quantline.export.boundary import joined_parts
 from quantline.metrics.signal import DEGRADED_DB, GOOD_DB
 from quantline.quantize.plan import INTEGER_PRECISIONS
 from quantline.runtime.host import saturates
@@ -102,6 +103,9 @@ def _culprits(case: Case) -> Iterator[Finding]:
             f"The whole output's cosine of {output.cosine:.4f} hides that. "
             f"The cause is {names[0]}: {causes}."
         )
+        ends = [value for value in case.pair.float_model.graph.outputs if value.name == output.name]
+        if output.name in case.pair.plan.choices.rounded and any(map(joined_parts, ends)):
+            detail += " split_outputs: true would give each part of this output its own scale."
         yield Finding(kind="dead_slice", title=title, detail=detail, nodes=names, **_with(remedy))
         return
     title = f"{first_and_more(names)} cause{'s' * (len(names) == 1)} {share:.0%} of the error"

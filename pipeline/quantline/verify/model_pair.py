@@ -41,6 +41,7 @@ class ModelPair:
     integer_tensors: Mapping[str, str]  # a float tensor's name → that of its integer form there
     decisions: Decisions[Any] | None = None
     absorbed: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    removed: Collection[str] = ()  # the nodes that are left to the application
 
     @property
     def felt(self) -> Felt:

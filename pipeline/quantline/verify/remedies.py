@@ -41,6 +41,8 @@ class Remedies:
     attempt: Callable[[Choices], Trial]
     nameable: frozenset[str]  # the nodes of the user's own file
     attempts: int  # that the budget allows
+    allows_float: bool
+    has_16_bits: bool
 
     @property
     def goal_db(self) -> float:
@@ -48,6 +50,8 @@ class Remedies:
 
     def float_nodes(self, groups: Sequence[Sequence[str]]) -> Remedy | None:
         """Suggest excluding as few groups as reach the goal, or else as many as still gain."""
+        if not self.allows_float:
+            return None
         best: tuple[list[str], Trial] | None = None
         for names in self._growing(groups):
             floats = dict.fromkeys(names, NodeChoice(precision="float32", reason=""))
@@ -76,8 +80,11 @@ class Remedies:
         rounded = {name: bits for name, bits in self.choices.rounded.items() if name not in outputs}
         if rounded == self.choices.rounded:
             return None
+        dtype = "float32"
+        if not self.allows_float and self.has_16_bits:
+            dtype, rounded = "int16", rounded | dict.fromkeys(outputs, 16)
         trial = self.attempt(self.choices.but(rounded=rounded))
-        return self._remedy("output_dtype", "float32", trial) if self._gains(trial) else None
+        return self._remedy("output_dtype", dtype, trial) if self._gains(trial) else None
 
     def _growing(self, groups: Sequence[Sequence[str]]) -> Iterator[list[str]]:
         last: list[str] = []

@@ -4,9 +4,11 @@ from typing import Literal
 
 from pydantic import BaseModel
 
+from quantline.data.samples import Split
 from quantline.metrics.figures import ChangedSample, TaskFigure
 from quantline.metrics.signal import Verdict
 from quantline.quantize.plan import Precision, Step
+from quantline.runtime.compilers.manifest import Tensor, TfliteFacts
 
 FORMAT_VERSION = 1  # of the report
 
@@ -112,6 +114,7 @@ class Latency(BaseModel):
     quantized_ms: float
     speedup: float
     speedup_spread: tuple[float, float] | None = None  # over the middle half of the rounds
+    runtime: str = "onnxruntime"
     threads: int
     cpu: str
     is_target: bool  # if not, these timings say nothing about the target
@@ -124,6 +127,28 @@ class SampleCounts(BaseModel):
     report: int
     held_out: bool
 
+    @classmethod
+    def of(cls, split: Split) -> "SampleCounts":
+        fit, choose, report = map(len, (split.fit, split.choose, split.report))
+        return cls(
+            total=split.total, fit=fit, choose=choose, report=report, held_out=split.held_out
+        )
+
+
+class DeviceCheck(BaseModel):
+    """What the target's own runtime made of the file that is shipped."""
+
+    runtime: str
+    ran: bool
+    sqnr_db: float | None = None  # of the worst slice, on the report's samples
+    reason: str | None = None  # why it did not run
+    file: str | None = None  # None if it was only written for this check
+    onnx_sqnr_db: float | None = None  # the same figure for the ONNX model
+    size_bytes: int | None = None
+    inputs: list[Tensor] = []
+    outputs: list[Tensor] = []
+    tflite: TfliteFacts | None = None
+
 
 class Measurements(BaseModel):
     """What the verify stage finds by running the written model."""
@@ -132,6 +157,8 @@ class Measurements(BaseModel):
     changed_samples: list[ChangedSample] = []  # those of the report whose decisions changed
     outputs: list[OutputReport]
     integer_mac_share: float
+    float_nodes: list[str] | None = None  # only for a target on which they are costly
+    device_check: DeviceCheck | None = None
     sizes: Sizes
     latency: Latency
     samples: SampleCounts

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from quantline.config.schema import Config
+from quantline.graph.editing import name_of
 from quantline.graph.io import model_bytes, open_model
 from quantline.graph.large import is_large
 from quantline.memory import release_memory
@@ -15,6 +16,7 @@ from quantline.metrics.selections import find_selections
 from quantline.metrics.signal import sqnr_interval
 from quantline.metrics.slices import OutputError
 from quantline.metrics.tasks.decisions import Decisions
+from quantline.quantize.float_nodes import float_nodes
 from quantline.runtime.host import cpu_name, saturates
 from quantline.targets.conformance import violations
 from quantline.targets.schema import Target
@@ -71,13 +73,8 @@ class Verifier:
                 ratio=quantized_bytes / float_bytes,
             ),
             latency=latency,
-            samples=SampleCounts(
-                total=samples.total,
-                fit=len(samples.fit),
-                choose=len(samples.choose),
-                report=len(samples.report),
-                held_out=samples.held_out,
-            ),
+            samples=SampleCounts.of(samples),
+            float_nodes=self._float_nodes() if self.target.float_is_costly else None,
             violations=violations(open_model(pair.path), self.target),
             search=pair.plan.steps,
             nodes=examination.nodes,
@@ -87,6 +84,12 @@ class Verifier:
             model_outputs=model_outputs,
         )
         return measured, examination
+
+    def _float_nodes(self) -> list[str]:
+        removed, model = self.pair.removed, self.pair.float_model
+        return [
+            name_of(n) for n in float_nodes(model, self.pair.plan.nodes) if n.name not in removed
+        ]
 
     def explain(
         self, measured: Measurements, examination: Examination, remedies: Remedies | None

@@ -5,12 +5,14 @@ from pathlib import Path
 import onnx_ir as ir
 
 from quantline.errors import QuantlineError, RuntimeRefusal
+from quantline.export.tflite.flatbuffer import read_subgraph
 from quantline.files import file_digest
 from quantline.graph.interface import quantized_node
 from quantline.graph.io import serialize
 from quantline.graph.standardize import standardize
 from quantline.metrics.outputs import judged_outputs
 from quantline.metrics.signal import DEGRADED_DB, GOOD_DB, Energy
+from quantline.runtime.adapters import TflitePorts
 from quantline.runtime.compilers.base import Built, NotRunnableHere, Recipe, backend_named
 from quantline.runtime.compilers.folder import staging
 from quantline.runtime.compilers.loading import CompiledModel
@@ -19,7 +21,8 @@ from quantline.runtime.compilers.shapes import describe, input_specs, random_fee
 from quantline.runtime.protocol import Runtime, Session
 from quantline.signature import Feed, Shapes, fits
 from quantline.targets.conformance import violations
-from quantline.targets.schema import load_target
+from quantline.targets.schema import TFLITE_BACKENDS, load_target
+from quantline.verify.micro import check_micro
 
 
 def build_folder(
@@ -34,7 +37,7 @@ def build_folder(
     sample: Feed | None = None,
 ) -> Manifest:
     """Compile a copy of the model, whose file is `source`, and check the result on `sample`."""
-    _require_conformance(model, recipe)
+    notes = _require_conformance(model, recipe)
     model = model.clone()
     standardize(model)
     # onnxruntime's own kernels may saturate on this CPU, so others meet the graph as written.
@@ -47,6 +50,7 @@ def build_folder(
     with staging(folder, force, source) as aside:
         built = backend_named(recipe.backend).build(model, recipe, aside)
         manifest = _manifest(model, recipe, built, aside, source)
+        manifest.notes += notes
         specs = input_specs(model)
         if sample and not all(
             s.shape is None or fits(sample[s.name].shape, s.shape) for s in specs
@@ -66,18 +70,24 @@ def comparison_text(manifest: Manifest) -> str:
     result += " input" * (comparison.input == "random")
     if comparison.ran == "parts":
         return f"not run on a GPU; as ONNX on the CPU, it agrees with the model to {result}"
-    return f"ran here; agrees with onnxruntime to {result}"
+    return f"ran {'in LiteRT' if manifest.tflite else 'here'}; agrees with onnxruntime to {result}"
 
 
-def _require_conformance(model: ir.Model, recipe: Recipe) -> None:
-    targets = [recipe.target]
+def _require_conformance(model: ir.Model, recipe: Recipe) -> list[str]:
+    """Raise for the rules that the model breaks. Return notes on those that the back end mends."""
+    targets, notes = [recipe.target], []
     if recipe.backend == "tensorrt" and recipe.target.backend != "tensorrt":
         targets.append(load_target("tensorrt"))
+    if recipe.backend in TFLITE_BACKENDS:
+        own = recipe.target if recipe.target.is_for_tflite else load_target("tflite")
+        targets = [own.but(operators={}, accepts=(*own.accepts, "any_bias"))]
+        notes = [f"The writer converted to what TFLite needs. {v}" for v in violations(model, own)]
     for target in targets:
         if broken := violations(model, target):
             remedy = f"Quantize the float model for the target {target.name}."
             heading = f"The model breaks the rules of {target.name}. {remedy}"
             raise QuantlineError("\n".join([heading, *broken]))
+    return notes
 
 
 def _manifest(
@@ -99,8 +109,9 @@ def _manifest(
         library=built.library.__name__,
         library_version=built.library.__version__,
         quantized=quantized_node(model) is not None,
-        inputs=list(map(describe, model.graph.inputs)),
-        outputs=list(map(describe, model.graph.outputs)),
+        inputs=built.inputs or list(map(describe, model.graph.inputs)),
+        outputs=built.outputs or list(map(describe, model.graph.outputs)),
+        tflite=built.tflite,
         steps=built.steps,
         files={path.name: file_digest(path) for path in sorted(folder.iterdir())},
         notes=notes,
@@ -122,6 +133,8 @@ def _compare(
     except RuntimeRefusal:
         manifest.notes.append("Not run here: the model does not take random inputs.")
         return
+    if manifest.tflite:
+        feed = TflitePorts(read_subgraph(folder / manifest.steps[0].file), None).to_inputs(feed)
     actual, has_run = dict(feed), True
     try:
         compiled = CompiledModel(folder, manifest)
@@ -134,7 +147,19 @@ def _compare(
         for part in built.parts:
             session = runtime.open(serialize(part), "a part of the model", optimize=False)
             actual |= session.run({name: actual[name] for name in session.input_names})
-    sqnr_db = {name: Energy.between(expected[name], actual[name]).sqnr_db for name in expected}
+    if manifest.tflite:
+        manifest.tflite.micro = check_micro(folder / manifest.steps[0].file, feed, actual)
+        if (micro_db := manifest.tflite.micro.sqnr_db) is not None and micro_db < DEGRADED_DB:
+            manifest.notes.append(
+                f"TFLite Micro gives other results than LiteRT ({micro_db:.1f} dB). "
+                "Check the file on your board before you deploy it."
+            )
+    sqnr_db = {
+        port.name: Energy.between(
+            port.real(expected[port.name]), port.real(actual[port.name])
+        ).sqnr_db
+        for port in manifest.outputs
+    }
     worst = min(judged_outputs(expected) or expected, key=sqnr_db.__getitem__)
     manifest.comparison = Comparison(
         ran="compiled" if has_run else "parts",

@@ -30,9 +30,10 @@ from quantline.quantize.rounding import Hessians
 from quantline.runtime.host import cpu_name, has_cuda
 from quantline.runtime.registry import get_runtime
 from quantline.workflow.cache import Outcome
-from quantline.workflow.choices import initial_choices
+from quantline.workflow.choices import initial_choices, require_integers
 from quantline.workflow.prepare import Prepared
 from quantline.workflow.request import Context, Request
+from quantline.workflow.tflite import require_writable
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,8 @@ class _Record(Outcome):
 def calibrate(context: Context, request: Request, prepared: Prepared) -> tuple[Calibrated, Outcome]:
     config, files, samples = request.config, request.files, prepared.samples.fit
     choices, warnings = initial_choices(request, prepared)
+    require_writable(request, prepared)
+    require_integers(request, prepared, choices)
     if config.model_parameters.debug_mode:
         dump_samples(samples, files.fed_samples)
     if config.is_integer:

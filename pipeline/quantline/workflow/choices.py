@@ -9,7 +9,10 @@ from quantline.calibrate.methods import METHODS
 from quantline.calibrate.methods.base import DEFAULT_PERCENTILE
 from quantline.errors import QuantlineError
 from quantline.files import shown
+from quantline.graph.editing import name_of
 from quantline.graph.layers import Layer, find_layers
+from quantline.graph.selection import cut_advice
+from quantline.quantize.float_nodes import float_nodes
 from quantline.quantize.placement import place
 from quantline.quantize.plan import Choices, NodeChoice, Plan
 from quantline.quantize.saved_plan import plan_fits
@@ -17,7 +20,7 @@ from quantline.quantize.weights import LIMIT
 from quantline.runtime.host import saturates
 from quantline.targets.layer_rules import rows_saturate
 from quantline.targets.schema import Target, bits_of
-from quantline.workflow.interface import with_interface
+from quantline.workflow.interface import removed_nodes, with_interface
 from quantline.workflow.node_overrides import with_overrides
 from quantline.workflow.prepare import Prepared
 from quantline.workflow.request import Request
@@ -64,6 +67,22 @@ def initial_choices(request: Request, prepared: Prepared) -> tuple[Choices, list
     if choices.dynamic:
         choices = _without_static_layers(model, request.target, choices)
     return choices, warnings
+
+
+def require_integers(request: Request, prepared: Prepared, choices: Choices) -> None:
+    """Under integer_only, refuse a model of which some node could only compute in float."""
+    if not request.target.integer_only:
+        return
+    model, config = prepared.model, request.config
+    planned, removed = place(model, request.target, choices).nodes, removed_nodes(config, model)
+    if left := [node for node in float_nodes(model, planned) if node.name not in removed]:
+        first, more = left[0], f" {len(left) - 1} more node(s) cannot either." * (len(left) > 1)
+        message = (
+            f"the node {first.name} ({first.op_type}) cannot run in integers: "
+            f"{planned[name_of(first)].reason}.{more} {cut_advice(first)} "
+            "To let nodes compute in float, set integer_only: false."
+        )
+        raise QuantlineError(config.about("integer_only", message))
 
 
 def _check_saved_plan(request: Request, plan: Plan, model: ir.Model) -> list[str]:

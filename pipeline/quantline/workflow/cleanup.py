@@ -1,7 +1,7 @@
 """Graph clean-up that is kept only if the model's outputs stay the same. Every door uses it."""
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -61,10 +61,11 @@ def cleaned_up(
     expected: ExpectedOutputs,
     keep: Iterable[str] = (),
     rearranges_channels: bool = False,
+    integer_operators: Collection[str] | None = None,
 ) -> tuple[ir.Model, float, list[str]]:
     """Return the cleaned model or else the given one, its agreement in dB, and any warning."""
     try:
-        cleaned = simplified(model, max_opset, keep, rearranges_channels)
+        cleaned = simplified(model, max_opset, keep, rearranges_channels, integer_operators)
         if (agreement := expected.agreement(cleaned)) >= SAME_DB:
             return cleaned, agreement, []
     except Exception:  # no clean-up is worth a failed conversion

@@ -13,12 +13,13 @@ from quantline.metrics.tasks.base import Task
 from quantline.quantize.saved_plan import read_plan
 from quantline.workflow.cache import Outcome
 from quantline.workflow.evaluation_data import EvaluationData, open_evaluation_data
-from quantline.workflow.export import float_reference, shipped_model
+from quantline.workflow.export import float_reference
 from quantline.workflow.prepare import Prepared
 from quantline.workflow.preprocess import read_options
 from quantline.workflow.request import Context, Request
 from quantline.workflow.source import Source
 from quantline.workflow.task import EXAMPLES, deciding_key, items_digest, metric_for, run_original
+from quantline.workflow.tflite import deployed_model
 
 
 class _Record(Outcome):
@@ -63,7 +64,7 @@ def evaluate(
         steps = [files.input_steps, files.output_steps] * config.removes_nodes
         models = [files.original] if float_only else [files.original, files.quantized, *steps]
         reads = (
-            list(map(output_digest, models)),
+            (list(map(output_digest, models)), request.writes_tflite and not float_only),
             items_digest(data.items),
             {name: label.words for name, label in data.truth.labels.by_item.items()},
             settings.vocabulary and file_digest(settings.vocabulary),
@@ -88,7 +89,7 @@ def _score(
     samples = dataset.samples(data.items, config.input_parameters.input_batch)
     examples = [(item, outputs) for item, outputs, _ in evaluator.infer(None, samples[:EXAMPLES])]
     metric = metric_for(Task(config, prepared.data.inputs, examples, data.truth))
-    candidate = None if float_only else shipped_model(request, prepared)
+    candidate = None if float_only else deployed_model(request, prepared)
     evaluation = evaluator.score(candidate, samples, metric, "evaluating")
     if request.sample_files and not float_only:
         columns = [listing.files for listing in request.sample_files]

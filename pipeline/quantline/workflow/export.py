@@ -41,7 +41,7 @@ def write_model(
     is_plain = plain_model(request) == files.quantized
     models = {} if is_plain else {files.with_port_nodes: exported.model.clone()}
     if config.removes_nodes:
-        removed, warnings = remove_interface_nodes(config, prepared.model, graph, exported)
+        removed, warnings = remove_interface_nodes(request, prepared.model, graph, exported)
         models |= {files.input_steps: removed.input_steps, files.output_steps: removed.output_steps}
     if config.model_parameters.layer_out_dump:
         results, layers = node_results(prepared.model, graph.plan), find_layers(prepared.model)
@@ -70,6 +70,7 @@ def shipped_model(request: Request, prepared: Prepared) -> Candidate:
     """The written model, made to take and give what the float model does."""
     files, adapter = request.files, None
     if request.config.removes_nodes:
-        inputs = list(map(name_of, prepared.model.graph.inputs))
-        adapter = RemovedNodes(request.runtime, inputs, files.input_steps, files.output_steps)
+        graph, steps = prepared.model.graph, (files.input_steps, files.output_steps)
+        inputs, outputs = (list(map(name_of, side)) for side in (graph.inputs, graph.outputs))
+        adapter = RemovedNodes(request.runtime, inputs, outputs, *steps)
     return Candidate(lambda: files.quantized, is_ours=True, adapter=adapter)

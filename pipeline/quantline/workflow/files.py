@@ -19,6 +19,7 @@ class OutputFiles:
     input_steps: Path
     output_steps: Path
     with_port_nodes: Path
+    tflite: Path  # for `evaluate` and `infer`, which compile nothing
     fed_samples: Path  # a folder
     compiled: Path | None  # a folder; None skips compiling
     report: Path
@@ -69,6 +70,7 @@ class OutputFiles:
             input_steps=folder / f"{prefix}_input_steps.onnx",
             output_steps=folder / f"{prefix}_output_steps.onnx",
             with_port_nodes=folder / STAGES_FOLDER / f"{prefix}_with_port_nodes.onnx",
+            tflite=folder / STAGES_FOLDER / f"{prefix}.tflite",
             fed_samples=folder / f"{prefix}_calibration_data",
             compiled=folder / "compiled",
             report=folder / f"{prefix}_report.json",

@@ -10,6 +10,7 @@ from quantline.config.schema import Config
 from quantline.export.boundary import (
     Removal,
     Wanted,
+    joined_parts,
     leading_nodes,
     remove_port_nodes,
     trailing_nodes,
@@ -22,7 +23,7 @@ from quantline.graph.saturation import clamp_bounds
 from quantline.quantize.grid import retyped
 from quantline.quantize.plan import Choices, NodeChoice, TensorPlan
 from quantline.quantize.quantized_graph import QuantizedGraph
-from quantline.targets.schema import Activations, Target
+from quantline.targets.schema import Activations, Target, bits_of
 from quantline.workflow.request import Request
 
 
@@ -31,23 +32,32 @@ def with_interface(request: Request, model: ir.Model, choices: Choices) -> Choic
     settings, edges = request.config.quantization_parameters, _edges(request.config, model)
     rounded: dict[str, int] = dict(choices.rounded)
     if settings.input_dtype != "float32":
-        rounded |= dict.fromkeys(edges.inputs, 8)
+        rounded |= dict.fromkeys(edges.inputs, bits_of(settings.input_dtype))
     if "Dequantize" in request.config.model_parameters.remove_node_type:
         layers = {layer.output for layer in find_layers(model).values()}
         # An accelerator's last layer gives 32-bit sums, and 16 bits come nearest to those.
-        wide = request.target.float_is_costly and request.target.activations.with_bits(16)
+        target = request.target
+        wide = (
+            target.float_is_costly and not target.is_for_tflite and target.activations.with_bits(16)
+        )
         ends = [name for name, v in edges.outputs.items() if _made_by(v, request.target) in layers]
         rounded |= dict.fromkeys(ends, 16 if wide else 8)
-    if bits := 8 if settings.output_dtype != "float32" else request.overrides.output_bits:
+    is_float = settings.output_dtype == "float32"
+    if bits := request.overrides.output_bits if is_float else bits_of(settings.output_dtype):
         rounded |= dict.fromkeys(edges.outputs, bits)
     choice = NodeChoice(precision="float32", reason="removed from the model, as the config asks")
     return choices.but(rounded=rounded, nodes=choices.nodes | dict.fromkeys(edges.removed, choice))
 
 
+def removed_nodes(config: Config, model: ir.Model) -> list[str]:
+    return _edges(config, model).removed
+
+
 def remove_interface_nodes(
-    config: Config, prepared: ir.Model, graph: QuantizedGraph, exported: Exported
+    request: Request, prepared: ir.Model, graph: QuantizedGraph, exported: Exported
 ) -> tuple[Removal, list[str]]:
     """Take nodes off `exported.model`, in place. Also warn of each key that removed nothing."""
+    config = request.config
     settings, plan, model = config.quantization_parameters, graph.plan, exported.model
     edges = _edges(config, prepared)
     builder, values = Builder(model), ir.convenience.create_value_mapping(model.graph)
@@ -57,19 +67,23 @@ def remove_interface_nodes(
     ):
         for name in names:
             if dtype != "float32" and plan.tensors[name].dtype != dtype:
-                outer = Activations(dtype=dtype, symmetric=graph.target.activations.symmetric)
+                outer = graph.target.activations.preferring(dtype)
+                outer = Activations(dtype=dtype, symmetric=outer.symmetric)
                 integer = values[exported.integer_tensors[name]]
                 _add_outer_pair(
                     integer, retyped(plan.tensors[name], outer), name in edges.inputs, builder
                 )
     model.graph.sort()
     removed = remove_port_nodes(
-        model, _removable(config, at_input=True), _removable(config, at_input=False)
+        model, _removable(config, at_input=True), _removable(config, at_input=False), edges.splits
     )
-    return removed, list(_ignored_keys(config, edges, removed))
+    return removed, list(_ignored_keys(request, edges, removed))
 
 
-def _ignored_keys(config: Config, edges: "_Edges", removed: Removal) -> Iterator[str]:
+def _ignored_keys(request: Request, edges: "_Edges", removed: Removal) -> Iterator[str]:
+    config = request.config
+    if config.quantization_parameters.split_outputs and not edges.splits:
+        yield config.about("split_outputs", "no effect, as no Concat makes an output.")
     types = {node.op_type.removesuffix("Linear") for node in removed.nodes}
     for key, done in (
         ("remove_node_type", types),
@@ -81,11 +95,17 @@ def _ignored_keys(config: Config, edges: "_Edges", removed: Removal) -> Iterator
                     key, f"no effect for {item}: no such node touches an input or an output."
                 )
     for key, kind, names in (
-        ("input_dtype", "input", edges.inputs),
+        ("input_dtype", "input", edges.inputs or request.signed_pixels or _has_bytes(request)),
         ("output_dtype", "output", edges.outputs),
     ):
         if getattr(config.quantization_parameters, key) != "float32" and not names:
             yield config.about(key, f"no effect, as the model has no float32 {kind}.")
+
+
+def _has_bytes(request: Request) -> bool:
+    """Tell whether input_dtype only names the type that an image has anyway."""
+    is_named = request.config.quantization_parameters.input_dtype == "uint8"
+    return is_named and request.writes_tflite and any(spec.is_image for spec in request.inputs)
 
 
 def dump_layers(exported: Exported, results: Mapping[str, int]) -> None:
@@ -112,12 +132,17 @@ class _Edges:
     inputs: dict[str, ir.Value]
     outputs: dict[str, ir.Value]
     removed: list[str]
+    splits: list[str]  # the outputs that give way to their parts
 
 
 def _edges(config: Config, model: ir.Model) -> _Edges:
     graph, wanted = model.graph, _removable(config, at_input=True)
     fronts = {value: list(leading_nodes(value, wanted)) for value in graph.inputs}
-    backs = {value: list(trailing_nodes(value, wanted)) for value in graph.outputs}
+    may_split = config.quantization_parameters.split_outputs
+    splits = [value for value in graph.outputs if may_split and joined_parts(value)]
+    ends = [end for v in graph.outputs for end in (joined_parts(v) if v in splits else [v])]
+    backs = {value: list(trailing_nodes(value, wanted)) for value in ends}
+    joins = [name_of(value.producer()) for value in splits]
     inputs = [chain[-1].outputs[0] if chain else value for value, chain in fronts.items()]
     outputs = [chain[-1].inputs[0] if chain else value for value, chain in backs.items()]
     floats = [
@@ -126,7 +151,8 @@ def _edges(config: Config, model: ir.Model) -> _Edges:
     return _Edges(
         {name_of(v): v for v in floats if v in inputs and v.uses() and not v.is_graph_output()},
         {name_of(v): v for v in floats if v in outputs and v.producer()},
-        [name_of(node) for chain in (*fronts.values(), *backs.values()) for node in chain],
+        [name_of(node) for chain in (*fronts.values(), *backs.values()) for node in chain] + joins,
+        list(map(name_of, splits)),
     )
 
 

@@ -82,7 +82,7 @@ def prepare(context: Context, request: Request, data: Preprocessed) -> tuple[Pre
         data.inputs,
         (request.target.min_opset, request.target.max_opset),
         (config.model_parameters.output_nodes, config.input_parameters.input_batch),
-        (config.imports_qat, request.rearranges_channels),
+        (config.imports_qat, request.rearranges_channels, _integer_operators(request)),
     )
     writes, made = (files.original, files.optimized, files.stem), list[ir.Model]()
 
@@ -114,7 +114,12 @@ def _prepare(request: Request, data: Preprocessed) -> tuple[ir.Model, _Record]:
         for name, grid in (source.qat.tensors if source.qat else {}).items()
     }
     optimized, agreement, warnings = cleaned_up(
-        original, request.target.max_opset, expected, qat_tensors, request.rearranges_channels
+        original,
+        request.target.max_opset,
+        expected,
+        qat_tensors,
+        request.rearranges_channels,
+        _integer_operators(request),
     )
     if agreement < SAME_DB:
         raise QuantlineError(
@@ -145,6 +150,10 @@ def _prepare(request: Request, data: Preprocessed) -> tuple[ir.Model, _Record]:
         qat_tensors=qat_tensors,
         qat_weights=source.qat.weight_scales(optimized) if source.qat else {},
     )
+
+
+def _integer_operators(request: Request) -> list[str] | None:
+    return list(request.target.operators) if request.target.integer_only else None
 
 
 def _adapted(

@@ -33,7 +33,13 @@ from quantline.workflow.request import Context, Request
 from quantline.workflow.task import TaskFinder
 
 _LOG = logging.getLogger(__name__)
-_PORT_KEYS = ("remove_node_type", "remove_node_name", "input_dtype", "output_dtype")
+_PORT_KEYS = (
+    "remove_node_type",
+    "remove_node_name",
+    "input_dtype",
+    "output_dtype",
+    "split_outputs",
+)
 
 
 @dataclass(frozen=True)
@@ -81,7 +87,8 @@ def quantize(
         with open_quantizer(context, request, prepared, calibrated) as quantizer:
             return replace(quantizer.build(plan.choices), plan=plan)
 
-    reads = (job, list(map(config.value, _PORT_KEYS)), config.model_parameters.layer_out_dump)
+    ports = list(map(config.value, _PORT_KEYS)), request.signed_pixels
+    reads = (job, ports, config.model_parameters.layer_out_dump)
     done = context.cache.run("quantize", reads, written_files(request), _Record, compute)
     return Quantized(graph, done.integer_tensors, done.integer_weights), done
 

@@ -7,12 +7,13 @@ from quantline.config.overrides import Overrides
 from quantline.config.schema import Config
 from quantline.data.archive import Archives
 from quantline.data.listing import Listing
+from quantline.export.tflite.flatbuffer import has_schema
 from quantline.progress import Progress
 from quantline.quantize.plan import Plan
 from quantline.runtime.protocol import Loadable, Runtime
 from quantline.search.aim import Aim
 from quantline.signature import InputSpec
-from quantline.targets.schema import Target
+from quantline.targets.schema import TFLITE_BACKENDS, Target
 from quantline.workflow.cache import StageCache
 from quantline.workflow.files import OutputFiles
 from quantline.workflow.source import Source
@@ -35,6 +36,24 @@ class Request:
     aim: Aim
     saved_plan: Plan | None  # to replay in place of a search
     is_external: bool  # `files.quantized` is another tool's model, which is only verified
+
+    @property
+    def keeps_folder(self) -> bool:
+        """Whether there is a working folder to compile into, and not just a scratch one."""
+        compiled = self.files.compiled
+        return compiled is not None and compiled.parent == self.files.quantized.parent
+
+    @property
+    def writes_tflite(self) -> bool:
+        backend = self.config.compiler_parameters.backend or self.target.backend
+        return backend in TFLITE_BACKENDS and self.config.is_integer and has_schema()
+
+    @property
+    def signed_pixels(self) -> tuple[str, ...]:
+        """The images that the .tflite file takes as int8. The ONNX model takes them as uint8."""
+        is_asked = self.config.quantization_parameters.input_dtype == "int8"
+        is_written = is_asked and self.writes_tflite and self.keeps_folder
+        return tuple(spec.name for spec in self.inputs if is_written and spec.is_image)
 
     @property
     def rearranges_channels(self) -> bool:

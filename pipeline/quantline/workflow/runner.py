@@ -13,12 +13,13 @@ from typing import Concatenate, ParamSpec, TypeVar
 from quantline.config.schema import Config
 from quantline.data.archive import Archives
 from quantline.errors import QuantlineError, did_you_mean
-from quantline.files import unwritable
+from quantline.files import is_tflite, unwritable
 from quantline.memory import release_memory
 from quantline.parallel import sharing_cores
 from quantline.progress import Progress
 from quantline.report.result import Result
 from quantline.report.schema import Report, StageTime
+from quantline.verify.device import DeviceFindings
 from quantline.verify.results import Measurements
 from quantline.workflow.cache import Outcome, StageCache
 from quantline.workflow.calibrate import Calibrated, calibrate
@@ -35,6 +36,7 @@ from quantline.workflow.request import Context, Request
 from quantline.workflow.task import TaskFinder, preprocess_for_task
 from quantline.workflow.verify import verify
 from quantline.workflow.verify_external import verify_external
+from quantline.workflow.verify_tflite import verify_tflite
 
 _LOG = logging.getLogger(__name__)
 _Given = ParamSpec("_Given")
@@ -121,7 +123,8 @@ class Run:
     @cached_property
     def measured(self) -> Measurements:
         if self._is_external:
-            return self.stage("verify", verify_external, self.request, self.task)
+            function = verify_tflite if is_tflite(self.files.quantized) else verify_external
+            return self.stage("verify", function, self.request, self.task)
         return self.stage(
             "verify",
             verify,
@@ -133,12 +136,14 @@ class Run:
         )
 
     @cached_property
-    def compiled(self) -> None:
-        return self.stage("compile", compile, self.request, self.prepared)
+    def compiled(self) -> DeviceFindings | None:
+        return self.stage("compile", compile, self.request, self.task, self.prepared)
 
     @cached_property
     def report(self) -> Report:
         measured, prepared = self.measured, None if self._is_external else self.prepared
+        if prepared and self.compiled:
+            measured = self.compiled.applied_to(measured)
         so_far = tuple(self.warnings), tuple(self.times.values())
         return self.stage("report", report, self.request, prepared, measured, *so_far)
 

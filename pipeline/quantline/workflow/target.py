@@ -25,8 +25,23 @@ def configured_target(config: Config, overrides: Overrides) -> Target:
     _check_weights(config, target)
     for key in ("input_dtype", "output_dtype"):
         _require(config, key, target, ("float32", *target.activations.types, *target.io_types))
-    recovers = target.recovers_in_16_bits and not (settings.activation_dtype or overrides.all_bits)
-    return target.but(activations=activations, recovers_in_16_bits=recovers)
+    integer_only = _is_integer_only(config, target)
+    recovers = target.recovers_in_16_bits or (integer_only and bool(activations.with_bits(16)))
+    recovers = recovers and not (settings.activation_dtype or overrides.all_bits)
+    return target.but(
+        activations=activations, recovers_in_16_bits=recovers, integer_only=integer_only
+    )
+
+
+def _is_integer_only(config: Config, target: Target) -> bool:
+    asked = config.quantization_parameters.integer_only
+    if asked and not target.float_is_costly:
+        message = f"this is for NPUs, and {target.name} computes floats well. Remove the key."
+        raise QuantlineError(config.about("integer_only", message))
+    if asked is None and target.integer_only and not config.is_integer:
+        message = f"{target.name} computes in integers alone. Use int8."
+        raise QuantlineError(config.about("precision", message))
+    return target.integer_only if asked is None else asked
 
 
 def as_planned(target: Target, plan: Plan) -> Target:

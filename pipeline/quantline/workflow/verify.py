@@ -27,6 +27,7 @@ from quantline.verify.verifier import Verifier, worst_db
 from quantline.workflow.cache import Outcome
 from quantline.workflow.calibrate import Calibrated
 from quantline.workflow.export import float_reference, plain_model, shipped_model
+from quantline.workflow.interface import removed_nodes
 from quantline.workflow.prepare import Prepared
 from quantline.workflow.quantize import Quantized, open_quantizer
 from quantline.workflow.request import Context, Request
@@ -127,6 +128,7 @@ def _verifier(
         integer_tensors=quantized.integer_tensors,
         decisions=decisions,
         absorbed=prepared.absorbed,
+        removed=removed_nodes(config, prepared.model),
     )
     if config.imports_qat:  # the user's file is no float model, so it is timed without its pairs
         reference = Candidate(lambda: prepared.model, reference.label)
@@ -168,4 +170,13 @@ def _remedies(
     now = Trial(worst_db(measured.outputs), measured.integer_mac_share, speedup)
     pair = verifier.pair
     attempts = affordable(budget, pair.workload.total * len(pair.samples.report), 1)
-    return Remedies(request.config, pair.plan.choices, now, attempt, request.node_names, attempts)
+    return Remedies(
+        request.config,
+        pair.plan.choices,
+        now,
+        attempt,
+        request.node_names,
+        attempts,
+        allows_float=not request.target.integer_only,
+        has_16_bits="int16" in request.target.activations.types,
+    )

@@ -64,7 +64,7 @@ def run_trial(seed: int, folder: Path, setting: tuple[str, str] | None = None) -
 def _judge(case: Generated, folder: Path, outcome: Outcome) -> None:
     target = load_target(outcome.target)
     vary_sizes = not target.static_graph
-    config = _write_project(case, folder, outcome, vary_sizes)
+    config = write_project(case, folder, outcome, vary_sizes)
     run = convert(config)
     judgement = judge(run.measured, None, run.request.config, False, run.prepared.is_random)
     outcome.verdict = judgement.verdict
@@ -88,24 +88,24 @@ def _judge(case: Generated, folder: Path, outcome: Outcome) -> None:
         if node.precision == "float32" and node.name in layers
     ]
     feeds = [case.feed(seed, vary_sizes) for seed in FRESH_SEEDS]
-    original = open_session(_unnamed(case.model))
+    original = open_session(unnamed(case.model))
     expected, actual = ([s.run(names, feed) for feed in feeds] for s in (original, written))
     outcome.fresh_db = min(
-        _sqnr([e[index] for e in expected], [a[index] for a in actual])
+        sqnr_of([e[index] for e in expected], [a[index] for a in actual])
         for index in range(len(names))
     )
     if outcome.fresh_db < FLOORS_DB.get(outcome.verdict, -np.inf) - MARGIN_DB:
         raise Fault("silently wrong", f"{outcome.verdict}, but {outcome.fresh_db:.1f} dB")
 
 
-def convert(config: Path) -> Run:
+def convert(config: Path, last: str = "verify") -> Run:
     """Up to the measurements: compiling and drawing the report would only cost time."""
     with new_run(*load_config(config), Progress()) as run:
-        run.until("verify")
+        run.until(last)
     return run
 
 
-def _write_project(case: Generated, folder: Path, outcome: Outcome, vary_sizes: bool) -> Path:
+def write_project(case: Generated, folder: Path, outcome: Outcome, vary_sizes: bool) -> Path:
     folders = [f"input{index}" for index in range(len(case.inputs))]
     for name in folders:
         (folder / name).mkdir(parents=True)
@@ -119,7 +119,7 @@ def _write_project(case: Generated, folder: Path, outcome: Outcome, vary_sizes: 
     return config
 
 
-def _unnamed(model: onnx.ModelProto) -> bytes:
+def unnamed(model: onnx.ModelProto) -> bytes:
     """onnxruntime refuses repeated node names."""
     copy = onnx.ModelProto()
     copy.CopyFrom(model)
@@ -128,7 +128,7 @@ def _unnamed(model: onnx.ModelProto) -> bytes:
     return copy.SerializeToString()
 
 
-def _sqnr(expected: list[Array], actual: list[Array]) -> float:
+def sqnr_of(expected: list[Array], actual: list[Array]) -> float:
     if [e.shape for e in expected] != [a.shape for a in actual]:
         raise Fault("invalid", "an output changed its shape")
     signal, other = (

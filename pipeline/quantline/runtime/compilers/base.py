@@ -13,7 +13,7 @@ import onnx_ir as ir
 
 from quantline.errors import QuantlineError
 from quantline.graph.editing import name_of
-from quantline.runtime.compilers.manifest import Device, Step
+from quantline.runtime.compilers.manifest import Device, Step, Tensor, TfliteFacts
 from quantline.runtime.protocol import Runner
 from quantline.targets.schema import BackendName, Target
 
@@ -32,6 +32,8 @@ class Recipe:
     arch: str | None = None
     opt_level: int | None = None
     ort_format: bool = False
+    c_array: bool = False
+    signed_pixels: tuple[str, ...] = ()  # uint8 inputs that a .tflite file takes as int8
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,9 @@ class Built:
     arch: str | None = None
     notes: list[str] = field(default_factory=list)
     parts: list[ir.Model] = field(default_factory=list)  # to check where the steps cannot run
+    inputs: list[Tensor] | None = None  # if the files say more of them than the model does
+    outputs: list[Tensor] | None = None
+    tflite: TfliteFacts | None = None
 
 
 class Backend(Protocol):

@@ -4,10 +4,12 @@ import json
 from pathlib import Path
 from typing import Annotated, Literal
 
+import numpy as np
 from pydantic import BaseModel, Field, ValidationError
 
 from quantline.errors import QuantlineError
 from quantline.files import file_digest, shown
+from quantline.signature import Array
 from quantline.targets.schema import BackendName
 
 MANIFEST, FORMAT_VERSION = "manifest.json", 1
@@ -20,6 +22,51 @@ class Tensor(BaseModel):
     name: str
     dtype: str
     shape: tuple[int | None, ...] | None  # None if even the rank is unknown
+    # Of a .tflite file's ports: real = (integer − zero_point) × scale.
+    layout: str | None = None
+    scale: float | None = None
+    zero_point: int | None = None
+
+    def real(self, array: Array) -> Array:
+        if self.scale is None or self.zero_point is None:
+            return array
+        return np.asarray((array.astype(np.float32) - self.zero_point) * self.scale)
+
+
+class MicroCheck(BaseModel):
+    """What TFLite Micro's interpreter made of the file, on this machine."""
+
+    ran: bool = False
+    arena_bytes: int | None = None
+    sqnr_db: float | None = None  # against LiteRT, on one input
+    reason: str | None = None  # why it did not run
+
+
+class CpuOperator(BaseModel):
+    name: str
+    op_type: str
+    reason: str
+
+
+class NpuReport(BaseModel):
+    """vela's placement and estimates."""
+
+    arch: str
+    npu_operators: int
+    cpu_operators: list[CpuOperator]
+    share: float  # of the operators, on the NPU
+    cycles: int
+    megahertz: float
+    milliseconds: float
+    memory_bytes: dict[str, int]  # by kind: SRAM, flash or DRAM
+    operators: list[str]  # that the compiled file needs registered
+
+
+class TfliteFacts(BaseModel):
+    operators: dict[str, int]  # the ones to register, each with its count
+    float_nodes: list[str]
+    micro: MicroCheck | None = None
+    npu: NpuReport | None = None
 
 
 class Step(BaseModel):
@@ -58,6 +105,7 @@ class Manifest(BaseModel):
     steps: list[Step]
     files: dict[FileName, str]  # to SHA-256
     comparison: Comparison | None = None
+    tflite: TfliteFacts | None = None
     notes: list[str] = []
 
 

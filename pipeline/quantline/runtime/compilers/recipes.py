@@ -6,10 +6,19 @@ from typing import get_args
 
 from quantline.errors import QuantlineError, did_you_mean
 from quantline.runtime.compilers.base import Recipe, backend_named
-from quantline.targets.schema import BackendName, Target, built_in_targets, load_target
+from quantline.targets.schema import (
+    TFLITE_BACKENDS,
+    BackendName,
+    Target,
+    built_in_targets,
+    load_target,
+)
 
 BACKENDS: tuple[BackendName, ...] = get_args(BackendName)
 _CPU_ARCHS = {"x86_64": "x86_64", "amd64": "x86_64", "aarch64": "aarch64", "arm64": "aarch64"}
+_NPU_SIZES = {"u55": (32, 64, 128, 256), "u65": (256, 512), "u85": (128, 256, 512, 1024, 2048)}
+_NPUS = [f"ethos-{kind}-{macs}" for kind, sizes in _NPU_SIZES.items() for macs in sizes]
+DEFAULT_NPU = "ethos-u55-128"
 _GPU_ARCH = re.compile(r"sm_?(\d{2,3}[af]?)")
 
 
@@ -32,9 +41,13 @@ def make_recipe(
     arch: str | None = None,
     opt_level: int | None = None,
     ort_format: bool = False,
+    c_array: bool = False,
 ) -> Recipe:
     """Resolve the options. Raise if they conflict, or if the back end is not installed."""
-    name, arch = _backend(target, backend), _arch(arch)
+    name = _backend(target, backend)
+    arch = _npu_arch(arch) if name == "vela" else _arch(arch)
+    if c_array and name not in TFLITE_BACKENDS:
+        raise QuantlineError("A C array is of a .tflite file. Use the target tflite or ethos-u.")
     wants_gpu = name == "tensorrt" or bool(arch and arch.startswith("sm_"))
     is_gpu = target.name == "cuda" or target.backend == "tensorrt"
     is_gpu |= wants_gpu and target.name not in built_in_targets()  # a user's own table
@@ -57,7 +70,7 @@ def make_recipe(
         raise QuantlineError(f"{name} has no opt_level {opt_level!r}. Use 0 to {highest}.")
     if ort_format and (name != "onnxruntime" or is_gpu):
         raise QuantlineError("The .ort format is for onnxruntime on a CPU. Leave it out.")
-    recipe = Recipe(target, name, "cuda" if is_gpu else "cpu", arch, opt_level, ort_format)
+    recipe = Recipe(target, name, "cuda" if is_gpu else "cpu", arch, opt_level, ort_format, c_array)
     backend_named(name).require(recipe)
     return recipe
 
@@ -77,12 +90,23 @@ def _backend(target: Target, wanted: str | None) -> BackendName:
     return name
 
 
+def _npu_arch(text: str | None) -> str:
+    name = (text or DEFAULT_NPU).strip().lower().replace("_", "-")
+    if name not in _NPUS:
+        raise QuantlineError(
+            f"There is no NPU {text!r}.{did_you_mean(name, _NPUS)} Use {', '.join(_NPUS)}."
+        )
+    return name
+
+
 def _arch(text: str | None) -> str | None:
     if not text:
         return None
     name = text.strip().lower()
     if match := _GPU_ARCH.fullmatch(name):
         return f"sm_{match[1]}"
+    if name in _NPUS:
+        raise QuantlineError(f"{name} is an NPU that vela compiles for. Use the target ethos-u.")
     if name not in _CPU_ARCHS:
         raise QuantlineError(
             f"There is no architecture {text!r}. Use x86_64, aarch64, or a GPU's, such as sm_86."

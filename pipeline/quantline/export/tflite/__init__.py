@@ -1,0 +1,1 @@
+"""Writes a float or QDQ model as a .tflite file."""

@@ -1,0 +1,89 @@
+"""Measures a .tflite file in LiteRT, whose figures then stand for the conversion."""
+
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+from pydantic import BaseModel
+
+from quantline.data.samples import Split
+from quantline.metrics.evaluator import Candidate, Evaluator
+from quantline.metrics.figures import ChangedSample, TaskFigure
+from quantline.metrics.outputs import OutputErrors
+from quantline.metrics.selections import find_selections
+from quantline.metrics.tasks.decisions import Decisions, felt_by
+from quantline.runtime.compilers.manifest import Manifest
+from quantline.verify.decisions import held_out_decisions
+from quantline.verify.results import DeviceCheck, Measurements, OutputReport, SampleCounts
+from quantline.verify.verifier import output_report, worst_db
+
+
+class Accuracy(BaseModel):
+    outputs: list[OutputReport]
+    task: TaskFigure | None
+    changed_samples: list[ChangedSample]
+    samples: SampleCounts
+
+
+class DeviceFindings(BaseModel):
+    check: DeviceCheck
+    accuracy: Accuracy | None = None
+
+    @classmethod
+    def not_run(cls, reason: str) -> "DeviceFindings":
+        return cls(check=DeviceCheck(runtime="LiteRT", ran=False, reason=reason))
+
+    def applied_to(self, measured: Measurements) -> Measurements:
+        """Put the file's accuracy and size in place of the ONNX model's."""
+        check = self.check.model_copy(update={"onnx_sqnr_db": worst_db(measured.outputs)})
+        changes: dict[str, object] = {"device_check": check, **dict(self.accuracy or ())}
+        if check.size_bytes:
+            ratio = check.size_bytes / measured.sizes.float_bytes
+            update = {"quantized_bytes": check.size_bytes, "ratio": ratio}
+            changes["sizes"] = measured.sizes.model_copy(update=update)
+        if check.tflite:
+            changes["float_nodes"] = check.tflite.float_nodes
+        return measured.model_copy(update=changes)
+
+
+def measure_accuracy(
+    evaluator: Evaluator,
+    candidate: Candidate,
+    float_model: ir.Model,
+    samples: Split,
+    decisions: Decisions[Any] | None,
+    macs: float,
+) -> Accuracy:
+    metric = OutputErrors(find_selections(float_model), felt_by(decisions))
+    errors = evaluator.score(candidate, samples.report, metric, "running in LiteRT")
+    kept = decisions and held_out_decisions(evaluator, candidate, decisions, samples, macs)
+    return Accuracy(
+        outputs=[output_report(error, decisions) for error in errors],
+        task=kept.task if kept else None,
+        changed_samples=[one for one in kept.changed_most if one.is_changed] if kept else [],
+        samples=SampleCounts.of(samples),
+    )
+
+
+def check_in_litert(
+    evaluator: Evaluator,
+    candidate: Candidate,
+    float_model: ir.Model,
+    samples: Split,
+    decisions: Decisions[Any] | None,
+    macs: float,
+    manifest: Manifest,
+    path: Path,
+) -> DeviceFindings:
+    accuracy = measure_accuracy(evaluator, candidate, float_model, samples, decisions, macs)
+    evaluator.close()
+    check = DeviceCheck(
+        runtime="LiteRT",
+        ran=True,
+        sqnr_db=worst_db(accuracy.outputs),
+        size_bytes=path.stat().st_size,
+        inputs=manifest.inputs,
+        outputs=manifest.outputs,
+        tflite=manifest.tflite,
+    )
+    return DeviceFindings(check=check, accuracy=accuracy)
