@@ -16,7 +16,7 @@ sys.path.append(str(Path(__file__).parents[1] / "tests" / "support"))
 
 from generated.trial import Outcome, run_trial
 
-VERDICTS = ("good", "degraded", "broken", "unverified")
+VERDICTS = ("good", "degraded", "broken", "unverified", "refused")
 
 
 def main() -> int:

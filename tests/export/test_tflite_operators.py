@@ -54,6 +54,9 @@ BODIES = {
     "transposed, in groups": "y = ConvTranspose<group = 2, strides = [2, 2], pads = [1, 0, 0, 1], "
     "output_padding = [1, 1]>(c, up_by_group, b)",
     "MatMul": "y = MatMul(c, matrix)",
+    "a weight on the left": "y = MatMul(left, c)",
+    "a vector": "y = MatMul(c, gains)",
+    "transposed, with no overlap": "y = ConvTranspose<strides = [4, 4]>(c, up, b)",
     "Gemm": "f = Flatten(c) y = Gemm<transB = 1>(f, dense)",
     "attention": "t = Transpose<perm = [0, 1, 3, 2]>(c) y = MatMul(c, t)",
     "MaxPool": "y = MaxPool<kernel_shape = [3, 3], strides = [2, 2], pads = [1, 1, 1, 1]>(c)",
@@ -92,7 +95,8 @@ BODIES = {
     "LayerNorm": "y = LayerNormalization(c, gains, gains)",
 }
 ONLY_IN_FLOAT = {
-    "a weight on the left": "y = MatMul(left, c)",
+    "TopK": "y, places = TopK<axis = 1>(c, two)",
+    "ArgMax": "a = ArgMax<axis = 1, keepdims = 0>(c) y = Cast<to = 1>(a)",
     "Where": "g = Greater(c, low) y = Where(g, c, high)",
     "Erf": "y = Erf(c)",
     "Softplus": "y = Softplus(c)",
@@ -171,6 +175,14 @@ def test_any_reshapes_and_transposes_keep_every_value_in_its_place(tmp_path, see
     feed = random_feed(model, 0)
     (actual,) = run_tflite(compiled(tmp_path, model, "tflite").path / "model.tflite", feed)
     np.testing.assert_allclose(actual, run(model, feed)[0], atol=1e-5)
+
+
+def test_a_matmul_keeps_its_bias_in_integers_at_a_late_opset(project):
+    text = "(float[2, 5, 12] x) => (float[2, 5, 7] y) { p = MatMul(x, w) y = Add(p, b) }"
+    job = project(build(text, 21, 10, w=weight(12, 7), b=normal(7)))
+    job.configure(target="tflite", integer_only=True)
+    assert job.convert().verdict == "good"
+    assert float_arithmetic(job.output / "compiled" / "model.tflite") == []
 
 
 def test_an_operator_with_no_form_is_named_with_the_place_to_cut(tmp_path):

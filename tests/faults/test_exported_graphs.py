@@ -159,7 +159,7 @@ def test_tails_of_unknown_length_convert_and_keep_their_index_arithmetic(project
         line=[-1],
         five=[5],
     )
-    job = project(model, target="tflite")
+    job = project(model, target="tflite", backend="onnxruntime")
     assert job.convert().verdict == "good"
     assert {name for name, precision in job.precisions().items() if precision != "float32"} <= {
         "product",

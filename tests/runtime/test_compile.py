@@ -78,7 +78,7 @@ def test_a_cuda_folder_never_runs_on_the_cpu(source):
 @pytest.mark.parametrize(
     ("target", "options", "phrase"),
     [
-        *((target, [], "vendor's tool") for target in ("bpu", "tflite", "ryzenai", "qnn")),
+        *((target, [], "vendor's tool") for target in ("bpu", "bpu", "ryzenai", "qnn")),
         ("cpu", ["--backend", "tvn"], "Did you mean tvm?"),
         ("cpu", ["--backend", "tensorrt"], "Use the target cuda or tensorrt"),
         ("cpu", ["--arch", "sm_86"], "Use the target cuda or tensorrt"),

@@ -41,7 +41,7 @@ def simplified(
     passes.RemoveUnusedNodesPass()(model)
     fold_affine(model)
     if integer_operators is not None:
-        spell_out(model, keep={*integer_operators} - {"Pow"})
+        spell_out(model, keep={*integer_operators} - {"MatMul", "Pow"})
         tables_as_operands(model)
     if rearranges_channels and any([remove_shuffles(model), widen_depthwise(model)]):
         passes.RemoveUnusedNodesPass()(model)

@@ -178,6 +178,7 @@ class _Placer:
         for value in inputs:
             self.result.tensors.setdefault(value, None)
         self.result.narrow.update(inputs[p] for p in rule.narrow_inputs if p < len(inputs))
+        self.result.narrow.update(node.outputs if rule.narrow_result else ())
         if rule.keeps_scale:
             self.produced.update(node.outputs)
             self.result.tensors.update(dict.fromkeys(node.outputs, inputs[0]))

@@ -2,20 +2,21 @@
 
 from collections.abc import Mapping, Sequence
 
+from quantline.graph.editing import name_of
 from quantline.quantize.plan import Choices
+from quantline.search import thresholds
 from quantline.search.bisection import first_that
 from quantline.search.goal import Goal
 from quantline.search.ranking import weight_losses
 from quantline.search.techniques import keep_if_better
-from quantline.search.thresholds import NEAR_BEST_16_BIT_DB
 from quantline.search.trials import Trials
 from quantline.targets.schema import bits_of
 
 
 def widening_order(trials: Trials, choices: Choices, losses: Mapping[str, float]) -> list[str]:
-    """List the tensors that may get 16 bits, by their sensitivity per value."""
+    """List the tensors that may get 16 bits, by their sensitivity over their cost."""
     draft = trials.quantizer.draft(choices)
-    workload, plan = trials.workload.extended_to(draft.model), draft.plan
+    plan = draft.plan
     held = {  # the config's own widths stand
         plan.scale_owner(value.name)
         for node in draft.model.graph
@@ -28,7 +29,38 @@ def widening_order(trials: Trials, choices: Choices, losses: Mapping[str, float]
         for name, tensor in plan.tensors.items()
         if name in losses and bits_of(tensor.dtype) == 8 and name not in {*held, *choices.rounded}
     ]
-    return sorted(narrow, key=lambda name: -losses[name] / (workload.size(name) or 1))
+    costs = _widening_costs(trials, choices, narrow)
+    return sorted(narrow, key=lambda name: -losses[name] / costs[name])
+
+
+def _widening_costs(trials: Trials, choices: Choices, names: Sequence[str]) -> dict[str, float]:
+    """Count each tensor's values. In TFLite, add the work of the layers on both its sides."""
+    draft = trials.quantizer.draft(choices)
+    workload = trials.workload.extended_to(draft.model)
+    costs = {name: float(workload.size(name) or 1) for name in names}
+    for layer in draft.layers.values() if trials.quantizer.target.is_for_tflite else ():
+        for owner in {draft.plan.scale_owner(name_of(end)) for end in (layer.input, layer.output)}:
+            if owner in costs:
+                costs[owner] += workload.macs.get(layer.name, 0) / thresholds.WIDE_MACS_PER_VALUE
+    return costs
+
+
+def widen_for_litert(
+    trials: Trials, choices: Choices, losses: Mapping[str, float], goal: Goal
+) -> Choices:
+    """Widen as usual, but only offer it if LiteRT would then be slower than in float.
+
+    A model that would otherwise be `broken` is widened at any cost.
+    """
+    first, wide = len(trials.steps), widen_tensors(trials, choices, losses, goal)
+    cost = sum(_widening_costs(trials, choices, wide.widened).values())
+    float_cost = sum(trials.workload.macs.values()) / thresholds.FLOAT_MACS_PER_VALUE
+    is_cheap = cost <= max(float_cost, thresholds.FEW_WIDE_VALUES)
+    if is_cheap or trials.sqnr_db(choices) < thresholds.LEAST_BUDGET_DB:
+        return wide
+    del trials.steps[first:]
+    trials.offer(wide, choices, "LiteRT's 16-bit kernels make it slower than float")
+    return choices
 
 
 def widen_tensors(
@@ -41,7 +73,7 @@ def widen_tensors(
         return choices.but(widened=narrow[:count])
 
     if (best := trials.headroom(widened(len(narrow)), goal)) < 0:
-        goal = goal.shifted(best - NEAR_BEST_16_BIT_DB)
+        goal = goal.shifted(best - thresholds.NEAR_BEST_16_BIT_DB)
     count = trials.first_to_reach(goal, range(len(narrow) + 1), widened)
     if count:
         score = trials.score(widened(count), trials.all)

@@ -43,7 +43,8 @@ def find_equalizations(quantizer: Quantizer, choices: Choices) -> Found:
 
 def _factors(quantizer: Quantizer, tensor: str) -> Equalization | None:
     def choose() -> Array:
-        found = choose_factors(quantizer.chains[tensor], quantizer.statistics)
+        chain = quantizer.chains[tensor]
+        found = choose_factors(chain, quantizer.statistics, quantizer.target.integer_only)
         return np.array(
             [found.gain, found.saved, found.weights_need_it, *found.factors] if found else []
         )

@@ -6,7 +6,7 @@ from quantline.quantize.plan import Choices, NodeChoice
 from quantline.search import equalization, techniques, thresholds
 from quantline.search.aim import Aim, accelerator_goal
 from quantline.search.attention import try_integer_scores
-from quantline.search.bit_widths import narrow_weights, widen_tensors
+from quantline.search.bit_widths import narrow_weights, widen_for_litert, widen_tensors
 from quantline.search.fast_rules import by_structure, is_transformer
 from quantline.search.goal import Goal
 from quantline.search.options import Options
@@ -160,11 +160,12 @@ class Search:
         return options.precision.never_slower(choices)
 
     def _widened(self, options: Options) -> Options:
-        trials, goal, target = self.trials, self.goal, self.quantizer.target
+        trials, goal, target, widen = self.trials, self.goal, self.quantizer.target, widen_tensors
         if target.is_for_tflite and not goal.is_required:  # its 16-bit kernels are far slower
             goal = accelerator_goal(trials.task.decisions)
+            widen = widen_for_litert if target.backend == "litert" else widen
         if target.recovers_in_16_bits and trials.misses(options.start, goal):
-            return options.starting_at(widen_tensors(trials, options.start, options.losses, goal))
+            return options.starting_at(widen(trials, options.start, options.losses, goal))
         return options
 
     def _give_up_speed(self, options: Options, choices: Choices) -> Choices:

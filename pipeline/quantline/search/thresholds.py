@@ -19,6 +19,9 @@ NEAR_BEST_DB = 1.0  # the last dB that float can give costs the most speed, so s
 WORTH_A_TIE_DB = 1.0  # so much is worth a slowdown that no timing could show
 NEAR_BEST_WEIGHTS_DB = 0.5  # the same for float32 weights, which cost size
 NEAR_BEST_16_BIT_DB = 0.5  # the same for 16-bit tensors, which cost less than float ones
+# In LiteRT, converting a value to 16 bits and back takes about 7 ns. So do this many MACs:
+WIDE_MACS_PER_VALUE, FLOAT_MACS_PER_VALUE = 10, 300  # in 16 bits, and in float
+FEW_WIDE_VALUES = 1.5e5  # a millisecond
 MAX_SIZE_RATIO = 0.38  # of the float weights; past it, the default aim would undo the size gain
 
 # Budgets.

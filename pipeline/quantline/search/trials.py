@@ -278,14 +278,15 @@ class Trials:
         self.steps.append(step)
         _LOG.info("%s %s: %s; %s dB", "Kept" if kept else "Dropped", name, reason, step.sqnr_db)
 
-    def offer(self, choices: Choices, instead_of: Choices) -> None:
+    def offer(self, choices: Choices, instead_of: Choices, cost: str | None = None) -> None:
         """Record more accurate choices that the user may prefer, with the key that gives them."""
         score, now_db = self.score(choices, self.all), self.sqnr_db(instead_of)
-        reason = (
-            f"{score.sqnr_db:.1f} dB in place of {now_db:.1f} dB on the search's samples, but "
+        cost = cost or (
             f"{self.integer_share(choices):.0%} of the work on the accelerator in place of "
             f"{self.integer_share(instead_of):.0%}"
         )
+        gain = f"{score.sqnr_db:.1f} dB in place of {now_db:.1f} dB on the search's samples"
+        reason = f"{gain}, but {cost}"
         self.record(self.described(choices), False, reason, score)
         least_db = math.floor(2 * (score.sqnr_db - thresholds.LIMIT_MARGIN_DB)) / 2
         self.steps[-1] = self.steps[-1].but(offer=f"min_sqnr_db: {least_db:g}")

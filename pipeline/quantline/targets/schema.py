@@ -86,6 +86,7 @@ class OperatorRule(_Table):
     fixed: dict[ActivationType, FixedScale] = {}  # of its result
     on_request: bool = False
     narrow_inputs: tuple[int, ...] = ()  # positions that never take 16 bits
+    narrow_result: bool = False  # nor does its result
     only_if: dict[str, str | int] = {}  # attribute values; an absent attribute passes
 
 

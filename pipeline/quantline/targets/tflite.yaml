@@ -36,13 +36,13 @@ operators:
   Sub: {inputs: all}
 
   Abs: {on_request: true}
-  Elu: {on_request: true, only_if: {alpha: 1}}
+  Elu: {on_request: true, narrow_result: true, only_if: {alpha: 1}}
   Exp: {on_request: true}
   Log: {on_request: true}
   Pow: {on_request: true}
   Sqrt: {on_request: true}
 
-  LogSoftmax: {fixed: {int8: {scale: 0.0625, zero_point: 127}}}
+  LogSoftmax: {narrow_result: true, fixed: {int8: {scale: 0.0625, zero_point: 127}}}
   Sigmoid: &unit
     fixed:
       int8: {scale: 0.00390625, zero_point: -128}
@@ -63,6 +63,7 @@ operators:
   Flatten: {keeps_scale: true}
   Gather: {keeps_scale: true}
   GlobalMaxPool: {keeps_scale: true}
+  Identity: {keeps_scale: true}
   MaxPool: {keeps_scale: true}
   Pad: {keeps_scale: true}
   ReduceMax: {keeps_scale: true}

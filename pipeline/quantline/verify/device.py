@@ -74,6 +74,7 @@ def check_in_litert(
     macs: float,
     manifest: Manifest,
     path: Path,
+    latency_ms: float,
 ) -> DeviceFindings:
     accuracy = measure_accuracy(evaluator, candidate, float_model, samples, decisions, macs)
     evaluator.close()
@@ -82,6 +83,7 @@ def check_in_litert(
         ran=True,
         sqnr_db=worst_db(accuracy.outputs),
         size_bytes=path.stat().st_size,
+        latency_ms=latency_ms,
         inputs=manifest.inputs,
         outputs=manifest.outputs,
         tflite=manifest.tflite,

@@ -145,6 +145,7 @@ class DeviceCheck(BaseModel):
     file: str | None = None  # None if it was only written for this check
     onnx_sqnr_db: float | None = None  # the same figure for the ONNX model
     size_bytes: int | None = None
+    latency_ms: float | None = None  # on one thread of this machine
     inputs: list[Tensor] = []
     outputs: list[Tensor] = []
     tflite: TfliteFacts | None = None

@@ -87,6 +87,8 @@ def _check_aside(
             manifest = _build(request, prepared, recipe, folder)
             return check_tflite(context, request, finder, prepared, folder / FILE, manifest)
     except QuantlineError as error:
+        if request.target.integer_only and request.writes_tflite:
+            raise
         return DeviceFindings.not_run(" ".join(str(error).splitlines()))
 
 

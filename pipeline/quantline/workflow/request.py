@@ -13,7 +13,7 @@ from quantline.quantize.plan import Plan
 from quantline.runtime.protocol import Loadable, Runtime
 from quantline.search.aim import Aim
 from quantline.signature import InputSpec
-from quantline.targets.schema import TFLITE_BACKENDS, Target
+from quantline.targets.schema import TFLITE_BACKENDS, BackendName, Target
 from quantline.workflow.cache import StageCache
 from quantline.workflow.files import OutputFiles
 from quantline.workflow.source import Source
@@ -44,9 +44,12 @@ class Request:
         return compiled is not None and compiled.parent == self.files.quantized.parent
 
     @property
+    def backend(self) -> BackendName | None:
+        return self.config.compiler_parameters.backend or self.target.backend
+
+    @property
     def writes_tflite(self) -> bool:
-        backend = self.config.compiler_parameters.backend or self.target.backend
-        return backend in TFLITE_BACKENDS and self.config.is_integer and has_schema()
+        return self.backend in TFLITE_BACKENDS and self.config.is_integer and has_schema()
 
     @property
     def signed_pixels(self) -> tuple[str, ...]:

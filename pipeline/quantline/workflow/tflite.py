@@ -51,7 +51,8 @@ def deployed_model(request: Request, prepared: Prepared) -> Candidate:
         return shipped_model(request, prepared)
 
     model = _with_fixed_sizes(load_model(request.files.quantized), shipped_feed(request, prepared))
-    write_atomically(request.files.tflite, to_bytes(translate(model, request.signed_pixels)))
+    subgraph = translate(model, request.signed_pixels, for_npu=request.backend == "vela")
+    write_atomically(request.files.tflite, to_bytes(subgraph))
     return _candidate(request, prepared, request.files.tflite)
 
 
@@ -73,15 +74,19 @@ def check_tflite(
         held_out = samples.held_out and bool(report)
         samples = replace(samples, fit=fit, choose=choose, report=report or fit, held_out=held_out)
     has_task = not (request.config.uses_random_data or prepared.is_random)
+    session = TfliteSession(path)
+    candidate = replace(_candidate(request, prepared, path), session=lambda: session)
+    feed = TflitePorts(session.subgraph, None).to_inputs(shipped_feed(request, prepared))
     return check_in_litert(
         Evaluator(request.runtime, float_reference(request), context.progress, open_models=2),
-        _candidate(request, prepared, path),
+        candidate,
         prepared.model,
         samples,
         finder.task.for_calibration_samples if has_task else None,
         prepared.workload.total,
         manifest,
         path,
+        min(session.milliseconds(feed) for _ in range(3)),
     )
 
 

@@ -55,7 +55,9 @@ def run_trial(seed: int, folder: Path, setting: tuple[str, str] | None = None) -
     except Fault as fault:
         outcome.fault, outcome.detail = fault.args
     except quantline.QuantlineError as error:
-        outcome.fault, outcome.detail = "refused", str(error)
+        is_expected = load_target(outcome.target).integer_only and "output_nodes" in str(error)
+        outcome.fault, outcome.detail = None if is_expected else "refused", str(error)
+        outcome.verdict = "refused"
     except Exception:
         outcome.fault, outcome.detail = "crash", traceback.format_exc(limit=-4)
     return outcome

@@ -89,7 +89,7 @@ def clamp(t: Translation, node: ir.Node) -> View:
     x, grid = t.moved(source), grid_after(node.outputs[0])
     if own := x.tensor.grid:
         low, high = real_range(own)
-        if grid is None and bounds[0] <= 2 * low and bounds[1] >= 2 * high and bounds[1] < math.inf:
+        if grid is None and bounds[0] <= low and high <= bounds[1] < math.inf:
             return t.converted(x, None)  # it cuts nothing, and only keeps its reader in float
         grid = grid and in_type(grid, "int16" if grid.dtype == "int16" else "int8")
         x = x if grid is None and node.op_type == "Relu" else t.converted(x, grid)
@@ -140,9 +140,11 @@ def _hard_sigmoid(
 
 def hard_swish(t: Translation, node: ir.Node) -> View:
     x, grid = t.first_operand(node, BOTH_WIDTHS)
-    if grid is None or grid.dtype == "int8":
+    if grid is None or (grid.dtype == "int8" and t.builder.for_npu):
         return _applied(t.builder, "HARD_SWISH", x, grid)
-    gate = _hard_sigmoid(t.builder, x, 1 / 6, 0.5, _UNIT["int16"])  # it has no 16-bit kernel
+    # It has no 16-bit kernel, and XNNPACK has no 8-bit one.
+    unit = _UNIT["int16"] if grid.dtype == "int16" else holding(np.ones(1), "int8")
+    gate = _hard_sigmoid(t.builder, x, 1 / 6, 0.5, unit)
     return combine(t.builder, "MUL", [x, gate], grid)
 
 

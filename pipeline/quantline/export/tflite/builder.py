@@ -15,11 +15,13 @@ from quantline.signature import Array
 
 Pads = Sequence[tuple[int, int]]
 _IN_PLACE = ("ADD", "DIV", "MUL", "SOFTMAX", "SUB")
+_SHORT_RUN = 64
 _SMALL_CONSTANT = 1024  # values; a larger quantized one stays so in the file
 
 
 class Builder:
-    def __init__(self, reserved_names: Sequence[str]) -> None:
+    def __init__(self, reserved_names: Sequence[str], for_npu: bool) -> None:
+        self.for_npu = for_npu  # else the forms that LiteRT runs fastest on a CPU are chosen
         self.node = ""  # the ONNX node that is being translated
         self.producers: dict[Tensor, Operator] = {}
         self._taken, self._made = set(reserved_names), dict[object, Tensor]()
@@ -117,6 +119,16 @@ class Builder:
     def padded(self, tensor: Tensor, pads: Pads, fill: float = 0.0) -> Tensor:
         if not np.any(pads):
             return tensor
+        shape = [size + sum(ends) for size, ends in zip(tensor.shape, pads, strict=True)]
+        *lead, width, channels = tensor.shape if len(shape) > 2 else (0, 0)
+        if lead and 1 < channels < _SHORT_RUN and not (any(pads[-1]) or self.for_npu):
+            # XNNPACK pads one innermost run at a time, so whole rows are far faster than pixels.
+            rows = self.reshape(tensor, (*lead, width * channels))
+            ends = (pads[-2][0] * channels, pads[-2][1] * channels)
+            return self.reshape(self._padded(rows, [*pads[:-2], ends], fill), shape)
+        return self._padded(tensor, pads, fill)
+
+    def _padded(self, tensor: Tensor, pads: Pads, fill: float) -> Tensor:
         shape = [size + sum(ends) for size, ends in zip(tensor.shape, pads, strict=True)]
         value, zero = (self.constant_like([one], tensor) for one in (fill, 0))
         if np.array_equal(np.asarray(value.data), np.asarray(zero.data)):

@@ -17,6 +17,7 @@ from quantline.export.tflite.weights import Weight, weight_of
 from quantline.export.tflite.windows import Window, as_image, as_rank, padding_for, windows_of
 from quantline.graph.editing import attribute, operand
 from quantline.graph.qdq import real_constant
+from quantline.quantize.plan import TensorPlan
 from quantline.signature import Array
 
 
@@ -67,6 +68,9 @@ def conv_transpose(t: Translation, node: ir.Node) -> View:
         windows, kept = [Window(1), *windows], [range(1), *kept]
         weight = weight.rearranged(lambda w: w[:, None])
     image, taps = as_image(builder, x.tensor), weight.values.shape[1:-1]
+    if rank == 4 and not builder.for_npu and len({*taps, *(w.stride for w in windows)}) == 1:
+        result = _conv_and_spread(builder, image, weight, bias, grid)
+        return x.of(builder.sliced(result, dict(enumerate(kept, 1))))
     sizes = [(w.size - 1) * w.stride + k for w, k in zip(windows, taps, strict=True)]
     is_same = all(
         k >= w.stride and one == range((k - w.stride) // 2, (k - w.stride) // 2 + w.size * w.stride)
@@ -83,6 +87,25 @@ def conv_transpose(t: Translation, node: ir.Node) -> View:
     options = _steps(windows, with_dilation=False)
     result = builder.add(code, inputs, shape, grid or "float32", padding=padding, **options)
     return x.of(as_rank(builder, builder.sliced(result, dict(enumerate(kept, 1))), rank))
+
+
+def _conv_and_spread(
+    builder: Builder, x: Tensor, weight: Weight, bias: Array | None, grid: TensorPlan | None
+) -> Tensor:
+    """Where the taps do not overlap, a 1×1 convolution makes each pixel's block far faster."""
+    (batch, height, width, depth), (channels, side, *_) = x.shape, weight.values.shape
+    values = np.moveaxis(weight.values, 0, 2).reshape(-1, 1, 1, depth)
+    is_shared = weight.scale is None or weight.scale.size == 1
+    weight = Weight(
+        values, weight.scale if is_shared else np.tile(np.asarray(weight.scale), side**2)
+    )
+    stored_bias = weight.bias(builder, None if bias is None else np.tile(bias, side**2), x)
+    inputs = [x, weight.stored(builder, bool(grid)), stored_bias]
+    options = {"padding": "VALID", "strideH": 1, "strideW": 1}
+    blocks = builder.add("CONV_2D", inputs, (batch, height, width, len(values)), grid, **options)
+    rows = builder.reshape(blocks, (batch * height, width, side, side * channels))
+    shape = (batch, height * side, width * side, channels)
+    return builder.reshape(builder.transpose(rows, (0, 2, 1, 3)), shape)
 
 
 def _parameters(node: ir.Node, channel_axis: int) -> tuple[Weight, Array | None]:

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from quantline.export.tflite.builder import Builder, kind_of, with_size
 from quantline.export.tflite.elementwise import combine
 from quantline.export.tflite.grids import holding, in_type
-from quantline.export.tflite.layout import View, channels_last, reshaped
+from quantline.export.tflite.layout import View, channels_last, reshaped, with_axis_last
 from quantline.export.tflite.subgraph import Tensor
 from quantline.export.tflite.translation import (
     BOTH_WIDTHS,
@@ -38,6 +38,8 @@ def pool(t: Translation, node: ir.Node) -> View:
     if any(value.uses() or value.is_graph_output() for value in node.outputs[1:]):
         raise Unwritable("TFLite's pools give no indices")
     x = t.moved(node.inputs[0]) if is_max else t.first_operand(node, BOTH_WIDTHS)[0]
+    if x.tensor.grid and x.rank > 4 and not is_max:  # so that only the last step rounds to 8 bits
+        x = t.converted(x, in_type(x.tensor.grid, "int16"))
     x = channels_last(builder, x)
     windows = windows_of(node, x.shape[2:], tuple(attribute(node, "kernel_shape")))
     if any(window.dilation > 1 for window in windows):
@@ -72,7 +74,10 @@ def _pool_2d(
     is_exact = is_max or is_same or (factors == 1).all()
     if x.grid and not is_exact:  # the factors would enlarge an 8-bit average's rounding error
         x = builder.converted(x, in_type(x.grid, "int16"))
-    x, padding = padding_for(builder, x, windows, _LOWEST * is_max, not counts_pads)
+    maker = builder.producers.get(x)
+    is_rectified = maker and maker.options.get("fusedActivationFunction") in ("RELU", "RELU6")
+    fill = _LOWEST if is_max and not is_rectified else 0
+    x, padding = padding_for(builder, x, windows, fill, not counts_pads)
     y = builder.add(
         "MAX_POOL_2D" if is_max else "AVERAGE_POOL_2D",
         [x],
@@ -126,6 +131,17 @@ def position_of_extreme(t: Translation, node: ir.Node) -> View:
     found = builder.add(code, [x.tensor, builder.ints(at)], shape, "int64", outputType=int64)
     y = x.of(builder.reshape(found, with_size(x.tensor.shape, at, 1)))
     return y if attribute(node, "keepdims", 1) else _without(builder, y, {axis})
+
+
+def top_k(t: Translation, node: ir.Node) -> list[View]:
+    if not attribute(node, "largest", 1):
+        raise Unwritable("TFLite finds only the largest values")
+    builder, (count,) = t.builder, setting(node, 1, "k")
+    x = with_axis_last(builder, t.moved(node.inputs[0]), attribute(node, "axis", -1))
+    shape, inputs = (*x.tensor.shape[:-1], count), [x.tensor, builder.ints(count)]
+    values, places = builder.add_with_results("TOPK_V2", inputs, [shape] * 2, kind_of(x.tensor))
+    places.dtype, places.grid = "int32", None
+    return [x.of(values), x.of(builder.add("CAST", [places], None, "int64"))]
 
 
 def _without(builder: Builder, x: View, axes: set[int]) -> View:

@@ -50,7 +50,12 @@ def matmul(t: Translation, node: ir.Node) -> View:
         add = sole_consumer(result)
         others = [value for value in add.inputs if value is not result] if add else []
         bias = real_constant(others[0]) if is_op(add, "Add") and others else None
-        if add is None or bias is None or bias.ndim > 1 or not _is_bias(bias, weight):
+        if (
+            add is None
+            or bias is None
+            or bias.ndim > t.view(left).rank
+            or not _is_bias(bias, weight)
+        ):
             return _layer(t, t.view(left), weight, None, result)
         t.views[add.outputs[0]] = y = _layer(t, t.view(left), weight, bias, add.outputs[0])
         return y
@@ -95,7 +100,11 @@ def fully_connected(
     else:
         code, lead, options = "FULLY_CONNECTED", (rows,), {"keepNumDims": False}
     source = builder.reshape(source, (*lead, depth))
-    inputs = [source, weight.stored(builder, bool(grid)), weight.bias(builder, bias, source)]
+    inputs = [
+        source,
+        weight.stored(builder, bool(grid)),
+        weight.bias(builder, bias, source),
+    ]
     y = builder.add(code, inputs, (*lead, channels), grid, **options)
     return x.of(builder.reshape(y, (*x.tensor.shape[:-1], channels))), builder.producers[y]
 

@@ -10,7 +10,7 @@ from quantline.quantize.plan import TensorPlan
 from quantline.signature import Array
 
 Sizes = tuple[int, ...]
-_CONVERSIONS = ("QUANTIZE", "DEQUANTIZE")
+_NO_ARITHMETIC = ("QUANTIZE", "DEQUANTIZE", "RESHAPE")
 
 
 @dataclass(eq=False)
@@ -42,9 +42,9 @@ class Operator:
 
     @property
     def is_float(self) -> bool:
-        """Whether it works on floats, other than to convert them."""
+        """Whether it works on floats, other than to convert or reshape them."""
         has_floats = any(t.dtype.startswith("float") for t in (*self.inputs, *self.outputs))
-        return has_floats and self.code not in _CONVERSIONS
+        return has_floats and self.code not in _NO_ARITHMETIC
 
     @property
     def macs(self) -> int:

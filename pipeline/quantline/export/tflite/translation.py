@@ -26,9 +26,9 @@ class Unwritable(Exception):
 
 
 class Translation:
-    def __init__(self, model: ir.Model) -> None:
+    def __init__(self, model: ir.Model, for_npu: bool) -> None:
         ports = (*model.graph.inputs, *model.graph.outputs)
-        self.builder = Builder(list(map(name_of, ports)))
+        self.builder = Builder(list(map(name_of, ports)), for_npu)
         self.views: dict[ir.Value, View] = {}
         self.fusable: dict[ir.Value, Operator] = {}  # may still take an activation function
 

@@ -49,8 +49,8 @@ class Weight:
         real = np.zeros(len(self.values), np.float32) if real is None else real
         if self.scale is None or source.grid is None:
             return builder.constant(real.astype(np.float32))
-        # With int32, the 16-bit kernels would also sum in 32 bits, and overflow.
-        dtype, limit = (np.int64, 2**39) if source.dtype == "int16" else (np.int32, 2**31 - 1)
+        # With int32, LiteRT's 16-bit convolution gives wrong results.
+        dtype, limit = ("int64", 2**39 - 1) if source.dtype == "int16" else ("int32", 2**31 - 1)
         scale = np.float32(source.grid.scale) * self.scale
         steps = np.clip(np.rint(real.astype(np.float64) / scale), -limit, limit)
         return builder.weight(steps.astype(dtype), scale, 0)

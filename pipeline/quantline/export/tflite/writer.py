@@ -59,20 +59,23 @@ _TRANSLATORS: dict[str, Callable[[Translation, ir.Node], View | list[View]]] = {
     "Slice": movement.slice_,
     "Split": movement.split,
     "Squeeze": movement.squeeze,
+    "TopK": pools.top_k,
     "Transpose": movement.transpose,
     "Unsqueeze": movement.unsqueeze,
     "Where": elementwise.where,
 }
 
 
-def translate(model: ir.Model, signed_pixels: Collection[str] = ()) -> Subgraph:
+def translate(
+    model: ir.Model, signed_pixels: Collection[str] = (), for_npu: bool = False
+) -> Subgraph:
     """Translate a model whose inputs have fixed sizes. This changes the model.
 
     The uint8 inputs in `signed_pixels` become int8 ones, which take each value less 128.
     """
     model = with_opset(model, _LEAST_OPSET)
     spell_out(model)
-    t = Translation(model)
+    t = Translation(model, for_npu)
     inputs = [_input(t, value, value.name in signed_pixels) for value in model.graph.inputs]
     for node in model.graph:
         t.builder.node = name_of(node)

@@ -174,6 +174,35 @@ def _sum(f: _Formula) -> ir.Value:
     return total if is_plain and total else f("Mul", total, 1 / len(f.node.inputs))
 
 
+def _product(f: _Formula) -> ir.Value | None:
+    """Bring a MatMul's constant to the right, as a matrix."""
+    left, right = map(constant, f.node.inputs)
+    other = f.node.inputs[left is not None]
+    rank = len(other.shape or ()) if other else 0
+    if left is not None and left.ndim == 2 and right is None and rank > 1:
+        swap = [*range(rank - 2), rank - 1, rank - 2]
+        return f("Transpose", f("MatMul", f("Transpose", other, perm=swap), left.T), perm=swap)
+    if right is None or left is not None:
+        return None
+    if right.ndim == 1:
+        return f("Squeeze", f("MatMul", other, right[:, None]), f.ints([-1]))
+    is_padded = 2 < right.ndim <= rank and set(right.shape[:-2]) == {1}
+    return f("MatMul", other, right.reshape(right.shape[-2:])) if is_padded else None
+
+
+def _gemm(f: _Formula) -> ir.Value | None:
+    """Take transA, and a bias that is not one value for each channel, out of a Gemm."""
+    layer, offset = as_layer(f.node), operand(f.node, 2)
+    if layer is None or layer.regular:
+        return None
+    x = f("Transpose", f.x) if attribute(f.node, "transA") else f.x
+    product = f("MatMul", x, layer.rows().T * np.float32(attribute(f.node, "alpha", 1)))
+    if offset is None:
+        return product
+    beta, known = attribute(f.node, "beta", 1), constant(offset)
+    return f("Add", product, f("Mul", offset, beta) if known is None else known * beta)
+
+
 def _erf(f: _Formula) -> ir.Value:
     """tanh(x · (2/√π + 0.10091 · x²)), GELU's usual approximation, is within 0.0004 of it."""
     return f("Tanh", f("Mul", f.x, f("Add", f("Mul", f("Mul", f.x, f.x), 0.10091), 1.128379)))
@@ -194,9 +223,11 @@ _RULES: dict[str, Callable[[_Formula], ir.Value | None]] = {
     "Div": _quotient,
     "Elu": _elu,
     "Erf": _erf,
+    "Gemm": _gemm,
     "InstanceNormalization": _instance_norm,
     "LayerNormalization": _layer_norm,
     "LpNormalization": _unit_length,
+    "MatMul": _product,
     "Mean": _sum,
     "Mish": lambda f: f("Mul", f.x, f("Tanh", f.softplus())),
     "Neg": lambda f: f("Mul", f.x, -1),

@@ -2,7 +2,8 @@
 
 The layers that read it take the factors into their weights. The division moves upstream, through
 operators that act on each channel alone, into a layer, a norm or a Mul. Where it cannot, or where
-it passes a gate such as hard-swish, the graph needs one more Mul, which costs time.
+it passes a gate such as hard-swish, the graph needs one more Mul, which costs time. So it does
+where a skip connection also reads a depthwise layer's input, and needs it undivided.
 """
 
 import math
@@ -48,7 +49,13 @@ class Chain:
 
     @property
     def needs_no_mul(self) -> bool:
-        return self.source is not None and not self.is_gated
+        return self.source is not None and not (self.is_gated or self.other_uses)
+
+    @property
+    def other_uses(self) -> list[tuple[ir.Node, int]]:
+        """Where nodes that cannot take the factors read the tensor."""
+        layers = {layer.node for layer in self.readers}
+        return [(node, index) for node, index in self.tensor.uses() if node not in layers]
 
     @property
     def layers(self) -> list[Layer]:
@@ -72,7 +79,8 @@ def find_chains(model: ir.Model) -> dict[str, Chain]:
 def _trace(readers: list[Layer], by_output: dict[ir.Value, Layer]) -> Chain:
     reader, value = readers[0], readers[0].input
     inserted = Chain(readers, None, [])
-    if value.is_graph_output() or len(value.uses()) > len(readers):
+    is_shared = len(value.uses()) > len(readers)
+    if value.is_graph_output() or (is_shared and not all(one.is_depthwise for one in readers)):
         return inserted
     path: list[ir.Node] = []
     while (node := value.producer()) is not None:
@@ -80,7 +88,7 @@ def _trace(readers: list[Layer], by_output: dict[ir.Value, Layer]) -> Chain:
             same = layer.channel_axis == reader.channel_axis
             fits = same and layer.channels == reader.input_channels
             return Chain(readers, layer, path) if fits else inserted
-        if _takes_factors(node, reader):
+        if _takes_factors(node, reader) and not is_shared:
             return Chain(readers, node, path)
         if (upstream := _passes_factors(node, reader)) is None:
             break

@@ -31,7 +31,9 @@ class Equalization:
     weights_need_it: bool  # then it stays even if the layers compute in float
 
 
-def choose_factors(chain: Chain, statistics: Statistics) -> Equalization | None:
+def choose_factors(
+    chain: Chain, statistics: Statistics, muls_are_integer: bool = False
+) -> Equalization | None:
     """Return the factors that predict the least noise, or None if none promise a clear gain."""
     axis = chain.readers[0].channel_axis
     tensors = [chain.tensor, chain.start] if chain.is_gated else [chain.tensor]
@@ -60,6 +62,8 @@ def choose_factors(chain: Chain, statistics: Statistics) -> Equalization | None:
     candidates = [factors * (peak / factors).max() for factors in candidates]
     if chain.has_ceiling:  # scaled down, a channel would pass what the Clip used to cut
         candidates = [np.minimum(factors, 1) for factors in candidates]
+    if muls_are_integer and not chain.needs_no_mul:  # so that an 8-bit Mul undoes them exactly
+        candidates = [np.ceil(f / f.max() * 255) * f.max() / 255 for f in candidates]
     best = min(candidates, key=total)
     plain, least = total(np.ones_like(peak)), total(best)
     if (gain := plain / (least or 1)) < _MIN_GAIN:

@@ -66,7 +66,7 @@ def _divide(chain: Chain, factors: Array, builder: Builder) -> dict[str, Derived
     changed = {name_of(chain.start): divided}
     if chain.source is None:
         inverse = builder.constant(f"{tensor.name}_equalizer", 1 / shaped)
-        tensor = builder.op("Mul", [tensor, inverse], f"{tensor.name}_equalized")
+        tensor = _like(tensor, builder.op("Mul", [tensor, inverse], f"{tensor.name}_equalized"))
         changed = {name_of(tensor): divided}
     elif isinstance(chain.source, Layer):
         layer = _current(chain.source)
@@ -83,10 +83,22 @@ def _divide(chain: Chain, factors: Array, builder: Builder) -> dict[str, Derived
             _divide_constants(node, shaped, builder)
         elif node.op_type in ("HardSwish", "Mul"):
             changed |= _restore_gate(node, shaped, builder)
+    if chain.source and (uses := chain.other_uses):
+        scale = builder.constant(f"{tensor.name}_equalizer", shaped)
+        restored = _like(tensor, builder.op("Mul", [tensor, scale], f"{tensor.name}_undivided"))
+        changed[name_of(restored)] = Derived(name_of(tensor))
+        for node, index in uses:
+            node.replace_input_with(index, restored)
     for layer in map(_current, chain.readers):
         layer.set_rows(layer.rows() * layer.spread(factors), builder)
         layer.node.replace_input_with(0, tensor)
     return changed
+
+
+def _like(model: ir.Value, new: ir.Value) -> ir.Value:
+    new.type = ir.TensorType(ir.DataType.FLOAT)
+    new.shape = model.shape
+    return new
 
 
 def _current(layer: Layer) -> Layer:
@@ -107,14 +119,14 @@ def _restore_gate(node: ir.Node, factors: Array, builder: Builder) -> dict[str, 
     assert x is not None
     gate = self_gate(x)
     scale = builder.constant(f"{x.name}_equalizer", factors)
-    restored = builder.op("Mul", [x, scale], f"{x.name}_restored")
+    restored = _like(x, builder.op("Mul", [x, scale], f"{x.name}_restored"))
     if gate:
         gate[0].replace_input_with(0, restored)
         return {name_of(restored): Derived(name_of(x))}
     opening = builder.op("HardSigmoid", [restored], f"{x.name}_gate", alpha=1 / 6, beta=0.5)
     node.op_type = "Mul"
     node.resize_inputs(2)
-    node.replace_input_with(1, opening)
+    node.replace_input_with(1, _like(x, opening))
     return {
         name_of(restored): Derived(name_of(x)),
         name_of(opening): Derived(name_of(x), is_gate=True),

@@ -42,7 +42,7 @@ def build(model: ir.Model, recipe: Recipe, folder: Path) -> Built:
 def write_tflite(model: ir.Model, recipe: Recipe, folder: Path) -> Built:
     library, notes = import_extra("tflite", "ai_edge_litert"), make_static(model, "TFLite")
     is_quantized = quantized_node(model) is not None
-    subgraph = translate(model, recipe.signed_pixels)
+    subgraph = translate(model, recipe.signed_pixels, for_npu=recipe.backend == "vela")
     (folder / FILE).write_bytes(to_bytes(subgraph))
     facts = facts_of(subgraph)
     if facts.float_nodes and recipe.target.integer_only:

@@ -5,7 +5,13 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 import numpy as np
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import (
+    BaseModel,
+    Field,
+    SerializerFunctionWrapHandler,
+    ValidationError,
+    model_serializer,
+)
 
 from quantline.errors import QuantlineError
 from quantline.files import file_digest, shown
@@ -26,6 +32,10 @@ class Tensor(BaseModel):
     layout: str | None = None
     scale: float | None = None
     zero_point: int | None = None
+
+    @model_serializer(mode="wrap")
+    def _given_fields(self, dump: SerializerFunctionWrapHandler) -> dict[str, object]:
+        return {key: value for key, value in dump(self).items() if key in self.model_fields_set}
 
     def real(self, array: Array) -> Array:
         if self.scale is None or self.zero_point is None:
