@@ -18,6 +18,13 @@ input_parameters:
   mean_value: 103.53 116.28 123.675
   scale_value: 0.017429 0.017507 0.017125
 
+preprocess_parameters:
+  read_mode: opencv  # BGR, 0-255
+  transformers:
+    - ShortSideResize: {short_size: 256}
+    - CenterCrop: {crop_size: 224}
+    - HWC2CHW
+
 calibration_parameters:
   cal_data_dir: ../samples/resnet/images
   preprocess_on: true  # the folder holds photos

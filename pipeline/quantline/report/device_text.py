@@ -17,8 +17,7 @@ def device_lines(check: DeviceCheck) -> Iterator[Line]:
         return
     beside = f" The ONNX model has {check.onnx_sqnr_db:.1f} dB." if check.onnx_sqnr_db else ""
     ran = f"Ran {check.file or 'it as a .tflite file'}: {check.sqnr_db:.1f} dB in the worst slice."
-    time = f" A run takes {check.latency_ms:.3g} ms on one thread here." if check.latency_ms else ""
-    yield check.runtime, ran + beside + time
+    yield check.runtime, ran + beside
     for label, ports in (("Input", check.inputs), ("Output", check.outputs)):
         yield from ((label, _port(port)) for port in ports)
     if check.tflite:

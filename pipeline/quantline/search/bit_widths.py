@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from quantline.graph.editing import name_of
+from quantline.graph.selection import leading_to
 from quantline.quantize.plan import Choices
 from quantline.search import thresholds
 from quantline.search.bisection import first_that
@@ -75,11 +76,29 @@ def widen_tensors(
     if (best := trials.headroom(widened(len(narrow)), goal)) < 0:
         goal = goal.shifted(best - thresholds.NEAR_BEST_16_BIT_DB)
     count = trials.first_to_reach(goal, range(len(narrow) + 1), widened)
-    if count:
-        score = trials.score(widened(count), trials.all)
-        reason = f"the fewest to reach {goal}"
-        trials.record(f"16 bits for {count} tensor(s)", True, reason, score, "widened")
-    return widened(count)
+    if not count:
+        return widened(0)
+    wide, reason = widened(count), f"the fewest to reach {goal}"
+    tail = _cheap_tail(trials, choices, narrow) if trials.quantizer.target.integer_only else []
+    if set(wide.widened) & set(tail) and (rest := [n for n in tail if n not in wide.widened]):
+        wide = wide.but(widened=wide.widened + rest)
+        reason += ", and the rest behind the last layer"
+    score = trials.score(wide, trials.all)
+    trials.record(f"16 bits for {len(wide.widened)} tensor(s)", True, reason, score, "widened")
+    return wide
+
+
+def _cheap_tail(trials: Trials, choices: Choices, names: Sequence[str]) -> list[str]:
+    """Return the tensors behind all layers, as in box decoding, if they cost next to nothing."""
+    draft = trials.quantizer.draft(choices)
+    nodes = draft.plan.nodes
+    fused = (name for name, node in nodes.items() if node.fused_into)
+    body = leading_to(draft.model, {*draft.layers, *fused})
+    inner = {name_of(v) for node in draft.model.graph if node.name in body for v in node.outputs}
+    inner |= set(map(name_of, draft.model.graph.inputs))
+    tail = [name for name in names if name not in inner]
+    cost = sum(_widening_costs(trials, choices, tail).values())
+    return tail if cost <= thresholds.FEW_WIDE_VALUES else []
 
 
 def narrow_weights(trials: Trials, choices: Choices, layers: Sequence[str], goal: Goal) -> Choices:

@@ -163,7 +163,10 @@ class Search:
         trials, goal, target, widen = self.trials, self.goal, self.quantizer.target, widen_tensors
         if target.is_for_tflite and not goal.is_required:  # its 16-bit kernels are far slower
             goal = accelerator_goal(trials.task.decisions)
-            widen = widen_for_litert if target.backend == "litert" else widen
+            if target.backend == "litert":
+                widen = widen_for_litert
+            else:  # the NPU's own kernels round a little differently
+                goal = goal.shifted(thresholds.LIMIT_MARGIN_DB)
         if target.recovers_in_16_bits and trials.misses(options.start, goal):
             return options.starting_at(widen(trials, options.start, options.losses, goal))
         return options
@@ -197,7 +200,9 @@ class Search:
         """Leave the accelerator only to become `good`, and offer the plan that reaches the goal."""
         trials, good = self.trials, accelerator_goal(self.trials.task.decisions)
         if trials.misses(choices, good):
-            return options.precision.reach(choices, good)
+            # A .tflite file with float nodes runs on a CPU, where a few more cost little.
+            is_tflite = self.quantizer.target.is_for_tflite
+            return options.precision.reach(choices, self.goal if is_tflite else good)
         first = len(trials.steps)
         accurate = options.precision.reach(choices, self.goal)
         del trials.steps[first:]

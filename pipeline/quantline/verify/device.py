@@ -13,8 +13,9 @@ from quantline.metrics.outputs import OutputErrors
 from quantline.metrics.selections import find_selections
 from quantline.metrics.tasks.decisions import Decisions, felt_by
 from quantline.runtime.compilers.manifest import Manifest
+from quantline.runtime.host import cpu_name
 from quantline.verify.decisions import held_out_decisions
-from quantline.verify.results import DeviceCheck, Measurements, OutputReport, SampleCounts
+from quantline.verify.results import DeviceCheck, Latency, Measurements, OutputReport, SampleCounts
 from quantline.verify.verifier import output_report, worst_db
 
 
@@ -34,16 +35,30 @@ class DeviceFindings(BaseModel):
         return cls(check=DeviceCheck(runtime="LiteRT", ran=False, reason=reason))
 
     def applied_to(self, measured: Measurements) -> Measurements:
-        """Put the file's accuracy and size in place of the ONNX model's."""
+        """Put the file's accuracy, size and latency in place of the ONNX model's."""
         check = self.check.model_copy(update={"onnx_sqnr_db": worst_db(measured.outputs)})
         changes: dict[str, object] = {"device_check": check, **dict(self.accuracy or ())}
         if check.size_bytes:
             ratio = check.size_bytes / measured.sizes.float_bytes
             update = {"quantized_bytes": check.size_bytes, "ratio": ratio}
             changes["sizes"] = measured.sizes.model_copy(update=update)
+        if check.latency_ms:
+            changes["latency"] = in_litert(measured.latency.float_ms, check.latency_ms)
         if check.tflite:
             changes["float_nodes"] = check.tflite.float_nodes
         return measured.model_copy(update=changes)
+
+
+def in_litert(float_ms: float, own_ms: float) -> Latency:
+    return Latency(
+        float_ms=float_ms,
+        quantized_ms=own_ms,
+        speedup=float_ms / own_ms,
+        runtime="LiteRT (the float model's in onnxruntime)",
+        threads=1,
+        cpu=cpu_name(),
+        is_target=False,
+    )
 
 
 def measure_accuracy(

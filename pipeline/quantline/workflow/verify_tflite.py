@@ -12,13 +12,12 @@ from quantline.metrics.evaluator import Candidate, Evaluator
 from quantline.metrics.latency import Timing
 from quantline.runtime.adapters import ForeignTflitePorts
 from quantline.runtime.compilers.litert import describe_port, facts_of
-from quantline.runtime.host import cpu_name
 from quantline.runtime.litert import TfliteSession
-from quantline.verify.device import measure_accuracy
+from quantline.verify.device import in_litert, measure_accuracy
 from quantline.verify.findings import with_sample_finding
 from quantline.verify.micro import check_micro
 from quantline.verify.ports import thumbnails
-from quantline.verify.results import DeviceCheck, Latency, Measurements, NodeReport, Sizes
+from quantline.verify.results import DeviceCheck, Measurements, NodeReport, Sizes
 from quantline.verify.verifier import worst_db
 from quantline.workflow.cache import Outcome
 from quantline.workflow.request import Context, Request
@@ -54,15 +53,7 @@ def verify_tflite(
         integer_mac_share=subgraph.integer_mac_share,
         float_nodes=facts.float_nodes,
         sizes=Sizes(float_bytes=float_bytes, quantized_bytes=size, ratio=size / float_bytes),
-        latency=Latency(
-            float_ms=timing.other_ms,
-            quantized_ms=timing.own_ms,
-            speedup=timing.speedup,
-            runtime="LiteRT, and the float model's in onnxruntime,",
-            threads=1,
-            cpu=cpu_name(),
-            is_target=False,
-        ),
+        latency=in_litert(timing.other_ms, timing.own_ms),
         violations=[],
         search=[],
         nodes=list(map(_as_node, subgraph.operators)),
