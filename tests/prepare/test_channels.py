@@ -9,6 +9,7 @@ import pytest
 
 from graphs import build, normal, operators, run, runtime_operators, sqnr, stored, weight
 from quantline.prepare.simplify import simplified
+from quantline.runtime.host import saturates
 
 
 def shuffle_net(width=24, units=3, tail="y = Conv(s{n}, last)", cut="Split", batch=1):
@@ -81,7 +82,10 @@ def test_onnxruntime_keeps_one_layout_throughout(project):
     report = job.convert().report
     assert (report.integer_mac_share, report.violations, job.sqnr() > 25) == (1, [], True)
     assert runtime_operators(job.quantized)["Transpose"] <= 2
-    assert (24, 4, 1, 1) in {array.shape for array in stored(onnx.load(job.quantized)).values()}
+    channels = 3 if saturates() else 4  # a fourth would pair the limited weights anew
+    assert (24, channels, 1, 1) in {
+        array.shape for array in stored(onnx.load(job.quantized)).values()
+    }
 
 
 def test_other_runtimes_get_the_channels_as_they_are(project):
