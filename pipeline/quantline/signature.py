@@ -32,6 +32,10 @@ def shape_text(shape: Sequence[int | None]) -> str:
     return "x".join("?" if size is None else str(size) for size in shape) or "a scalar"
 
 
+def sizes_of(feed: Feed) -> Shapes:
+    return {name: array.shape for name, array in feed.items()}
+
+
 def fits(actual: Sequence[int | None], expected: Shape) -> bool:
     return len(actual) == len(expected) and all(
         size in (None, given) for given, size in zip(actual, expected, strict=True)
@@ -145,7 +149,10 @@ class InputSpec:
 
     def for_original(self, sample: Array) -> Array:
         """Return the original model's input: (x − mean) · scale, of what the runtime form kept."""
-        sample = self.decoded(self.for_runtime(sample)).astype(self.dtype)
+        return self.normalized(self.decoded(self.for_runtime(sample)))
+
+    def normalized(self, sample: Array) -> Array:
+        sample = sample.astype(self.dtype)
         if self.mean:
             sample = sample - self.per_channel(self.mean)
         if self.scale:

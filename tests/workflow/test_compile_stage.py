@@ -7,7 +7,7 @@ import pytest
 
 import quantline
 from compilers import agreement, needs_tvm
-from graphs import residual_net, run
+from graphs import residual_net, run, sqnr
 from projects import cli, snapshot
 
 
@@ -40,12 +40,18 @@ def test_a_second_prefix_gets_a_folder_of_its_own(project):
     assert manifest.source == "other_quantized_model.onnx"
 
 
-def test_a_target_with_no_back_end_skips_and_flags_an_earlier_build(project):
+def test_a_target_with_no_back_end_gets_the_vendors_folder_in_place_of_an_earlier_build(project):
     job = project(residual_net(), target="bpu")
-    assert "goes to the vendor's tool" in cli("convert", job.config).output
-    assert not (job.output / "compiled").exists()
+    assert "hb_mapper makertbin" in cli("convert", job.config).output
     job.convert(overrides=["target=cpu"])
-    assert any("from an earlier run" in warning for warning in job.convert().warnings)
+    assert {path.name for path in (job.output / "compiled").iterdir()} == {
+        "manifest.json",
+        "model.onnx",
+    }
+    job.convert(overrides=["target=qnn"])
+    folder = quantline.load(job.output / "compiled")
+    assert (folder.manifest.backend, folder.manifest.quantized) == ("none", True)
+    assert sqnr(run(job.model, job.feed(1)), folder.run(job.feed(1))) > 25
 
 
 def test_a_missing_default_back_end_only_warns(project, monkeypatch):

@@ -8,15 +8,21 @@ import onnx_ir as ir
 
 from quantline.config.compat.onnx2quant import shape_options
 from quantline.config.values import parse_shape
+from quantline.errors import QuantlineError
+from quantline.graph.interface import is_quantized
 from quantline.graph.io import load_model
+from quantline.graph.standardize import standardize
 from quantline.runtime.compilers.folder import replaceable_files
 from quantline.runtime.compilers.loading import CompiledModel, load_folder
 from quantline.runtime.compilers.manifest import TfliteFacts
 from quantline.runtime.compilers.recipes import make_recipe, target_and_backend
-from quantline.runtime.compilers.shapes import input_specs
+from quantline.runtime.compilers.shapes import input_specs, set_shapes
 from quantline.runtime.registry import get_runtime
 from quantline.signature import Shapes
-from quantline.workflow.building import build_folder, comparison_text
+from quantline.targets.conformance import unsupported
+from quantline.targets.schema import Target
+from quantline.workflow.building import build_folder, comparison_text, require_rules
+from quantline.workflow.handoff import write_folder
 
 
 @dataclass(frozen=True)
@@ -49,8 +55,12 @@ def compile_model(
 
     `shapes` fixes inputs' dynamic axes. `source`, a loaded model's file, is never replaced.
     """
-    recipe = make_recipe(*target_and_backend(target, backend), arch, opt_level, ort_format, c_array)
+    table, backend = target_and_backend(target, backend)
     source = model if isinstance(model, Path) else source
+    has_options = backend or arch or ort_format or c_array or opt_level is not None
+    if not (table.backend or table.takes_float_model or has_options):
+        return _for_vendor(model, table, output, force, source, shapes)
+    recipe = make_recipe(table, backend, arch, opt_level, ort_format, c_array)
     replaceable_files(output, force, source)  # before any slow work
     graph = load_model(model) if isinstance(model, Path) else model
     manifest = build_folder(
@@ -65,6 +75,31 @@ def compile_model(
         ok,
         manifest.tflite,
     )
+
+
+def _for_vendor(
+    model: ir.Model | Path,
+    target: Target,
+    output: Path,
+    force: bool,
+    source: Path | None,
+    shapes: Shapes | None,
+) -> Compiled:
+    """Check a quantized model by the target's rules, and put it in a folder as it is."""
+    graph = load_model(model) if isinstance(model, Path) else model.clone()
+    if not is_quantized(graph):
+        raise QuantlineError(
+            f"{target.name} has no back end here, and the vendor's tool takes a quantized model. "
+            f"Quantize this one for the target {target.name} first."
+        )
+    if shapes:
+        standardize(graph)
+        set_shapes(graph, shapes)
+    require_rules(graph, target)
+    notes = unsupported(graph.clone(), target)
+    write_folder(graph, target, output, force, source, lambda _: notes)
+    check = "only the published rules; give model.onnx to the vendor's tool"
+    return Compiled(output, "no back end", tuple(notes), check, True)
 
 
 def load(folder: str | os.PathLike[str]) -> CompiledModel:

@@ -13,17 +13,18 @@ from quantline.data.sounds import sound_roles, usual_rate
 from quantline.data.tokens import token_roles
 from quantline.errors import QuantlineError
 from quantline.files import shown, write_atomically
-from quantline.graph.interface import declared_inputs, fix_shapes, quantized_node, require_float32
+from quantline.graph.interface import declared_inputs, fix_shapes, is_quantized, require_float32
 from quantline.graph.io import load_model
 from quantline.graph.retype import widen_float16
-from quantline.graph.standardize import standardize, with_opset
+from quantline.graph.standardize import as_runnable, standardize, with_opset
 from quantline.prepare.simplify import simplified
 from quantline.quantize.placement import place
 from quantline.quantize.plan import Choices, NodePlan
-from quantline.runtime.registry import get_runtime
+from quantline.runtime.registry import get_runtime, own_runtime
 from quantline.signature import InputSpec
-from quantline.targets.conformance import violations
+from quantline.targets.conformance import unsupported, violations
 from quantline.targets.schema import load_target
+from quantline.verify.parsers import ask_tensorrt
 
 
 def write_starter_config(model_path: Path, data: Path | None, output: Path) -> list[str]:
@@ -84,23 +85,36 @@ def _likely_metric(model: ir.Model, data: StarterData) -> str:
     return "top1"
 
 
-def broken_rules(model_path: Path, target_name: str) -> list[str] | None:
-    """List the target's rules that a quantized model breaks. Return None for a float model."""
+def check_model(model_path: Path, target_name: str) -> tuple[bool, list[str]]:
+    """Return whether the model is quantized, and what the target's runtime would not take of it."""
     target, model = load_target(target_name), load_model(model_path)
-    return violations(model, target) if quantized_node(model) else None
+    if not is_quantized(model):
+        return False, []
+    faults, label = violations(model, target), shown(model_path)
+    if faults:
+        return True, faults
+    if target.backend == "tensorrt":
+        return True, ask_tensorrt(model)[1]
+    if runtime := own_runtime(target, None) or (target.runs_in_onnxruntime and get_runtime()):
+        runtime.open(as_runnable(model, model_path), label)
+    return True, []
 
 
-def preview_placement(model_path: Path, target_name: str) -> dict[str, NodePlan]:
-    """Return the precision that the target would give each node, before any search."""
+def preview_placement(model_path: Path, target_name: str) -> tuple[dict[str, NodePlan], list[str]]:
+    """Return each node's precision before any search, and the operators that the target lacks."""
     target, model = load_target(target_name), _float_model(model_path)
     get_runtime().open(model, shown(model_path), optimize=False)
     fix_shapes(model, declared_inputs(model, model_path))
+    target = target.but(integer_only=target.integer_only or target.prefers_integers)
     model = simplified(
         with_opset(model, target.min_opset),
-        target.max_opset,
+        target.fusion_limit,
         integer_operators=target.operators if target.integer_only else None,
     )
-    return place(model, target, Choices()).nodes
+    # A conversion mends its versions, its bytes and its float nodes where it can.
+    lenient = {"max_opset": None, "max_ir_version": None, "bytes_at_ports_only": False}
+    lacked = unsupported(model, target.but(prefers_integers=False, **lenient))
+    return place(model, target, Choices()).nodes, lacked
 
 
 def _float_model(path: Path) -> ir.Model:

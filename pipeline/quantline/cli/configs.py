@@ -77,17 +77,19 @@ def check(
 
 def _check_model(model: Path, target: str, has_config_options: bool) -> None:
     with terminal() as progress:
-        from quantline.api.preview import broken_rules, preview_placement
+        from quantline.api.preview import check_model, preview_placement
         from quantline.report.terminal import print_placement
 
         if has_config_options:
             raise QuantlineError("--set and --config-only are for a config. Remove them.")
-        broken = broken_rules(model, target)
+        is_quantized, broken = check_model(model, target)
         if broken:
             remedy = f"Quantize the float model with --target {target} to mend these."
             raise QuantlineError("\n".join([*broken, remedy]))
-        if broken is None:
-            print_placement(progress.console, preview_placement(model, target))
+        if not is_quantized:
+            nodes, lacked = preview_placement(model, target)
+            print_placement(progress.console, nodes)
+            print_labelled(progress.console, "Warning", "yellow", lacked)
         else:
             message = f"{shown(model)} follows the rules of {target}"
             print_labelled(progress.console, "Valid", "green", [message])

@@ -11,7 +11,7 @@ _DECIDED_BY_A_PLAN = (
     *("effort", "quant_type", "weight_granularity", "exclude"),
     *("calibration_type", "max_percentile", "per_channel"),
     *("run_on_cpu", "run_on_bpu", "node_info", "optimization", "quant_config"),
-    *("activation_dtype", "weight_dtype"),
+    *("set_node_data_type", "activation_dtype", "weight_dtype"),
 )
 _READ_BY = {
     "decoder": ("detections", "map"),

@@ -1,6 +1,7 @@
 """Gathering the keys of a document, sectioned or flat, and of `--set` overrides."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from quantline.config.compat import horizon
@@ -20,6 +21,7 @@ class Keys:
     origins: dict[str, str] = field(default_factory=dict)
     problems: list[str] = field(default_factory=list)
     without_effect: list[str] = field(default_factory=list)
+    for_compiler: dict[str, object] = field(default_factory=dict)  # the vendor's
 
     def add_document(self, document: Entries) -> None:
         for entry in document:
@@ -61,6 +63,9 @@ class Keys:
         key = _canonical(entry.key)
         if key in horizon.NO_EFFECT:
             self.without_effect += [key] * (not is_unset(entry.value))
+            if key in horizon.COMPILER_KEYS and not is_unset(entry.value):
+                with suppress(ValueError):
+                    self.for_compiler[key] = plain(entry.value)
         elif key in horizon.UNSUPPORTED:
             if not is_unset(entry.value) and str(entry.value).lower() != "false":
                 self._complain(entry, f"not supported. {horizon.UNSUPPORTED[key]}")

@@ -50,7 +50,7 @@ def _validate(
         # The keys that did parse can still be checked against each other.
         valid = {key: value for key, value in values.items() if key not in rejected}
         config = _build({"onnx_model": "unset", **valid}, folder)
-    config.remember_origins(name, keys.origins, folder)
+    config.remember_origins(name, keys.origins, folder, keys.for_compiler)
     problems += [
         config.about(conflict.key, conflict.message)
         for conflict in find_conflicts(config)
@@ -62,7 +62,11 @@ def _validate(
     warnings = list(find_ignored_keys(config))
     if keys.without_effect:
         listed = ", ".join(keys.without_effect)
-        warnings.append(f"{name}: no effect, as they steer the vendor's compiler: {listed}.")
+        is_passed = config.target_name == "bpu" and bool(keys.for_compiler)
+        passed = " They are passed on to the config that is written for it." * is_passed
+        warnings.append(
+            f"{name}: no effect, as they steer the vendor's compiler: {listed}.{passed}"
+        )
     return config, warnings
 
 

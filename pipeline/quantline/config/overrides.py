@@ -31,7 +31,8 @@ def resolve_overrides(config: Config) -> tuple[Config, Overrides, list[str]]:
     This opens `quant_config` if it is a file.
     """
     if not config.is_integer:
-        config = config.but(plan=None, quant_config=None, optimization=(), node_info={})
+        config = config.but(plan=None, quant_config=None, optimization=())
+        config = config.but(node_info={}, set_node_data_type={})
         config = config.but(
             run_on_bpu=(), quant_type=None, weight_dtype="int8", activation_dtype=None
         )
@@ -46,7 +47,8 @@ def resolve_overrides(config: Config) -> tuple[Config, Overrides, list[str]]:
         *([Rule("quant_config").with_input(str(every))] if every in ("float16", "float32") else ()),
         *optimization_rules(words),
         *given.by_group,
-        *node_info_rules(config.model_parameters.node_info),
+        *node_info_rules(config.model_parameters.set_node_data_type, "set_node_data_type"),
+        *node_info_rules(config.model_parameters.node_info, "node_info"),
         *given.by_node,
         *(Rule("run_on_bpu", (name,)) for name in calibration.run_on_bpu),
         *(Rule("run_on_cpu", (name,), computes_in="float32") for name in calibration.run_on_cpu),

@@ -90,10 +90,10 @@ def _node_setting(key: str, value: object) -> tuple[str, str]:
     return spelled, member_of(value, NODE_TYPES)
 
 
-def node_info_rules(node_info: Mapping[str, Mapping[str, str]]) -> list[Rule]:
+def node_info_rules(node_info: Mapping[str, Mapping[str, str]], origin: str) -> list[Rule]:
     rules = []
     for name, settings in node_info.items():
-        rule = Rule("node_info", (name,))
+        rule = Rule(origin, (name,))
         for key, value in settings.items():
             if key == "OutputType":
                 rule = rule.with_output(value)
@@ -101,7 +101,7 @@ def node_info_rules(node_info: Mapping[str, Mapping[str, str]]) -> list[Rule]:
                 position = key.removeprefix("InputType")
                 rule = rule.with_input(value, int(position) if position else None)
         on_cpu = settings.get("ON") == "CPU"
-        rules.append(Rule("node_info", (name,), computes_in="float32") if on_cpu else rule)
+        rules.append(Rule(origin, (name,), computes_in="float32") if on_cpu else rule)
     return rules
 
 

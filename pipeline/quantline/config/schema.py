@@ -32,7 +32,7 @@ from quantline.config.values import (
 )
 from quantline.errors import QuantlineError, did_you_mean
 from quantline.signature import Layout, RuntimeType, TrainType
-from quantline.targets.schema import ActivationType, BackendName, WeightType
+from quantline.targets.schema import LEAST_OPSET, ActivationType, BackendName, WeightType
 
 NormType = Literal["no_preprocess", "data_mean", "data_scale", "data_mean_and_scale"]
 RawType = Literal["float32", "float16", "float64", "uint8", "int8", "int16", "int32", "int64"]
@@ -87,6 +87,10 @@ class ModelParameters(Section):
     """The start of the outputs' names."""
     custom_op_library: Annotated[tuple[ConfigPath, ...], BeforeValidator(split_names)] = ()
     """Libraries of custom operators for onnxruntime. Loading one runs its code."""
+    max_opset: int | None = Field(default=None, ge=LEAST_OPSET)
+    """The highest opset of any ONNX file that is written, for an old runtime."""
+    max_ir_version: int | None = Field(default=None, ge=6)
+    """The highest IR version of any ONNX file that is written."""
     output_nodes: Names = ()
     """Cut the model at these nodes."""
     layer_out_dump: bool = False
@@ -97,6 +101,8 @@ class ModelParameters(Section):
     """Remove these nodes where they touch an input or an output."""
     node_info: Annotated[dict[str, dict[str, str]], BeforeValidator(parse_node_info)] = {}
     """For each node: ON (BPU, CPU), InputType, InputType0 …, OutputType; or name:int16;…"""
+    set_node_data_type: Annotated[dict[str, dict[str, str]], BeforeValidator(parse_node_info)] = {}
+    """The older form of node_info: each node's output type, as in name:int16;…"""
     debug_mode: Annotated[tuple[Choice[Literal["dump_calibration_data"]], ...], _WORDS] = ()
     """dump_calibration_data saves what the model is fed as .npy files."""
     log_level: Choice[Literal["debug", "info", "warning", "error"]] = "info"
@@ -326,9 +332,18 @@ class Config(Section):
     _name: str = PrivateAttr("options")
     _origins: dict[str, str] = PrivateAttr(default_factory=dict)
     _folder: Path = PrivateAttr(default_factory=Path.cwd)
+    _vendor_keys: dict[str, object] = PrivateAttr(default_factory=dict)
 
-    def remember_origins(self, name: str, origins: dict[str, str], folder: Path) -> None:
+    def remember_origins(
+        self, name: str, origins: dict[str, str], folder: Path, vendor_keys: dict[str, object]
+    ) -> None:
         self._name, self._origins, self._folder = name, origins, folder
+        self._vendor_keys = vendor_keys
+
+    @property
+    def vendor_keys(self) -> dict[str, object]:
+        """The keys that only Horizon's compiler reads."""
+        return self._vendor_keys
 
     @property
     def folder(self) -> Path:

@@ -16,6 +16,7 @@ from quantline.graph.editing import (
     sole_consumer,
 )
 from quantline.graph.standardize import infer_shapes
+from quantline.graph.versions import ir_version_for
 
 REMOVABLE = ("QuantizeLinear", "DequantizeLinear", "Transpose", "Cast", "Reshape", "Softmax")
 Wanted = Callable[[ir.Node], bool]
@@ -141,7 +142,7 @@ def _as_model(model: ir.Model, chains: Sequence[tuple[ir.Value, Sequence[ir.Node
         output = ir.Value(name=f"out_{position}", type=end.type, shape=end.shape)
         graph.append(ir.Node("", "Identity", [value], outputs=[output]))
         graph.outputs.append(output)
-    return ir.Model(graph, ir_version=model.ir_version)
+    return ir.Model(graph, ir_version=ir_version_for(model.opset_imports[""]))
 
 
 def _copied(value: ir.Value | None, graph: ir.Graph) -> ir.Value | None:

@@ -3,6 +3,7 @@
 import onnx_ir as ir
 
 from quantline.calibrate.statistics import Statistics
+from quantline.export.byte_tensors import cast_bytes_first
 from quantline.export.float_functions import BFP_OPSET
 from quantline.export.float_simulation import round_to_bfloat16, round_to_blocks
 from quantline.export.qdq import Exported
@@ -11,6 +12,7 @@ from quantline.graph.layers import body_nodes
 from quantline.graph.operands import FLOAT, size_arithmetic
 from quantline.graph.retype import retype
 from quantline.graph.standardize import with_opset
+from quantline.prepare.lowering.opset import lower, lowered
 from quantline.quantize.fp16_overflow import at_risk
 from quantline.quantize.plan import Choices, NodePlan, Precision
 from quantline.quantize.planner import plan_for
@@ -33,8 +35,9 @@ def export_float_format(
 ) -> tuple[QuantizedGraph, Exported]:
     """Convert every node that can take the format, and record in a plan which those were."""
     precision, model = _PRECISIONS[number_format], prepared.clone()
-    if precision == "bfp16":
-        model = with_opset(model, BFP_OPSET)
+    opset = max(target.min_opset, BFP_OPSET * (precision == "bfp16"))
+    if precision == "bfp16":  # its functions are written for the model's opset
+        model = with_opset(lowered(model, opset), opset)
     reasons = dict.fromkeys(size_arithmetic(model), "it works on sizes")
     reasons |= {n: choices.nodes[name_of(n)].reason for n in model.graph if n.name in choices.nodes}
     if precision == "float16":
@@ -45,6 +48,9 @@ def export_float_format(
         changed, _ = round_to_bfloat16(model, "stored", reasons)
     else:
         changed, _ = round_to_blocks(model, reasons)
+    if target.bytes_at_ports_only:
+        cast_bytes_first(model)
+    lower(model, opset)
 
     why_not = {node.name: reason for node, reason in reasons.items()}
     done, nodes = set(map(name_of, changed)), {}

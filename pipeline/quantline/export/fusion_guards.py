@@ -10,7 +10,7 @@ from quantline.graph.layers import Layer
 from quantline.graph.saturation import clamp_bounds
 from quantline.quantize.grid import real_range
 from quantline.quantize.plan import Plan
-from quantline.targets.schema import WIDE_TYPES_OPSET, Target
+from quantline.targets.schema import PER_AXIS_OPSET, WIDE_TYPES_OPSET, Target
 
 _PROPAGATED = ("MaxPool", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
 
@@ -69,7 +69,7 @@ class FusionGuards:
                 self._clip_nothing(layer.node, 1 - layer.weight_index)
             return
         tensor, builder, channels = self.plan.tensors[name], self.builder, layer.input_channels
-        if not self.target.runs_in_onnxruntime:
+        if not (self.target.runs_in_onnxruntime and self.target.has_opset(PER_AXIS_OPSET)):
             self._clip_nothing(layer.node, 0)
             return
         scale = builder.constant(f"{name}_scales", np.full(channels, tensor.scale, np.float32))

@@ -7,14 +7,19 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
+from quantline.export.approximations import approximate
+from quantline.export.byte_tensors import bytes_as_quantized, cast_bytes_first
 from quantline.export.fp16_nodes import compute_in_float16
 from quantline.export.fusion_guards import FusionGuards
+from quantline.export.node_groups import NodeGroups
 from quantline.export.qdq_weights import WeightWriter
 from quantline.graph.editing import Builder, constant, name_of, sole_consumer, take_over
 from quantline.graph.layers import Layer, body_layers, find_layers
+from quantline.graph.operands import schema_of
 from quantline.graph.qdq import grid_before, grid_of, is_quantizer
 from quantline.graph.saturation import clamp_bounds
-from quantline.graph.standardize import with_opset
+from quantline.graph.standardize import opset_of, with_opset
+from quantline.prepare.lowering.opset import lower
 from quantline.quantize.grid import clamps_like, quantize
 from quantline.quantize.plan import STATIC_PRECISIONS, Plan
 from quantline.quantize.planner import gets_fourth_channel
@@ -42,7 +47,19 @@ class OnnxExporter:
             if self._raised is None or self._raised[0] is not model:
                 self._raised = model, with_opset(model, WIDE_TYPES_OPSET)
             model = self._raised[1]
-        return _Emitter(model.clone(), graph.plan, graph.target).run(graph.weights)
+        exported = _Emitter(model.clone(), graph.plan, graph.target).run(graph.weights)
+        lower(exported.model, _opset_needed(exported.model, graph.plan, graph.target))
+        return exported
+
+
+def _opset_needed(model: ir.Model, plan: Plan, target: Target) -> int:
+    """Return the user's own opset, or the first that has the plan's types and integer nodes."""
+    needed = max(target.min_opset, plan.least_opset)
+    for node in model.graph if target.needs_fused_operators else ():
+        if (planned := plan.nodes.get(name_of(node))) and planned.is_integer:
+            while needed < opset_of(model) and not schema_of(node, needed):
+                needed += 1
+    return needed
 
 
 class _Emitter:
@@ -93,6 +110,7 @@ class _Emitter:
             if node.name in scores:
                 integer_weights[name_of(node)] = writer.for_score_product(node, limit)
             self.guards.keep_operator_float(node)
+        self._write_as_the_runtime_needs(layers)
         if self.target.pair_for_each_reader:
             self.guards.split_pairs()
         in_fp16 = {name for name, node in plan.nodes.items() if node.precision == "float16"}
@@ -102,6 +120,22 @@ class _Emitter:
         # The pair of a result that nothing reads, such as one part of a Split, is gone.
         integer_tensors = {n: name_of(v) for n, v in self.guards.integer.items() if v.graph}
         return Exported(self.model, integer_tensors, integer_weights)
+
+    def _write_as_the_runtime_needs(self, layers: Mapping[str, Layer]) -> None:
+        target, groups = self.target, NodeGroups(self.builder, self.plan, self.target)
+        for node in list(self.model.graph):
+            if (planned := self.plan.nodes.get(name_of(node))) and planned.inputs:
+                if target.approximates and planned.integer_output:
+                    approximate(node, self.builder, target)
+                if target.one_type_per_node:
+                    groups.give_one_type(node)
+                groups.store_norm_bias(node)
+        if target.one_type_per_node:
+            for layer in layers.values():
+                groups.as_gemm(layer)
+            bytes_as_quantized(self.model)
+        if target.bytes_at_ports_only:
+            cast_bytes_first(self.model)
 
     def _convert_to_shared_scale(self, node: ir.Node) -> None:
         """Add a pair for each input that has its own scale where the node takes only one."""

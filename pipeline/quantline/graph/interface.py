@@ -67,6 +67,14 @@ def quantized_node(model: ir.Model) -> ir.Node | None:
     return None
 
 
+def is_quantized(model: ir.Model) -> bool:
+    """Tell whether it has quantized nodes, or 8-bit weights that are cast to float."""
+    sources = (n.inputs[0] for n in model.graph.all_nodes() if is_op(n, "Cast", "Gather"))
+    stored = (value for value in sources if value and value.is_initializer())
+    has_weights = any(v.dtype == ir.DataType.INT8 and len(v.shape or ()) > 1 for v in stored)
+    return has_weights or quantized_node(model) is not None
+
+
 def require_float32(model: ir.Model, path: Path) -> None:
     if node := quantized_node(model):
         raise QuantlineError(

@@ -2,11 +2,12 @@
 
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Any, NamedTuple, TypeVar
 
 from quantline.data.samples import Item, Sample
+from quantline.errors import RuntimeRefusal
 from quantline.metrics.latency import Timing
 from quantline.metrics.metric import Metric, Result, Row
 from quantline.parallel import CORES, WORKERS, ordered_map
@@ -29,7 +30,8 @@ class Candidate:
     is_ours: bool = False
     optimize: bool = True
     adapter: Adapter | None = None  # if its inputs or outputs differ from the float model's
-    session: Callable[[], Session] | None = None  # if it runs in a runtime of its own
+    runtime: Runtime | None = None  # if it is not the evaluator's
+    session: Callable[[], Session] | None = None  # if no `Runtime` opens it
 
 
 class Inference(NamedTuple):
@@ -49,6 +51,7 @@ class _Opened:
     def serves(self, other: Candidate, threads: int) -> bool:
         own = self.candidate
         is_same = own.load is other.load or (own.key is not None and own.key == other.key)
+        is_same &= (own.runtime and own.runtime.name) == (other.runtime and other.runtime.name)
         return is_same and (own.optimize, self.threads) == (other.optimize, threads)
 
 
@@ -112,15 +115,20 @@ class Evaluator:
         return metric.summarize(row for sample in samples for row in known[0][sample.digest])
 
     def timing(self, candidate: Candidate, other: Candidate, feed: Feed) -> Timing:
-        """Time the candidates in turns, on one thread each. An adapter's work is not counted."""
-        runs = [
-            (
-                self._open(one, threads=1).session,
-                one.adapter.to_inputs(feed) if one.adapter else feed,
-            )
-            for one in (other, candidate)
-        ]
-        others, own = self.runtime.latencies(runs)
+        """Time the models in turns, on one thread each. An adapter's work is not counted.
+
+        The other model runs in the candidate's runtime, unless that refuses it.
+        """
+
+        def opened(model: Candidate) -> tuple[Session, Feed]:
+            session = self._open(model, threads=1).session
+            return session, model.adapter.to_inputs(feed) if model.adapter else feed
+
+        try:
+            baseline = opened(replace(other, runtime=candidate.runtime))
+        except RuntimeRefusal:
+            baseline = opened(other)
+        others, own = (candidate.runtime or self.runtime).latencies([baseline, opened(candidate)])
         return Timing.of(own, others)
 
     def relative_time(self, key: str) -> float | None:
@@ -193,7 +201,7 @@ class Evaluator:
         if found is None and model.session:
             found = _Opened(model, threads, model.session())
         elif found is None:
-            session = self.runtime.open(
+            session = (model.runtime or self.runtime).open(
                 model.load(),
                 model.label,
                 threads=threads,

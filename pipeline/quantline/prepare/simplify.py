@@ -8,7 +8,7 @@ from onnx_ir.passes import common as passes
 from quantline.graph.outputs import expose
 from quantline.graph.standardize import infer_shapes
 from quantline.prepare.passes.affine import fold_affine
-from quantline.prepare.passes.attention import drop_needless_masking
+from quantline.prepare.passes.attention import bound_masks, drop_needless_masking
 from quantline.prepare.passes.channels import widen_depthwise
 from quantline.prepare.passes.constants import fold_constants
 from quantline.prepare.passes.fusions import with_fusions
@@ -43,6 +43,7 @@ def simplified(
     if integer_operators is not None:
         spell_out(model, keep={*integer_operators} - {"MatMul", "Pow"})
         tables_as_operands(model)
+        bound_masks(model)
     if rearranges_channels and any([remove_shuffles(model), widen_depthwise(model)]):
         passes.RemoveUnusedNodesPass()(model)
         infer_shapes(model)

@@ -14,7 +14,7 @@ from quantline.quantize.groups import Group
 from quantline.quantize.plan import NodePlan, TensorPlan
 from quantline.quantize.weights import LIMIT
 from quantline.targets.schema import Shifts
-from quantline.targets.shifts import layer_bound, operator_bounds, position
+from quantline.targets.shifts import is_swish, layer_bound, operator_bounds, position
 
 _MAX_SCALE = 2.0**64  # x + x in one group can never be mended
 
@@ -44,7 +44,7 @@ def align_shifts(
         if layer:
             bounds = [layer_bound(inputs[0] + weights[layer.name], result, shifts)]
         else:
-            bounds = operator_bounds(node.op_type, inputs, result, shifts)
+            bounds = operator_bounds(node.op_type, inputs, result, shifts, is_swish(node))
         return [operands[bound.to_coarsen] for bound in bounds if bound.to_coarsen is not None]
 
     rounding = [n for n in model.graph if (p := nodes[name_of(n)]).integer_output and p.inputs]

@@ -15,7 +15,11 @@ _BIAS_LIMIT = 2**30  # leaves half of int32 for the sum of products
 
 
 def for_kernel(
-    weight: RoundedWeight, input_scale: float, result_scale: float | None, target: Target
+    weight: RoundedWeight,
+    input_scale: float,
+    result_scale: float | None,
+    target: Target,
+    is_leaky: bool,
 ) -> RoundedWeight:
     """Add the integer bias that the target's kernel takes, and coarsen the weight to fit it."""
     shifts = target.shifts
@@ -25,7 +29,7 @@ def for_kernel(
         return weight
     bias = weight.bias.astype(np.float64)
     if target.weights.bias == "int8":
-        return _with_byte_bias(weight, bias, input_scale, result_scale, target)
+        return _with_byte_bias(weight, bias, input_scale, result_scale, target, is_leaky)
     # Coarsen the rows whose bias, at input scale × weight scale, would overflow int32.
     needed = (np.abs(bias) / (input_scale * _BIAS_LIMIT)).reshape(-1, weight.scale.size)
     weight = coarsened(weight, needed.max(axis=0).reshape(weight.scale.shape))
@@ -42,6 +46,7 @@ def _with_byte_bias(
     input_scale: float,
     result_scale: float | None,
     target: Target,
+    is_leaky: bool,
 ) -> RoundedWeight:
     """Add an int8 bias on a scale of its own, which the kernel shifts to that of the products."""
     scale = max(float(np.abs(bias).max()) / LIMIT, MIN_SCALE)
@@ -51,6 +56,6 @@ def _with_byte_bias(
         weight = coarsened(weight, scale / input_scale / 2.0**shifts.bias)
         product = position(input_scale * float(weight.scale.min()))
         result = position(result_scale) if result_scale else product - shifts.layer[1]
-        scale = max(scale, 2.0 ** (bias_bound(product, result, 0, shifts).low - product))
+        scale = max(scale, 2.0 ** (bias_bound(product, result, 0, shifts, is_leaky).low - product))
     stored = IntegerBias(np.rint(bias / scale).astype(np.int8), np.array(scale, np.float32))
     return replace(weight, integer_bias=stored)

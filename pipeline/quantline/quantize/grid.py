@@ -52,6 +52,11 @@ def retyped(tensor: TensorPlan, activations: Activations) -> TensorPlan:
     return tensor_plan(*real_range(tensor), activations)
 
 
+def widened(tensor: TensorPlan, activations: Activations) -> TensorPlan:
+    """Return the 16-bit grid over the same range."""
+    return retyped(tensor, activations.with_bits(16) or activations)
+
+
 def quantize(values: Array, tensor: TensorPlan) -> Array:
     limits = np.iinfo(tensor.dtype)
     with np.errstate(over="ignore", invalid="ignore"):  # ONNX leaves the result for NaN open

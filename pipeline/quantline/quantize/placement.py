@@ -69,7 +69,7 @@ class _Placer:
                 self.result.tensors[value] = None
                 self.wanted.add(value)
                 self.produced.add(value)
-            elif self.target.is_for_tflite and is_pixels(value):  # it takes them as integers
+            elif self.target.takes_pixels and is_pixels(value):
                 self.result.tensors[value] = None
                 self.produced.add(value)
         for node in reversed(self.graph):
@@ -174,7 +174,10 @@ class _Placer:
         inputs = _data_inputs(node, rule)
         asked = "integer_only is set" if self.target.integer_only else "the config asks for it"
         reason = asked if node.name in self.forced else "its inputs are integers"
-        self._set(node, "int8", reason, inputs=tuple(range(len(inputs))), integer_output=True)
+        is_approximate = self._is_approximated(node)
+        reason += "; the NPU computes it as a HardSigmoid" * is_approximate
+        details = {"integer_output": True, "is_hard_sigmoid": is_approximate}
+        self._set(node, "int8", reason, inputs=_data_positions(node, rule), **details)
         for value in inputs:
             self.result.tensors.setdefault(value, None)
         self.result.narrow.update(inputs[p] for p in rule.narrow_inputs if p < len(inputs))
@@ -203,6 +206,8 @@ class _Placer:
             return "it does not work on floats"
         if not all(array.size and np.isfinite(array).all() for array in arrays):
             return "its constant is not finite"
+        if rule.inputs == "norm" and not _is_plain_norm(node):
+            return "its scale or bias is no constant, or its statistics are used"
         if _pads_off_grid(node):
             return "its input's scale might not hold the value that it pads with"
         if self.target.is_for_tflite and is_op(node, "Pow") and scalar(node.inputs[1]) != -0.5:
@@ -212,6 +217,9 @@ class _Placer:
         if rule.shares_scale and not converts and any(map(self._has_own_scale, inputs)):
             return "its inputs would have to share a scale, and one of them has its own"
         return None
+
+    def _is_approximated(self, node: ir.Node) -> bool:
+        return self.target.approximates and is_op(node, "Sigmoid")
 
     def _has_own_scale(self, value: ir.Value) -> bool:
         root = self.result.root(value)
@@ -226,7 +234,7 @@ class _Placer:
         if not (self.produced.intersection(inputs) or opens):
             return "its input is not quantized"
         # One input cannot join unlike ranges, so an accelerator may as well finish such a tail.
-        if not (is_wanted or (on_chip and len(inputs) == 1)):
+        if not (is_wanted or (on_chip and len(inputs) == 1 and not self._is_approximated(node))):
             return "no integer layer needs its result, so rounding it would gain nothing"
         for position, value in enumerate(() if opens else inputs):
             if value not in self.result.tensors and not _quantizes_well(node, value):
@@ -290,9 +298,18 @@ class _Placer:
         )
 
 
+def _data_positions(node: ir.Node, rule: OperatorRule) -> tuple[int, ...]:
+    first = int(is_op(node, "Where"))  # its condition is no number
+    return tuple(p for p in rule.positions(len(node.inputs))[first:] if node.inputs[p] is not None)
+
+
 def _data_inputs(node: ir.Node, rule: OperatorRule) -> list[ir.Value]:
-    inputs = node.inputs if rule.inputs == "all" else node.inputs[:1]
-    return [value for value in inputs if value is not None]
+    return [value for p in _data_positions(node, rule) if (value := node.inputs[p]) is not None]
+
+
+def _is_plain_norm(node: ir.Node) -> bool:
+    has_constants = all(value is None or constant(value) is not None for value in node.inputs[1:])
+    return has_constants and not any(v.uses() or v.is_graph_output() for v in node.outputs[1:])
 
 
 def _pads_off_grid(node: ir.Node) -> bool:
@@ -317,6 +334,8 @@ def _quantizes_well(node: ir.Node, value: ir.Value) -> bool:
         return False
     if node.op_type == "Mul":
         return bool(np.abs(array).max() <= _MAX_FACTOR_SPREAD * np.abs(array).min())
+    if is_op(node, "InstanceNormalization", "LayerNormalization", "PRelu"):
+        return True
     if node.op_type == "Sub":
         return any(other and is_pixels(other) for other in node.inputs)
     return node.op_type == "Add" and not _is_mask(node, array)

@@ -6,7 +6,13 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from quantline.calibrate.methods.base import DEFAULT_PERCENTILE
 from quantline.files import digest
-from quantline.targets.schema import ActivationType, bits_of
+from quantline.targets.schema import (
+    LEAST_OPSET,
+    PER_AXIS_OPSET,
+    WIDE_TYPES_OPSET,
+    ActivationType,
+    bits_of,
+)
 
 FORMAT_VERSION = 1
 
@@ -72,6 +78,7 @@ class Choices(Record):
     weight_bits: dict[str, Literal[4, 16]] = {}  # by layer; 8 for the others
     unsigned_weights: bool = False  # 8-bit weights are stored around 128
     rearranges_channels: bool = False  # they may be reordered and added, as suits onnxruntime
+    integer_only: bool = False  # the graph was prepared for that
     rounded: dict[str, Bits] = {}  # tensors that are integers for every reader, such as outputs
     loaded_tensors: dict[str, TensorPlan] = {}  # the scales of a QAT import
     loaded_weights: dict[str, list[float]] = {}  # and those of its weights
@@ -105,6 +112,7 @@ class NodePlan(Record):
     inputs: tuple[int, ...] = ()  # positions that are read as integers
     integer_output: bool = False
     fused_into: str | None = None
+    is_hard_sigmoid: bool = False  # a Sigmoid that the NPU approximates
 
     @property
     def is_integer(self) -> bool:
@@ -142,3 +150,9 @@ class Plan(Record):
     def needs_wide_types(self) -> bool:
         has_16_bits = any(bits_of(tensor.dtype) > 8 for tensor in self.tensors.values())
         return has_16_bits or bool(self.choices.weight_bits)
+
+    @property
+    def least_opset(self) -> int:
+        if self.needs_wide_types:
+            return WIDE_TYPES_OPSET
+        return PER_AXIS_OPSET if self.choices.per_channel else LEAST_OPSET

@@ -92,7 +92,7 @@ def make_plan(
             tensors[name_of(value)] = grid.but(**link)
     if target.shifts:
         align_shifts(model, placement.nodes, groups, tensors, target.shifts)
-    nodes = _with_widths(model, placement.nodes, tensors)
+    nodes = _with_widths(model, placement.nodes, tensors, target.one_type_per_node)
     return plan_for(target, choices, nodes | _plan_bodies(model, nodes), tensors)
 
 
@@ -132,14 +132,17 @@ def _group_grid(
 
 
 def _with_widths(
-    model: ir.Model, nodes: dict[str, NodePlan], tensors: dict[str, TensorPlan]
+    model: ir.Model, nodes: dict[str, NodePlan], tensors: dict[str, TensorPlan], by_result: bool
 ) -> dict[str, NodePlan]:
-    """Mark as int16 the nodes that read such a tensor, and what is fused into them."""
-    nodes = dict(nodes)
+    """Mark as int16 the nodes that read such a tensor, or give one, and what is fused into them."""
+    nodes, layers = dict(nodes), find_layers(model) if by_result else {}
     for node in model.graph:
         planned = nodes[name_of(node)]
-        read = (tensors[name_of(node.inputs[index])] for index in planned.inputs)
-        is_wide = any(bits_of(tensor.dtype) > 8 for tensor in read)
+        sides = [node.inputs[index] for index in planned.inputs]
+        if by_result and sides and planned.integer_output:
+            layer = layers.get(name_of(node))
+            sides += [layer.output] if layer else node.outputs
+        is_wide = any(bits_of(tensors[name_of(value)].dtype) > 8 for value in sides)
         if planned.fused_into:
             is_wide = nodes[planned.fused_into].precision == "int16"
         if is_wide:

@@ -12,6 +12,7 @@ from quantline.memory import free_graphs
 from quantline.quantize.bias import for_kernel
 from quantline.quantize.equalization.chains import find_chains
 from quantline.quantize.equalization.rewrite import Equalized, equalize
+from quantline.quantize.grid import widened
 from quantline.quantize.observed import Observer
 from quantline.quantize.placement import place
 from quantline.quantize.plan import STATIC_PRECISIONS, Choices, NodePlan, Plan
@@ -20,6 +21,7 @@ from quantline.quantize.quantized_graph import QuantizedGraph
 from quantline.quantize.rounding import Hessians, WeightRounder
 from quantline.quantize.weights import RoundedWeight, WeightFormat, round_nearest
 from quantline.targets.schema import Target
+from quantline.targets.shifts import feeds_leaky_relu
 
 
 @dataclass(frozen=True)
@@ -56,10 +58,18 @@ class Quantizer:
         weights, plan = self.round_weights(draft), draft.plan
         for name, layer in draft.layers.items():
             if plan.nodes[name].precision in STATIC_PRECISIONS:
-                scale = plan.tensors[name_of(layer.input)].scale
+                source = plan.tensors[name_of(layer.input)]
+                if self.target.one_type_per_node and plan.nodes[name].precision == "int16":
+                    source = widened(source, self.target.activations)
                 result = plan.tensors.get(name_of(layer.output))
                 result_scale = result.scale if result else None
-                weights[name] = for_kernel(weights[name], scale, result_scale, self.target)
+                weights[name] = for_kernel(
+                    weights[name],
+                    source.scale,
+                    result_scale,
+                    self.target,
+                    feeds_leaky_relu(layer.output),
+                )
         # Nothing is known of the tensors in a body, so its weights are rounded to nearest.
         form = WeightFormat(per_channel=choices.per_channel)
         for node in draft.model.graph:

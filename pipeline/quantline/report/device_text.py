@@ -1,4 +1,4 @@
-"""The lines that say what ran a .tflite file, and what it needs on a board."""
+"""The lines that say what took the shipped file, and what a .tflite file needs on a board."""
 
 from collections.abc import Iterator
 
@@ -6,18 +6,34 @@ from quantline.errors import first_and_more
 from quantline.report.page_text import size
 from quantline.runtime.compilers.manifest import MicroCheck, NpuReport, Tensor, TfliteFacts
 from quantline.signature import shape_text
-from quantline.verify.results import DeviceCheck
+from quantline.verify.results import DeviceCheck, Measurements
 
 Line = tuple[str, str]  # a label, and its text
 
 
+def checked_by(check: DeviceCheck) -> str:
+    """Say which real parser, compiler or runtime took the file, or that none did."""
+    reason = f" {check.reason}" if check.reason else ""
+    if check.accepted is False:
+        return f"{check.runtime} refuses the file.{reason}"
+    but = f", apart from {first_and_more(check.left_out)}" if check.left_out else ""
+    if check.ran:
+        beside = f" The ONNX model has {check.onnx_sqnr_db:.1f} dB." if check.onnx_sqnr_db else ""
+        ran = f"{check.runtime} ran {check.file or 'it as a .tflite file'}{but}"
+        return f"{ran}: {check.sqnr_db:.1f} dB in the worst slice.{beside}{reason}"
+    if check.accepted:
+        return f"{check.runtime} takes the file{but}, but did not run it.{reason}"
+    return f"No parser, compiler or runtime of the target has seen the file.{reason}"
+
+
+def versions_text(measured: Measurements) -> str:
+    oldest = measured.oldest_onnxruntime
+    loads = f", and loads in onnxruntime {oldest} and later" * bool(oldest)
+    return f"opset {measured.opset} and IR version {measured.ir_version}{loads}"
+
+
 def device_lines(check: DeviceCheck) -> Iterator[Line]:
-    if not check.ran:
-        yield check.runtime, f"Not run: {check.reason}"
-        return
-    beside = f" The ONNX model has {check.onnx_sqnr_db:.1f} dB." if check.onnx_sqnr_db else ""
-    ran = f"Ran {check.file or 'it as a .tflite file'}: {check.sqnr_db:.1f} dB in the worst slice."
-    yield check.runtime, ran + beside
+    """Describe a .tflite file."""
     for label, ports in (("Input", check.inputs), ("Output", check.outputs)):
         yield from ((label, _port(port)) for port in ports)
     if check.tflite:

@@ -10,7 +10,7 @@ from markupsafe import Markup
 
 from quantline.metrics.signal import DEGRADED_DB, GOOD_DB, verdict_for
 from quantline.report import page_plots, page_text, task_text
-from quantline.report.device_text import device_lines
+from quantline.report.device_text import checked_by, device_lines, versions_text
 from quantline.report.page_code import python_snippet
 from quantline.report.schema import Report, most_sensitive
 from quantline.report.tradeoff import Tradeoff
@@ -42,6 +42,8 @@ def render_page(report: Report) -> str:
         ranking=most_sensitive(report, _RANKED_NODES),
         code=python_snippet(report),
         device_lines=list(device_lines(report.device_check)) if report.device_check else [],
+        checked_by=checked_by,
+        versions_text=versions_text,
         verdict_for=verdict_for,
         good_db=GOOD_DB,
         degraded_db=DEGRADED_DB,

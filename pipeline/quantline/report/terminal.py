@@ -12,7 +12,7 @@ from quantline.metrics.figures import ChangedSample, Evaluation, TaskFigure
 from quantline.quantize.plan import NodePlan
 from quantline.report import task_text
 from quantline.report.console import literal, print_labelled
-from quantline.report.device_text import device_lines
+from quantline.report.device_text import checked_by, device_lines, versions_text
 from quantline.report.page_text import size
 from quantline.report.schema import Report, most_sensitive
 from quantline.targets.schema import Target
@@ -38,10 +38,11 @@ def print_summary(console: Console, report: Report) -> None:
     samples, latency = report.samples, report.latency
     role = "held-out" if samples.held_out else "calibration" if samples.fit else "given"
     elsewhere = "" if latency.is_target else f", which says nothing about {report.target}"
+    versions = f"The ONNX file has {versions_text(report)}. " * bool(report.opset)
     method = (
         f"SQNR on {samples.report} {role} sample(s) of {samples.total}; latency in "
         f"{latency.runtime} on {latency.threads} thread of {latency.cpu}{elsewhere}. "
-        f"{report.target_note}"
+        f"{versions}{report.target_note}"
     )
     console.print(Padding(literal(method.strip(), "dim"), (1, 0, 1, 2), expand=False))
 
@@ -70,6 +71,8 @@ def print_findings(console: Console, report: Report) -> str:
 
 
 def print_verdict(console: Console, report: Report) -> None:
+    if report.device_check:
+        print_labelled(console, "Device check", "default", [checked_by(report.device_check)])
     for limit in report.missed_limits:
         console.print(Text("Limit missed: ", "bold red") + literal(limit))
     verdict = Text(f"Verdict: {report.verdict}", f"bold {_COLOURS[report.verdict]}")

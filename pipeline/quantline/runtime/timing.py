@@ -2,7 +2,7 @@
 
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from quantline.runtime.protocol import Runner
 from quantline.signature import Feed
@@ -13,16 +13,19 @@ _SECONDS = 0.35
 cpu_seconds = time.perf_counter if sys.platform == "win32" else time.thread_time
 
 
-def time_in_turns(runs: Sequence[tuple[Runner, Feed]]) -> list[list[float]]:
+def time_in_turns(
+    runs: Sequence[tuple[Runner, Feed]], clock: Callable[[], float] | None = None
+) -> list[list[float]]:
     """Return the milliseconds of each run in each round. The sessions must use one thread."""
+    clock = clock if clock and sys.platform != "win32" else cpu_seconds
     timings: list[list[float]] = [[] for _ in runs]
-    begin = cpu_seconds()
+    begin = clock()
     for done in range(_MAX_ROUNDS):
-        if done >= _MIN_ROUNDS and cpu_seconds() - begin > _SECONDS:
+        if done >= _MIN_ROUNDS and clock() - begin > _SECONDS:
             break
         for (session, feed), times in zip(runs, timings, strict=True):
-            start = cpu_seconds()
+            start = clock()
             session.run(feed)
-            times.append(1000 * max(cpu_seconds() - start, 1e-9))
+            times.append(1000 * max(clock() - start, 1e-9))
     # The first round warms up. Of three, the median leaves it out.
     return [times[len(times) > _MIN_ROUNDS :] for times in timings]

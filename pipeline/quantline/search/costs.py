@@ -36,7 +36,7 @@ def layer_costs(quantizer: Quantizer, choices: Choices, workload: Workload) -> C
     """Estimate the layers that these choices run in integers."""
     nodes = quantizer.place(choices)
     layers = {name: layer for name, layer in quantizer.layers.items() if nodes[name].is_integer}
-    if quantizer.target.runs_here:
+    if quantizer.target.runs_here and quantizer.target.backend != "openvino":
         return _on_this_cpu(layers, workload, choices)
     in_float = {name: float(workload.macs[name]) for name in layers}
     in_integers = {name: cost / ESTIMATED_INT8_SPEEDUP for name, cost in in_float.items()}

@@ -37,6 +37,10 @@ def fake_quantizers(model: ir.Model, plan: Plan) -> dict[str, FakeQuantizer]:
         for name, tensor in plan.tensors.items()
         if tensor.source not in ("derived", "constant")
     }
+    for node in model.graph:
+        planned, result = plan.nodes.get(name_of(node)), name_of(node.outputs[0])
+        if planned and planned.is_hard_sigmoid:
+            fake_quant[result] = partial(_as_hard_sigmoid, plan.tensors[result])
     for name, layer in find_layers(model).items():
         if plan.nodes[name].precision == "dynamic":
             dynamic = _per_token if name in plan.choices.per_row else _by_own_range
@@ -56,6 +60,13 @@ def on_grid(tensor: TensorPlan, array: Array) -> Array:
         np.rint(steps, out=steps)
         steps.clip(limits.min - tensor.zero_point, limits.max - tensor.zero_point, out=steps)
         return np.asarray(np.multiply(steps, scale, out=steps))
+
+
+def _as_hard_sigmoid(tensor: TensorPlan, array: Array) -> Array:
+    """Turn a Sigmoid's result into that of a HardSigmoid of the same input."""
+    with np.errstate(divide="ignore", invalid="ignore"):
+        source = np.log(array) - np.log1p(-array)
+    return on_grid(tensor, np.clip(source / 6 + 0.5, 0, 1))
 
 
 def _by_own_range(array: Array) -> Array:

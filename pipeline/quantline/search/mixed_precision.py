@@ -66,10 +66,11 @@ class PrecisionSearch:
         if not self.quantizer.target.runs_here or choices == in_float:
             return choices
         predicted = self.predicted_time(choices) / (self.predicted_time(in_float) or 1)
-        if (
-            max(predicted, self.trials.evaluator.relative_time(choices.key) or 1)
-            < thresholds.SURELY_FASTER
-        ):
+        # A trial's own time is relative to the float model's in onnxruntime.
+        seen = (
+            None if self.trials.task.runtime else self.trials.evaluator.relative_time(choices.key)
+        )
+        if max(predicted, seen or 1) < thresholds.SURELY_FASTER:
             return choices
         is_slower, timed = self.trials.is_clearly_slower(choices, None)
         if is_slower:

@@ -27,6 +27,7 @@ from quantline.metrics.tasks.decisions import Decisions, Tallies, felt_by
 from quantline.quantize.description import describe_choices
 from quantline.quantize.plan import Choices, Step
 from quantline.quantize.quantizer import Quantizer
+from quantline.runtime.protocol import Runtime
 from quantline.search import thresholds
 from quantline.search.bisection import first_near, first_that
 from quantline.search.changes import Change
@@ -56,6 +57,7 @@ class Steering:
     original: Candidate | None = None  # the float model that speed-ups refer to
     max_bytes: float | None = None
     key: str = ""  # a hash of the task, without its budgets
+    runtime: Runtime | None = None  # that the model is deployed in, if it is not the quantizer's
 
 
 class Trials:
@@ -90,7 +92,12 @@ class Trials:
             quantizer.runtime, self._float_model, quantizer.progress, open_models
         )
         # A result depends on the task, and through the signal's level on these samples.
-        self._basis = digest(task.key, len(self.all), [sample.digest for sample in pool])
+        self._basis = digest(
+            task.key,
+            task.runtime and task.runtime.name,
+            len(self.all),
+            [sample.digest for sample in pool],
+        )
         self._sensitivities = dict(quantizer.memo.get((self._basis, "sensitivity")) or {})
         self._exporter, self._numbers = OnnxExporter(), dict[str, int]()
         self._speedups: dict[str, list[float]] = {}
@@ -301,7 +308,9 @@ class Trials:
         ]
 
     def candidate(self, choices: Choices) -> Candidate:
-        return Candidate(lambda: self.model_of(choices), key=choices.key, is_ours=True)
+        return Candidate(
+            lambda: self.model_of(choices), key=choices.key, is_ours=True, runtime=self.task.runtime
+        )
 
     def model_of(self, choices: Choices) -> ir.Model:
         """Build the model. The last one is kept, as it is often scored and then timed."""
@@ -326,7 +335,13 @@ class Trials:
             timing = self.evaluator.timing(self.candidate(choices), other, self.workload.feed)
             return np.array(1 / timing.speedup)
 
-        key = "time", choices.key, other.key or other is self._float_model, attempt
+        key = (
+            "time",
+            self.task.runtime is None,
+            choices.key,
+            other.key or other is self._float_model,
+            attempt,
+        )
         return float(self.quantizer.memo.array(key, measure))
 
     def _noise(

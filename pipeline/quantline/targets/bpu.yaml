@@ -1,11 +1,19 @@
 name: bpu
 description: Horizon's BPU, which `march` selects
 note: >-
-  The model follows the BPU's quantization rules. A board's .bin or .hbm needs the vendor's
-  compiler, and nothing here was run on a board.
+  These figures are a forecast: the vendor's compiler takes a float model, and quantizes it with
+  its own ranges and rounding. Nothing here was run on a board.
+takes_float_model: true
 float_is_costly: true
 recovers_in_16_bits: true
-max_opset: 19
+max_fused_opset: 19
+
+# The manual has these neither on the BPU nor in its runtime for the CPU.
+lacks: [
+  BitShift, Compress, ConcatFromSequence, Det, Hardmax, If, RandomNormal, RandomNormalLike, Scan,
+  SequenceAt, SequenceConstruct, SequenceEmpty, SequenceErase, SequenceInsert, SequenceLength,
+  Shrink, SplitToSequence, Unique,
+]
 
 activations: {dtype: int8, symmetric: true, others: [int16], may_be_asymmetric: true}
 weights: {granularity: channel, others: [int16], limit_pairs: if_host_saturates}

@@ -2,8 +2,6 @@ name: cpu
 description: onnxruntime on a CPU like this machine's
 backend: onnxruntime
 runs_here: true
-min_opset: 13
-max_opset: 20
 accepts: [integer_operators, per_axis_activations, any_bias, any_weights]
 
 # On x86, onnxruntime has fast kernels for uint8 activations only.

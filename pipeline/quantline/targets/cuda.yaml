@@ -2,6 +2,7 @@ like: tensorrt
 name: cuda
 description: An NVIDIA GPU, through TVM or onnxruntime's CUDA provider
 backend: tvm
+lacks: []
 accepts: [per_axis_activations, any_bias, any_weights]
 
 # By default the same form as for tensorrt, so that one model serves all three back ends.

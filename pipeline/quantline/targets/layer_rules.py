@@ -10,7 +10,7 @@ from quantline.graph.layers import is_depthwise, weight_order
 from quantline.graph.qdq import Grid, grid_after, grid_before, known
 from quantline.signature import Array
 from quantline.targets.schema import Target
-from quantline.targets.shifts import Bound, bias_bound, layer_bound, position
+from quantline.targets.shifts import Bound, bias_bound, feeds_leaky_relu, layer_bound, position
 
 LAYER_TYPES = ("Conv", "ConvTranspose", "Gemm", "MatMul", "Gather")
 # The float operator that each stands for, and the position of its weight.
@@ -37,14 +37,21 @@ def layer_faults(node: ir.Node, target: Target) -> Iterator[str]:
     last, bias_value = _bias_of(node)
     bias = grid_before(bias_value)
     result = grid_after(last.outputs[0], tuple(target.fused_activations))
+    if target.one_type_per_node and result and result.dtype != source.dtype:
+        yield one_type_fault(node)
     if bias_value is not None and "any_bias" not in target.accepts:
         yield from _bias_faults(bias, source, weight, target)
     if target.shifts and result and (found := positions_of(source, weight, result)):
         product = found[0] + found[1]
         bounds = [layer_bound(product, found[2], target.shifts)]
         for bias_position in positions_of(bias) if bias else ():
-            bounds.append(bias_bound(product, found[2], bias_position, target.shifts))
+            is_leaky = feeds_leaky_relu(last.outputs[0])
+            bounds.append(bias_bound(product, found[2], bias_position, target.shifts, is_leaky))
         yield from shift_faults(bounds)
+
+
+def one_type_fault(node: ir.Node) -> str:
+    return f"{node.op_type} must have one type on all sides, with a Q/DQ pair to convert"
 
 
 def integer_operator_faults(node: ir.Node, target: Target) -> Iterator[str]:

@@ -17,6 +17,8 @@ TFLITE_BACKENDS = ("litert", "vela")
 Leniency = Literal["integer_operators", "per_axis_activations", "any_bias", "any_weights"]
 LayerOperator = Annotated[str, Field(pattern="^(Conv|ConvTranspose|Gemm|MatMul|Gather)$")]
 
+LEAST_OPSET = 11  # the lowest that a model can be brought down to
+PER_AXIS_OPSET = 13  # the first whose DequantizeLinear takes a scale for each channel
 WIDE_TYPES_OPSET = 21  # the first whose QuantizeLinear has 16-bit and 4-bit types
 
 
@@ -80,7 +82,7 @@ class FixedScale(_Table):
 class OperatorRule(_Table):
     """Rules for an operator that may run in integers between layers."""
 
-    inputs: Literal["first", "all"] = "first"
+    inputs: Literal["first", "all", "norm"] = "first"  # norm: x and γ, with β as an int32 bias
     keeps_scale: bool = False
     shares_scale: bool = False  # all its inputs and its result have one scale
     fixed: dict[ActivationType, FixedScale] = {}  # of its result
@@ -88,6 +90,10 @@ class OperatorRule(_Table):
     narrow_inputs: tuple[int, ...] = ()  # positions that never take 16 bits
     narrow_result: bool = False  # nor does its result
     only_if: dict[str, str | int] = {}  # attribute values; an absent attribute passes
+
+    def positions(self, count: int) -> range:
+        """Return the positions that may be integers, of so many inputs."""
+        return range(min(count, {"first": 1, "norm": 2, "all": count}[self.inputs]))
 
 
 class Shifts(_Table):
@@ -99,6 +105,8 @@ class Shifts(_Table):
     add: tuple[int, int]  # the coarser input − result
     mul: tuple[int, int]  # the inputs' sum − result
     gate_input: tuple[int, int]  # of HardSigmoid
+    swish: tuple[int, int] | None = None  # as `mul`, for x · HardSigmoid(x)
+    leaky_bias: int | None = None  # the least for input + weight − bias, before a LeakyRelu
 
 
 class Target(_Table):
@@ -108,8 +116,11 @@ class Target(_Table):
     backend: BackendName | None = None
     runs_here: bool = False  # whether timings on this machine say anything about the target
     host: Literal["arm", "x86_without_vnni"] | None = None  # it runs here on such a machine
-    min_opset: int = Field(default=13, ge=13)
-    max_opset: int = 20  # for fusions; a model that comes with a later opset keeps it
+    # A conversion makes this its model's opset, which the files keep unless quantizing needs more.
+    min_opset: int = Field(default=PER_AXIS_OPSET, ge=PER_AXIS_OPSET)
+    max_opset: int | None = Field(default=None, ge=LEAST_OPSET)
+    max_ir_version: int | None = Field(default=None, ge=6)
+    max_fused_opset: int = 20  # the clean-up fuses no operator of a later one
     activations: Activations
     weights: Weights
     layers: dict[LayerOperator, LayerRule]
@@ -118,7 +129,14 @@ class Target(_Table):
     io_types: tuple[ActivationType, ...] = ()  # accepted at inputs and outputs only
     float_is_costly: bool = False  # a float node leaves the accelerator
     integer_only: bool = False  # no node may, unless the config says otherwise
+    prefers_integers: bool = False  # as integer_only, but a node that has to is told, not refused
     recovers_in_16_bits: bool = False
+    one_type_per_node: bool = False  # a change of type is a pair of its own
+    approximates: bool = False  # activations and means, as the XINT8 scheme does
+    has_only: list[str] | None = None  # the runtime's operators, in integers or in float
+    lacks: list[str] = []  # or those that it does not have
+    bytes_at_ports_only: bool = False  # uint8 is cast at once, and never computed with
+    takes_float_model: bool = False  # the vendor's compiler quantizes by itself
     quantizes_skips: bool = False  # a residual Add reads its skip branch as integers
     pair_for_each_reader: bool = False
     strict_scales: bool = False  # keeps_scale and shares_scale are rules, and not just faster
@@ -133,6 +151,32 @@ class Target(_Table):
     @property
     def is_for_tflite(self) -> bool:
         return self.backend in TFLITE_BACKENDS
+
+    @property
+    def is_accelerator(self) -> bool:
+        return self.float_is_costly or self.backend == "tensorrt"
+
+    @property
+    def takes_pixels(self) -> bool:
+        """Whether an image's bytes serve as a quantized tensor."""
+        return self.is_for_tflite or self.one_type_per_node
+
+    def has_opset(self, opset: int) -> bool:
+        return self.max_opset is None or opset <= self.max_opset
+
+    @property
+    def needs_fused_operators(self) -> bool:
+        """Whether an operator such as Gelu runs in integers only if the file has it as one node.
+
+        The .tflite writer fuses the spelled-out forms itself.
+        """
+        return self.float_is_costly and not self.is_for_tflite
+
+    @property
+    def fusion_limit(self) -> int:
+        """The opset that the clean-up may go up to. Writing a file spells out what is beyond it."""
+        cap = self.max_opset if self.needs_fused_operators else None
+        return min(self.max_fused_opset, cap or self.max_fused_opset)
 
     def but(self, **changes: object) -> "Target":
         return self.model_copy(update=changes)

@@ -1,6 +1,5 @@
-"""Measures a .tflite file in LiteRT, whose figures then stand for the conversion."""
+"""Measures a compiled file in its own runtime. Its figures then stand for the conversion."""
 
-from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
@@ -12,7 +11,6 @@ from quantline.metrics.figures import ChangedSample, TaskFigure
 from quantline.metrics.outputs import OutputErrors
 from quantline.metrics.selections import find_selections
 from quantline.metrics.tasks.decisions import Decisions, felt_by
-from quantline.runtime.compilers.manifest import Manifest
 from quantline.runtime.host import cpu_name
 from quantline.verify.decisions import held_out_decisions
 from quantline.verify.results import DeviceCheck, Latency, Measurements, OutputReport, SampleCounts
@@ -29,15 +27,16 @@ class Accuracy(BaseModel):
 class DeviceFindings(BaseModel):
     check: DeviceCheck
     accuracy: Accuracy | None = None
-
-    @classmethod
-    def not_run(cls, reason: str) -> "DeviceFindings":
-        return cls(check=DeviceCheck(runtime="LiteRT", ran=False, reason=reason))
+    violations: list[str] = []
 
     def applied_to(self, measured: Measurements) -> Measurements:
         """Put the file's accuracy, size and latency in place of the ONNX model's."""
         check = self.check.model_copy(update={"onnx_sqnr_db": worst_db(measured.outputs)})
+        if (earlier := measured.device_check) and earlier.accepted is not None and not check.ran:
+            kept = {"left_out": earlier.left_out}
+            check = earlier if check.accepted is None else check.model_copy(update=kept)
         changes: dict[str, object] = {"device_check": check, **dict(self.accuracy or ())}
+        changes["violations"] = measured.violations + self.violations
         if check.size_bytes:
             ratio = check.size_bytes / measured.sizes.float_bytes
             update = {"quantized_bytes": check.size_bytes, "ratio": ratio}
@@ -70,7 +69,7 @@ def measure_accuracy(
     macs: float,
 ) -> Accuracy:
     metric = OutputErrors(find_selections(float_model), felt_by(decisions))
-    errors = evaluator.score(candidate, samples.report, metric, "running in LiteRT")
+    errors = evaluator.score(candidate, samples.report, metric, f"running {candidate.label}")
     kept = decisions and held_out_decisions(evaluator, candidate, decisions, samples, macs)
     return Accuracy(
         outputs=[output_report(error, decisions) for error in errors],
@@ -78,29 +77,3 @@ def measure_accuracy(
         changed_samples=[one for one in kept.changed_most if one.is_changed] if kept else [],
         samples=SampleCounts.of(samples),
     )
-
-
-def check_in_litert(
-    evaluator: Evaluator,
-    candidate: Candidate,
-    float_model: ir.Model,
-    samples: Split,
-    decisions: Decisions[Any] | None,
-    macs: float,
-    manifest: Manifest,
-    path: Path,
-    latency_ms: float,
-) -> DeviceFindings:
-    accuracy = measure_accuracy(evaluator, candidate, float_model, samples, decisions, macs)
-    evaluator.close()
-    check = DeviceCheck(
-        runtime="LiteRT",
-        ran=True,
-        sqnr_db=worst_db(accuracy.outputs),
-        size_bytes=path.stat().st_size,
-        latency_ms=latency_ms,
-        inputs=manifest.inputs,
-        outputs=manifest.outputs,
-        tflite=manifest.tflite,
-    )
-    return DeviceFindings(check=check, accuracy=accuracy)

@@ -17,7 +17,7 @@ from quantline.verify.nodes import Examination
 from quantline.verify.remedies import Remedies, Remedy
 from quantline.verify.results import Finding, Measurements, OutputReport
 
-_UNFUSED = "onnxruntime has no integer kernel for that form"
+_UNFUSED = "the runtime has no integer kernel for that form"
 _DEAD_DB = 3.0  # noise of half the signal's power
 _FEW, _DOMINANT_SHARE = 3, 0.6  # so few nodes with most of the error are worth excluding
 _HEAVY_CLIPPING, _NOTABLE_SHARE = 0.001, 0.1  # of a tensor's values; of the whole error

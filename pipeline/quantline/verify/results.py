@@ -136,12 +136,14 @@ class SampleCounts(BaseModel):
 
 
 class DeviceCheck(BaseModel):
-    """What the target's own runtime made of the file that is shipped."""
+    """What the target's own parser, compiler or runtime made of the file that is shipped."""
 
-    runtime: str
+    runtime: str  # "none" if none of them has seen it
     ran: bool
     sqnr_db: float | None = None  # of the worst slice, on the report's samples
-    reason: str | None = None  # why it did not run
+    reason: str | None = None  # why it did not run, or how its run differs from deployment
+    accepted: bool | None = None  # false if it refused the file; None if it was not asked
+    left_out: list[str] = []  # the nodes that it does not take
     file: str | None = None  # None if it was only written for this check
     onnx_sqnr_db: float | None = None  # the same figure for the ONNX model
     size_bytes: int | None = None
@@ -149,6 +151,15 @@ class DeviceCheck(BaseModel):
     inputs: list[Tensor] = []
     outputs: list[Tensor] = []
     tflite: TfliteFacts | None = None
+
+    @classmethod
+    def by_nobody(cls, reason: str) -> "DeviceCheck":
+        return cls(runtime="none", ran=False, reason=reason)
+
+    @classmethod
+    def refused(cls, runtime: str, error: Exception) -> "DeviceCheck":
+        cause = " ".join(str(error).splitlines())
+        return cls(runtime=runtime, ran=False, accepted=False, reason=cause)
 
 
 class Measurements(BaseModel):
@@ -160,6 +171,9 @@ class Measurements(BaseModel):
     integer_mac_share: float
     float_nodes: list[str] | None = None  # only for a target on which they are costly
     device_check: DeviceCheck | None = None
+    opset: int | None = None  # of the ONNX file
+    ir_version: int | None = None
+    oldest_onnxruntime: str | None = None  # the first release that has both
     sizes: Sizes
     latency: Latency
     samples: SampleCounts

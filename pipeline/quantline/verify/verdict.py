@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from quantline.config.schema import Config
+from quantline.errors import first_and_more
 from quantline.metrics.figures import Evaluation, TaskFigure
 from quantline.metrics.signal import (
     DEGRADED_AGREEMENT,
@@ -31,6 +32,7 @@ def judge(
     config: Config,
     is_external: bool,
     is_random: bool,
+    integer_only: bool = False,
 ) -> Judgement:
     task = measured.task
     verdict, reason = verdict_of(measured.outputs, task)
@@ -39,16 +41,33 @@ def judge(
             verdict, reason = "unverified", "the model draws random numbers, so no two runs agree"
         elif config.uses_random_data:
             verdict, reason = "unverified", "it was calibrated and measured on random data"
+    verdict, reason = _as_the_target_takes_it(measured, verdict, reason)
     missed = [*missed_limits(measured, config), *missed_budgets(task, evaluation, config)]
     was_asked_for = bool(config.budgets) and not missed
+    is_inaccurate = verdict_of(measured.outputs, task)[0] == verdict
     return Judgement(
         verdict=verdict,
         verdict_reason=reason,
         missed_limits=missed,
         warnings=_cautions(measured, config, is_external)
         + _doubts(measured) * (verdict == "good")
-        + _remedies(verdict, config) * (not is_external and not was_asked_for),
+        + _remedies(verdict, config, integer_only)
+        * (is_inaccurate and not is_external and not was_asked_for),
     )
+
+
+def _as_the_target_takes_it(
+    measured: Measurements, verdict: Verdict, reason: str
+) -> tuple[Verdict, str]:
+    """Lower the verdict of a file that the target refuses, in whole or in part."""
+    check = measured.device_check
+    if check and check.accepted is False:
+        return "broken", f"{check.runtime} refuses the file"
+    if verdict == "good" and check and check.left_out:
+        return "degraded", f"{check.runtime} does not take {first_and_more(check.left_out)}"
+    if verdict == "good" and measured.violations and not (check and check.accepted):
+        return "degraded", "the model is accurate, but breaks a rule of its target"
+    return verdict, reason
 
 
 def verdict_of(outputs: Sequence[OutputReport], task: TaskFigure | None) -> tuple[Verdict, str]:
@@ -83,13 +102,15 @@ def _doubts(measured: Measurements) -> list[str]:
     ]
 
 
-def _remedies(verdict: Verdict, config: Config) -> list[str]:
+def _remedies(verdict: Verdict, config: Config, integer_only: bool) -> list[str]:
     limits = config.quantization_parameters
     may_search = config.is_integer and not (limits.plan or config.imports_qat)
     if verdict not in ("degraded", "broken") or not may_search:
         return []
     if limits.effort == "fast":
         return ["effort: fast tries little recovery. Use the default effort for a better result."]
+    if integer_only:
+        return ["Set integer_only: false to let the most sensitive nodes compute in float."]
     if limits.min_sqnr_db is None and not config.budgets:
         return ["Set min_sqnr_db to let the search give up more size and speed for accuracy."]
     return []
@@ -128,6 +149,7 @@ def _cautions(measured: Measurements, config: Config, is_external: bool) -> list
     ]
     if unfused:
         cautions.append(
-            f"onnxruntime runs {len(unfused)} quantized layer(s) in float, first {unfused[0]}."
+            f"{measured.latency.runtime} runs {len(unfused)} quantized layer(s) in float, "
+            f"first {unfused[0]}."
         )
     return cautions

@@ -5,10 +5,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import onnx_ir as ir
+
 from quantline.config.schema import Config
 from quantline.graph.editing import name_of
-from quantline.graph.io import model_bytes, open_model
+from quantline.graph.io import load_model, model_bytes, open_model
 from quantline.graph.large import is_large
+from quantline.graph.standardize import opset_of
+from quantline.graph.versions import oldest_onnxruntime
 from quantline.memory import release_memory
 from quantline.metrics.evaluator import Candidate
 from quantline.metrics.outputs import OutputErrors
@@ -18,15 +22,18 @@ from quantline.metrics.slices import OutputError
 from quantline.metrics.tasks.decisions import Decisions
 from quantline.quantize.float_nodes import float_nodes
 from quantline.runtime.host import cpu_name, saturates
+from quantline.signature import sizes_of
 from quantline.targets.conformance import violations
 from quantline.targets.schema import Target
 from quantline.verify.decisions import held_out_decisions
 from quantline.verify.findings import Case, find
 from quantline.verify.model_pair import ModelPair
 from quantline.verify.nodes import Examination, examine
+from quantline.verify.parsers import ask_tensorrt
 from quantline.verify.ports import ports, thumbnails
 from quantline.verify.remedies import Remedies
 from quantline.verify.results import (
+    DeviceCheck,
     Latency,
     Measurements,
     OutputReport,
@@ -45,6 +52,7 @@ class Verifier:
     config: Config
     target: Target
     timed_float: Candidate  # the baseline for latency
+    refusal: DeviceCheck | None = None  # by the target's own runtime, so that another stands in
 
     def measure(self, budget: float) -> tuple[Measurements, Examination]:
         """Measure the shipped model. `budget` is the MACs for tracing its error to nodes."""
@@ -62,6 +70,8 @@ class Verifier:
         model_inputs, model_outputs = ports(pair.path, pair.inputs, self.config.removes_nodes)
         shown = () if self.config.uses_random_data else samples.fit or samples.report
         integer_macs = sum(node.macs for node in examination.nodes if node.integer_kernel)
+        written = open_model(pair.path)
+        check, left_out = self._device_check(written, worst_db(outputs))
         measured = Measurements(
             task=kept.task if kept else None,
             changed_samples=[s for s in kept.changed_most if s.is_changed] if kept else [],
@@ -75,7 +85,11 @@ class Verifier:
             latency=latency,
             samples=SampleCounts.of(samples),
             float_nodes=self._float_nodes() if self.target.float_is_costly else None,
-            violations=violations(open_model(pair.path), self.target),
+            device_check=check,
+            opset=opset_of(written),
+            ir_version=written.ir_version,
+            oldest_onnxruntime=oldest_onnxruntime(written),
+            violations=violations(written, self.target) + left_out,
             search=pair.plan.steps,
             nodes=examination.nodes,
             tensors=examination.tensors,
@@ -84,6 +98,31 @@ class Verifier:
             model_outputs=model_outputs,
         )
         return measured, examination
+
+    def _device_check(self, written: ir.Model, sqnr_db: float) -> tuple[DeviceCheck, list[str]]:
+        """Say whether the target's own runtime has just run the file. Else ask its parser."""
+        target, shipped, feed = self.target, self.pair.shipped, self.pair.workload.feed
+        backend = self.config.compiler_parameters.backend or target.backend
+        if self.refusal:
+            return self.refusal, []
+        if backend == "tensorrt" and not is_large(written):
+            fed = shipped.adapter.to_inputs(feed) if shipped.adapter else feed
+            return ask_tensorrt(load_model(self.pair.path), sizes_of(fed))
+        is_for_cpu = target.runs_in_onnxruntime or target.backend == "openvino"
+        if not (shipped.runtime or (backend == "onnxruntime" and is_for_cpu)):
+            return DeviceCheck.by_nobody(_why_unchecked(target, backend)), []
+        is_elsewhere = target.host == "arm" and not target.runs_here
+        return DeviceCheck(
+            runtime=self._runtime_of(shipped),
+            ran=True,
+            accepted=True,
+            sqnr_db=sqnr_db,
+            reason="That was on this machine's CPU, which is no Arm." if is_elsewhere else None,
+            file=self.pair.path.name,
+        ), []
+
+    def _runtime_of(self, candidate: Candidate) -> str:
+        return (candidate.runtime or self.pair.evaluator.runtime).name
 
     def _float_nodes(self) -> list[str]:
         removed, model = self.pair.removed, self.pair.float_model
@@ -99,7 +138,9 @@ class Verifier:
         is_safe = (choices.limit_pairs or choices.unsigned_weights) and not choices.loaded_weights
         has_integers = self.pair.expects_integers or self.pair.integer_nodes
         if has_integers and not is_safe and saturates():
-            unfused_db = worst_db(self.outputs(replace(self.pair.shipped, optimize=False)))
+            unfused_db = worst_db(
+                self.outputs(replace(self.pair.shipped, optimize=False, runtime=None))
+            )
         case = Case(self.pair, examination, measured, remedies, unfused_db)
         return measured.model_copy(update={"findings": find(case)})
 
@@ -117,10 +158,21 @@ class Verifier:
             quantized_ms=timing.own_ms,
             speedup=timing.speedup,
             speedup_spread=timing.spread,
+            runtime=self._runtime_of(candidate),
             threads=1,
             cpu=cpu_name(),
-            is_target=self.target.runs_here,
+            is_target=self.target.runs_here and not self.refusal,
         )
+
+
+def _why_unchecked(target: Target, backend: str | None) -> str:
+    if target.backend is None:
+        return (
+            f"The tools for {target.name} are the vendor's, so only published rules were applied."
+        )
+    if backend == "openvino":
+        return 'OpenVINO is not installed, or the model is over 1 GB. The extra is "openvino".'
+    return f"Nothing was compiled with {backend}. `quantline convert` and `compile` do that."
 
 
 def worst_db(outputs: Sequence[OutputReport]) -> float:

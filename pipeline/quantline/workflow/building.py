@@ -6,22 +6,21 @@ import onnx_ir as ir
 
 from quantline.errors import QuantlineError, RuntimeRefusal
 from quantline.export.tflite.flatbuffer import read_subgraph
-from quantline.files import file_digest
-from quantline.graph.interface import quantized_node
+from quantline.graph.interface import is_quantized
 from quantline.graph.io import serialize
 from quantline.graph.standardize import standardize
 from quantline.metrics.outputs import judged_outputs
 from quantline.metrics.signal import DEGRADED_DB, GOOD_DB, Energy
 from quantline.runtime.adapters import TflitePorts
 from quantline.runtime.compilers.base import Built, NotRunnableHere, Recipe, backend_named
-from quantline.runtime.compilers.folder import staging
+from quantline.runtime.compilers.folder import digests, staging
 from quantline.runtime.compilers.loading import CompiledModel
 from quantline.runtime.compilers.manifest import MANIFEST, Comparison, Manifest
 from quantline.runtime.compilers.shapes import describe, input_specs, random_feed, set_shapes
 from quantline.runtime.protocol import Runtime, Session
 from quantline.signature import Feed, Shapes, fits
-from quantline.targets.conformance import violations
-from quantline.targets.schema import TFLITE_BACKENDS, load_target
+from quantline.targets.conformance import broken_rules
+from quantline.targets.schema import TFLITE_BACKENDS, Target, load_target
 from quantline.verify.micro import check_micro
 
 
@@ -81,13 +80,19 @@ def _require_conformance(model: ir.Model, recipe: Recipe) -> list[str]:
     if recipe.backend in TFLITE_BACKENDS:
         own = recipe.target if recipe.target.is_for_tflite else load_target("tflite")
         targets = [own.but(operators={}, accepts=(*own.accepts, "any_bias"))]
-        notes = [f"The writer converted to what TFLite needs. {v}" for v in violations(model, own)]
+        notes = [
+            f"The writer converted to what TFLite needs. {v}" for v in broken_rules(model, own)
+        ]
     for target in targets:
-        if broken := violations(model, target):
-            remedy = f"Quantize the float model for the target {target.name}."
-            heading = f"The model breaks the rules of {target.name}. {remedy}"
-            raise QuantlineError("\n".join([heading, *broken]))
+        require_rules(model, target)
     return notes
+
+
+def require_rules(model: ir.Model, target: Target) -> None:
+    if broken := broken_rules(model, target):
+        remedy = f"Quantize the float model for the target {target.name}."
+        heading = f"The model breaks the rules of {target.name}. {remedy}"
+        raise QuantlineError("\n".join([heading, *broken]))
 
 
 def _manifest(
@@ -97,7 +102,7 @@ def _manifest(
     if recipe.target.backend is None:
         notes.append(
             f"This folder runs in {recipe.backend}, not on {recipe.target.name} hardware. "
-            "For that, give the quantized (QDQ) model to the vendor's tool."
+            "For the vendor's tool, name no back end."
         )
     return Manifest(
         generator="quantline",
@@ -108,12 +113,12 @@ def _manifest(
         arch=built.arch,
         library=built.library.__name__,
         library_version=built.library.__version__,
-        quantized=quantized_node(model) is not None,
+        quantized=is_quantized(model),
         inputs=built.inputs or list(map(describe, model.graph.inputs)),
         outputs=built.outputs or list(map(describe, model.graph.outputs)),
         tflite=built.tflite,
         steps=built.steps,
-        files={path.name: file_digest(path) for path in sorted(folder.iterdir())},
+        files=digests(folder),
         notes=notes,
     )
 

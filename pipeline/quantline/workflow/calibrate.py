@@ -66,7 +66,7 @@ def calibrate(context: Context, request: Request, prepared: Prepared) -> tuple[C
             prepared.model, config.quantization_parameters.precision
         )
     device = config.calibration_parameters.calibration_device
-    reads = (output_digest(files.optimized), tensors, [s.digest for s in samples], device)
+    reads = (output_digest(prepared.path), tensors, [s.digest for s in samples], device)
     key = digest(context.cache.environment(), reads)
 
     def observe(with_hessians: bool) -> Statistics:

@@ -17,6 +17,7 @@ from quantline.quantize.saved_plan import read_plan
 from quantline.runtime.registry import get_runtime
 from quantline.search.aim import aim_of
 from quantline.signature import InputSpec, shape_text
+from quantline.targets.schema import Target
 from quantline.workflow.cache import Outcome
 from quantline.workflow.compile import check_compiler
 from quantline.workflow.evaluate import check_evaluation
@@ -24,7 +25,7 @@ from quantline.workflow.files import OutputFiles
 from quantline.workflow.preprocess import list_samples
 from quantline.workflow.request import Context, Request
 from quantline.workflow.source import load_source, unknown_names
-from quantline.workflow.target import as_planned, configured_target
+from quantline.workflow.target import as_planned, configured_target, for_opset
 
 
 def check(
@@ -43,6 +44,7 @@ def check(
 
     config, overrides, warnings = given, Overrides(), list[str]()
     inputs, sample_files, source, plan = list[InputSpec](), list[Listing](), None, None
+    target: Target | None = None
     with collecting():
         config, overrides, warnings = resolve_overrides(given)
     with collecting("onnx_model"):
@@ -63,12 +65,16 @@ def check(
     if plan_path := config.quantization_parameters.plan:
         with collecting("plan"):
             plan = read_plan(plan_path)
+    if plan and target and plan.least_opset > (target.max_opset or plan.least_opset):
+        message = f"it needs opset {plan.least_opset}, above the cap. Remove it to search again."
+        problems.append(given.about("plan", message))
     if not is_external:
         problems += _overwritten_inputs(config, files, bool(source))
     elif path.resolve() == files.quantized.resolve():
         problems += [f"Both models are {shown(path)}. Give the float one, then the quantized one."]
-    if problems or not source:
+    if problems or not (source and target):
         raise QuantlineError("\n".join(problems))
+    target = for_opset(target, opset_of(source.model))
     checked, file = [source], source.runnable if isinstance(source.runnable, Path) else None
     request = Request(
         config=config,

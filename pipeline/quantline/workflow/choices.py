@@ -52,6 +52,7 @@ def initial_choices(request: Request, prepared: Prepared) -> tuple[Choices, list
         dynamic=settings.quant_type == "dynamic",
         correct_bias=request.overrides.correct_bias is not False and not config.uses_random_data,
         rearranges_channels=request.rearranges_channels,
+        integer_only=request.target.integer_only,
         unsigned_weights=settings.weight_dtype == "uint8",
     )
     choices, warnings = with_overrides(request, prepared, choices.but(**qat))
@@ -71,7 +72,7 @@ def initial_choices(request: Request, prepared: Prepared) -> tuple[Choices, list
 
 def require_integers(request: Request, prepared: Prepared, choices: Choices) -> None:
     """Under integer_only, refuse a model of which some node could only compute in float."""
-    if not request.target.integer_only:
+    if not request.target.integer_only or request.target.prefers_integers:
         return
     model, config = prepared.model, request.config
     planned, removed = place(model, request.target, choices).nodes, removed_nodes(config, model)

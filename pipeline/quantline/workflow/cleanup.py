@@ -16,7 +16,7 @@ from quantline.metrics.outputs import OutputErrors, is_numeric
 from quantline.metrics.signal import LIMIT_DB
 from quantline.parallel import CORES
 from quantline.prepare.simplify import simplified
-from quantline.runtime.protocol import Loadable, Runtime
+from quantline.runtime.protocol import Loadable, Runtime, Session
 from quantline.signature import Outputs
 
 _LOG = logging.getLogger(__name__)
@@ -28,13 +28,18 @@ class ExpectedOutputs:
     """What the user's own model gives on a few samples, which numpy has normalized for it."""
 
     def __init__(
-        self, runtime: Runtime, model: Loadable, label: str, samples: Sequence[Sample]
+        self,
+        runtime: Runtime,
+        model: Loadable,
+        label: str,
+        samples: Sequence[Sample],
+        has_adapter: bool = True,
     ) -> None:
         self._runtime, self._samples = runtime, samples[:_CHECKED_SAMPLES]
+        self._has_adapter = has_adapter  # whether the models to compare have the input adapter
         session = runtime.open(model, label, threads=CORES)
         *self.outputs, again = (
-            joined([session.run(feed) for feed in sample.original_feeds()])
-            for sample in (*self._samples, samples[0])
+            _as_trained(session, sample) for sample in (*self._samples, samples[0])
         )
         if not any(map(is_numeric, again.values())):
             raise QuantlineError(
@@ -47,12 +52,19 @@ class ExpectedOutputs:
     def agreement(self, model: ir.Model) -> float:
         """Return the SQNR of the model's worst slice. Of a random model, only that it runs."""
         session = self._runtime.open(model, "the prepared model", threads=CORES)
-        actual = [session.run(sample.feed()) for sample in self._samples]
+        actual = [
+            session.run(sample.feed()) if self._has_adapter else _as_trained(session, sample)
+            for sample in self._samples
+        ]
         return LIMIT_DB if self.is_random else self._worst_db(actual)
 
     def _worst_db(self, actual: Sequence[Outputs]) -> float:
         errors = OutputErrors().summarize(zip(self.outputs, actual, strict=False))
         return min(error.worst().energy.sqnr_db for error in errors)
+
+
+def _as_trained(session: Session, sample: Sample) -> Outputs:
+    return joined([session.run(feed) for feed in sample.original_feeds()])
 
 
 def cleaned_up(

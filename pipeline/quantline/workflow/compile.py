@@ -1,14 +1,15 @@
 """The compile stage: builds the deployable folder, with the target's back end or the config's."""
 
 import tempfile
+from collections.abc import Callable
 from dataclasses import replace
-from importlib.metadata import distributions
 from pathlib import Path
 
 from quantline.config.schema import Config
-from quantline.errors import QuantlineError
+from quantline.errors import QuantlineError, RuntimeRefusal
 from quantline.files import shown
 from quantline.graph.io import load_model, output_digest
+from quantline.prepare.lowering.opset import CannotLower
 from quantline.runtime.compilers.base import Recipe
 from quantline.runtime.compilers.cuda import find_gpu
 from quantline.runtime.compilers.folder import is_vacant
@@ -16,17 +17,20 @@ from quantline.runtime.compilers.litert import FILE
 from quantline.runtime.compilers.manifest import MANIFEST, Manifest, damaged_files, own_manifest
 from quantline.runtime.compilers.recipes import make_recipe
 from quantline.runtime.host import cpu_name
-from quantline.signature import shape_text
+from quantline.signature import shape_text, sizes_of
 from quantline.targets.schema import TFLITE_BACKENDS, Target
 from quantline.verify.device import DeviceFindings
+from quantline.verify.results import DeviceCheck
 from quantline.workflow.building import build_folder, comparison_text
 from quantline.workflow.cache import Outcome
+from quantline.workflow.device import RUNTIME_NAMES, check_folder, installed_compilers
+from quantline.workflow.export import shipped_feed
+from quantline.workflow.handoff import hand_over
 from quantline.workflow.prepare import Prepared
 from quantline.workflow.request import Context, Request
 from quantline.workflow.task import TaskFinder
-from quantline.workflow.tflite import check_tflite, shipped_feed, sizes_of
+from quantline.workflow.tflite import check_tflite
 
-_COMPILERS = ("apache-tvm", "openvino", "tensorrt", "ai-edge-litert", "ethos-u", "tflite")
 _KEYS = ("backend", "arch", "c_array")
 
 
@@ -50,22 +54,33 @@ def compile(
         device = _check_aside(context, request, finder, prepared) if target.is_for_tflite else None
         return device, Outcome(summary=summary)
     folder, is_requested = _folder(request, shared), _is_requested(request.config, target)
-    if not (target.backend or is_requested):
-        summary = f"skipped; for {target.name}, the QDQ model goes to the vendor's tool"
-        return None, Outcome(summary=summary, warnings=_stale(folder))
     try:
-        done = _cached(context, request, finder, prepared, folder)
+        if target.backend or is_requested:
+            done = _cached(context, request, finder, prepared, folder)
+        else:
+            done = _for_vendor(context, request, prepared, folder)
     except QuantlineError as error:
         if is_requested:
             raise
         # Nobody asked for this build, so its failure must not cost the report.
-        cause = " ".join(str(error).splitlines())
-        device = DeviceFindings.not_run(cause) if target.is_for_tflite else None
-        warnings = [f"Not compiled: {cause}", *_stale(folder)]
-        return device, Outcome(summary="skipped", warnings=warnings)
+        warnings = [f"Not compiled: {' '.join(str(error).splitlines())}", *_stale(folder)]
+        return _failed(request, error), Outcome(summary="skipped", warnings=warnings)
     if target.is_for_tflite and not done.device:
-        return DeviceFindings.not_run("no .tflite file was written, as the config asks."), done
+        reason = "No .tflite file was written, as the config asks."
+        return DeviceFindings(check=DeviceCheck.by_nobody(reason)), done
     return done.device, done
+
+
+def _failed(request: Request, error: QuantlineError) -> DeviceFindings | None:
+    cause, backend = " ".join(str(error).splitlines()), request.backend
+    if backend == "onnxruntime" and request.target.runs_in_onnxruntime:
+        return None  # the quantized model itself has run there
+    if backend and isinstance(error, RuntimeRefusal):
+        return DeviceFindings(check=DeviceCheck.refused(RUNTIME_NAMES[backend], error))
+    broken = [f"The vendor's compiler cannot get this model: {cause}"] * isinstance(
+        error, CannotLower
+    )
+    return DeviceFindings(check=DeviceCheck.by_nobody(cause), violations=broken)
 
 
 def _is_requested(config: Config, target: Target) -> bool:
@@ -79,7 +94,7 @@ def _recipe(config: Config, target: Target) -> Recipe:
 
 def _check_aside(
     context: Context, request: Request, finder: TaskFinder, prepared: Prepared
-) -> DeviceFindings:
+) -> DeviceFindings | None:
     """Build a .tflite file only to measure it, for a door that writes none."""
     try:
         with tempfile.TemporaryDirectory() as scratch:
@@ -89,7 +104,7 @@ def _check_aside(
     except QuantlineError as error:
         if request.target.integer_only and request.writes_tflite:
             raise
-        return DeviceFindings.not_run(" ".join(str(error).splitlines()))
+        return _failed(request, error)
 
 
 def _folder(request: Request, shared: Path) -> Path:
@@ -113,18 +128,16 @@ def _cached(
 ) -> _Record:
     recipe = replace(_recipe(request.config, request.target), signed_pixels=request.signed_pixels)
     gpu, files = find_gpu() if recipe.device == "cuda" else None, request.files
-    is_measured = recipe.backend in TFLITE_BACKENDS
+    # The verify stage has run the model in onnxruntime on the CPU, and in the target's OpenVINO.
+    is_measured = (recipe.backend, recipe.device) != (
+        "onnxruntime",
+        "cpu",
+    ) and not request.own_runtime
     reads = (
         output_digest(files.quantized),
         (recipe.target.model_dump(), recipe.backend, recipe.arch, shown(folder)),
         (cpu_name(), gpu and gpu.arch, recipe.c_array, recipe.signed_pixels),
-        sorted(
-            f"{d.name} {d.version}"
-            for d in distributions()
-            if d.name.replace("_", "-").startswith(_COMPILERS)
-        )
-        if recipe.backend != "onnxruntime"
-        else None,
+        installed_compilers(),
         (output_digest(files.original), [s.digest for s in prepared.samples.all()], finder.key)
         if is_measured
         else None,
@@ -134,20 +147,43 @@ def _cached(
         manifest = _build(request, prepared, recipe, folder)
         summary = f"{shown(folder)}, with {recipe.backend}: {comparison_text(manifest)}"
         done = _Record(summary=summary, warnings=list(manifest.notes))
-        if (shared := files.compiled) and folder != shared:
-            done.warnings.append(
-                f"{shown(shared)} belongs to something else, so this build is in {shown(folder)}."
-            )
-        if is_measured:
+        if recipe.backend in TFLITE_BACKENDS:
             done.device = check_tflite(context, request, finder, prepared, folder / FILE, manifest)
             done.device.check.file = shown(folder / FILE)
+        elif is_measured:
+            done.device = check_folder(context, request, finder, prepared, folder, manifest)
         return done
 
+    return _once(context, request, folder, reads, compute)
+
+
+def _for_vendor(context: Context, request: Request, prepared: Prepared, folder: Path) -> _Record:
+    def compute() -> _Record:
+        manifest, next_step = hand_over(request, prepared, folder)
+        return _Record(summary=f"{shown(folder)}; {next_step}", warnings=list(manifest.notes))
+
+    config, files = request.config, request.files
+    reads = (
+        [output_digest(path) for path in (files.original, files.quantized, files.plan)],
+        (config.model_dump_json(), config.vendor_keys, request.target.model_dump(), shown(folder)),
+        [sample.digest for sample in prepared.data.samples.all()],
+    )
+    return _once(context, request, folder, reads, compute)
+
+
+def _once(
+    context: Context, request: Request, folder: Path, reads: object, compute: Callable[[], _Record]
+) -> _Record:
     # The manifest has the other files' hashes, so it stands for them in the cache.
     manifest = own_manifest(folder)
     is_whole = manifest is not None and not damaged_files(folder, manifest)
     cache = replace(context.cache, force=context.cache.force or not is_whole)
-    return cache.run("compile", reads, [folder / MANIFEST], _Record, compute)
+    done = cache.run("compile", reads, [folder / MANIFEST], _Record, compute)
+    if (shared := request.files.compiled) and folder != shared:
+        done.warnings.append(
+            f"{shown(shared)} belongs to something else, so this build is in {shown(folder)}."
+        )
+    return done
 
 
 def _build(request: Request, prepared: Prepared, recipe: Recipe, folder: Path) -> Manifest:

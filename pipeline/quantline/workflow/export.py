@@ -15,6 +15,8 @@ from quantline.graph.streaming import file_pieces
 from quantline.metrics.evaluator import Candidate
 from quantline.quantize.quantized_graph import QuantizedGraph
 from quantline.runtime.adapters import RemovedNodes
+from quantline.signature import Feed
+from quantline.targets.support import ALLOWS_FLOAT_KEY
 from quantline.verify.layer_errors import node_results
 from quantline.workflow.interface import dump_layers, remove_interface_nodes
 from quantline.workflow.prepare import Prepared
@@ -48,6 +50,8 @@ def write_model(
         names = [results.get(name, name_of(layer.output)) for name, layer in layers.items()]
         dump_layers(exported, {name: len(prepared.workload.shapes[name]) for name in names})
     stamp(exported.model)
+    if request.target.one_type_per_node and _allows_float(request):
+        exported.model.metadata_props[ALLOWS_FLOAT_KEY] = "true"
     if not is_large(exported.model):
         onnx.checker.check_model(b"".join(file_pieces(exported.model)))
     request.runtime.open(exported.model, "the quantized model", is_ours=True)
@@ -58,6 +62,11 @@ def write_model(
         save_model(model, path)
     write_atomically(files.plan, graph.plan.model_dump_json(indent=1))
     return warnings
+
+
+def _allows_float(request: Request) -> bool:
+    rules = request.overrides.rules
+    return not request.target.integer_only or any(r.computes_in != "integers" for r in rules)
 
 
 def float_reference(request: Request) -> Candidate:
@@ -74,3 +83,9 @@ def shipped_model(request: Request, prepared: Prepared) -> Candidate:
         inputs, outputs = (list(map(name_of, side)) for side in (graph.inputs, graph.outputs))
         adapter = RemovedNodes(request.runtime, inputs, outputs, *steps)
     return Candidate(lambda: files.quantized, is_ours=True, adapter=adapter)
+
+
+def shipped_feed(request: Request, prepared: Prepared) -> Feed:
+    """Return one sample, as the quantized ONNX model takes it."""
+    adapter, feed = shipped_model(request, prepared).adapter, prepared.workload.feed
+    return adapter.to_inputs(feed) if adapter else feed

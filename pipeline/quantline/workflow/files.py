@@ -10,6 +10,7 @@ from quantline.files import STAGES_FOLDER
 class OutputFiles:
     original: Path
     optimized: Path
+    fused: Path  # the optimized model at a later opset; empty if that would fuse nothing more
     stem: Path  # the original up to its first convolution; empty if that reads no image
     statistics: Path
     hessians: Path
@@ -62,6 +63,7 @@ class OutputFiles:
             original=folder / f"{prefix}_original_float_model.onnx",
             optimized=folder / f"{prefix}_optimized_float_model.onnx",
             statistics=folder / f"{prefix}_statistics.npz",
+            fused=folder / STAGES_FOLDER / f"{prefix}_fused.pb",
             stem=folder / STAGES_FOLDER / f"{prefix}_stem.onnx",
             hessians=folder / STAGES_FOLDER / f"{prefix}_hessians.npz",
             memo=folder / STAGES_FOLDER / f"{prefix}_memo.sqlite",

@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from itertools import islice
+from pathlib import Path
 
 import onnx_ir as ir
 
@@ -15,16 +16,26 @@ from quantline.errors import QuantlineError, RuntimeRefusal
 from quantline.files import shown, write_atomically
 from quantline.graph.editing import absorbed_names, name_of
 from quantline.graph.interface import fix_shapes
-from quantline.graph.io import as_if_loaded, load_model, model_digest, save_model, serialize
+from quantline.graph.io import (
+    as_if_loaded,
+    data_file,
+    load_model,
+    model_digest,
+    save_model,
+    serialize,
+)
 from quantline.graph.large import is_large
 from quantline.graph.outputs import declare_outputs
 from quantline.graph.standardize import infer_shapes, opset_of, with_opset
+from quantline.graph.versions import ir_version_for
 from quantline.prepare.adapter import add_input_adapters
 from quantline.prepare.batch import set_batch
+from quantline.prepare.lowering.opset import CannotLower, lowered
 from quantline.prepare.passes.constants import fold_constants
 from quantline.quantize.plan import TensorPlan
 from quantline.search.fast_rules import fewer_samples
 from quantline.signature import InputSpec
+from quantline.targets.schema import PER_AXIS_OPSET
 from quantline.workflow.cache import Outcome
 from quantline.workflow.cleanup import SAME_DB, ExpectedOutputs, cleaned_up
 from quantline.workflow.preprocess import Preprocessed
@@ -40,6 +51,7 @@ class Prepared:
 
     request: Request
     data: Preprocessed
+    path: Path  # the optimized model's file, or one at a later opset with more operators fused
     load: Callable[[], ir.Model]  # a cached run sees the same graph as a fresh one
     absorbed: Mapping[str, Sequence[str]]  # for each fused node, the names of its parts
     is_random: bool  # so much that its outputs cannot be compared
@@ -71,6 +83,7 @@ class Prepared:
 class _Record(Outcome):
     absorbed: dict[str, list[str]]
     is_random: bool
+    is_fused: bool  # beyond the opset of the files
     qat_tensors: dict[str, TensorPlan]
     qat_weights: dict[str, list[float]]
 
@@ -80,11 +93,11 @@ def prepare(context: Context, request: Request, data: Preprocessed) -> tuple[Pre
     reads = (
         model_digest(config.model_parameters.onnx_model),
         data.inputs,
-        (request.target.min_opset, request.target.max_opset),
+        (request.target.min_opset, request.target.fusion_limit, request.target.max_ir_version),
         (config.model_parameters.output_nodes, config.input_parameters.input_batch),
         (config.imports_qat, request.rearranges_channels, _integer_operators(request)),
     )
-    writes, made = (files.original, files.optimized, files.stem), list[ir.Model]()
+    writes, made = (files.original, files.optimized, files.fused, files.stem), list[ir.Model]()
 
     def compute() -> _Record:
         model, record = _prepare(request, data)
@@ -92,14 +105,16 @@ def prepare(context: Context, request: Request, data: Preprocessed) -> tuple[Pre
             made.append(as_if_loaded(model))
         return record
 
-    def load() -> ir.Model:
-        return made.pop() if made else load_model(files.optimized)
-
     done = context.cache.run("prepare", reads, writes, _Record, compute)
+    path = files.fused if done.is_fused else files.optimized
+
+    def load() -> ir.Model:
+        return made.pop() if made else load_model(path)
+
     if done.cached:
         request.source()  # frees it
     qat = done.qat_tensors, done.qat_weights
-    return Prepared(request, data, load, done.absorbed, done.is_random, *qat), done
+    return Prepared(request, data, path, load, done.absorbed, done.is_random, *qat), done
 
 
 def _prepare(request: Request, data: Preprocessed) -> tuple[ir.Model, _Record]:
@@ -115,7 +130,7 @@ def _prepare(request: Request, data: Preprocessed) -> tuple[ir.Model, _Record]:
     }
     optimized, agreement, warnings = cleaned_up(
         original,
-        request.target.max_opset,
+        request.target.fusion_limit,
         expected,
         qat_tensors,
         request.rearranges_channels,
@@ -137,8 +152,14 @@ def _prepare(request: Request, data: Preprocessed) -> tuple[ir.Model, _Record]:
     files.remove_report()
     if source.with_pairs:  # the result has to match what was trained, rounding and all
         original, _ = _adapted(request, data.inputs, source.with_pairs, expected)
+    original = within_caps(request, original)
     save_model(original, files.original)
-    save_model(optimized, files.optimized)
+    save_model(within_caps(request, optimized), files.optimized)
+    data_file(files.fused).unlink(missing_ok=True)
+    if is_fused := opset_of(optimized) > request.target.min_opset:
+        save_model(optimized, files.fused)
+    else:
+        write_atomically(files.fused, b"")
     stem = image_stem(original)
     write_atomically(files.stem, serialize(stem) if stem else b"")
     checked = "unchecked" if expected.is_random else f"match to {agreement:.0f} dB"
@@ -147,9 +168,27 @@ def _prepare(request: Request, data: Preprocessed) -> tuple[ir.Model, _Record]:
         warnings=warnings,
         absorbed={name_of(n): names for n in optimized.graph if (names := absorbed_names(n))},
         is_random=expected.repeat_db < _JUDGEABLE_DB,
+        is_fused=is_fused,
         qat_tensors=qat_tensors,
         qat_weights=source.qat.weight_scales(optimized) if source.qat else {},
     )
+
+
+def within_caps(request: Request, model: ir.Model) -> ir.Model:
+    """Return a copy at the opset that the files have. Raise if a node has no form there."""
+    config, target = request.config, request.target
+    key = next(filter(config.value, ("max_opset", "max_ir_version")), "target")
+    remedy = "Raise the cap, cut the node off with output_nodes, or export the model without it."
+    try:
+        model = lowered(model, target.min_opset)
+    except CannotLower as error:
+        raise QuantlineError(config.about(key, f"{error} {remedy}")) from error
+    for node in model.graph.all_nodes() if target.max_ir_version else ():
+        needed = ir_version_for(model.opset_imports[node.domain], node.domain)
+        if needed > (target.max_ir_version or needed):
+            message = f"the node {node.name} ({node.op_type}) needs IR version {needed}. {remedy}"
+            raise QuantlineError(config.about("max_ir_version", message))
+    return model
 
 
 def _integer_operators(request: Request) -> list[str] | None:
@@ -161,7 +200,7 @@ def _adapted(
 ) -> tuple[ir.Model, dict[str, str]]:
     """Give the model its configured inputs. Also return the tensor that stands for each old one."""
     fix_shapes(model, inputs)
-    model = with_opset(model, request.target.min_opset)
+    model = with_opset(within_caps(request, model), max(request.target.min_opset, PER_AXIS_OPSET))
     if (batch := request.config.input_parameters.input_batch) > 1:
         fold_constants(model)
         set_batch(model, batch)

@@ -6,11 +6,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 
-from quantline.errors import QuantlineError
+from quantline.errors import QuantlineError, RuntimeRefusal
 from quantline.export.float_formats import export_float_format
 from quantline.export.qdq import OnnxExporter
 from quantline.files import digest, shown
 from quantline.graph.io import output_digest
+from quantline.graph.large import is_large
 from quantline.graph.layers import find_layers
 from quantline.quantize.observed import Observer
 from quantline.quantize.plan import Choices, Plan, Step
@@ -117,11 +118,21 @@ def open_quantizer(
 
 
 def make_trials(
-    request: Request, finder: TaskFinder, prepared: Prepared, quantizer: Quantizer
+    request: Request,
+    finder: TaskFinder,
+    prepared: Prepared,
+    quantizer: Quantizer,
+    in_own_runtime: bool = True,
 ) -> Trials:
     task, original = finder.task, float_reference(request)
+    runtime = request.own_runtime if in_own_runtime and not is_large(prepared.model) else None
     steering = Steering(
-        task.decisions, task.labelled, original, request.aim.max_bytes, finder.key_without_budgets
+        task.decisions,
+        task.labelled,
+        original,
+        request.aim.max_bytes,
+        finder.key_without_budgets,
+        runtime,
     )
     return Trials(
         quantizer, prepared.samples, prepared.workload, EFFORTS[prepared.effort], steering
@@ -148,7 +159,7 @@ def job_digest(
     searches = not settings.plan
     return digest(
         context.cache.environment(),
-        [output_digest(path) for path in (request.files.optimized, calibrated.path)],
+        [output_digest(path) for path in (prepared.path, calibrated.path)],
         [sample.digest for sample in samples.fit],
         [sample.digest for sample in samples.choose] if searches else None,
         (prepared.effort, request.aim, finder.key, cpu_name()) if searches else settings.plan,
@@ -215,7 +226,21 @@ def _decide(
     if plan := earlier_plan(request, job):
         how = f"replayed {shown(request.files.plan)}"
         return _Decided(plan.choices, how, plan.steps, plan.candidates_seen)
-    task, trials = finder.task, make_trials(request, finder, prepared, quantizer)
+    try:
+        return _search(
+            request, finder, prepared, make_trials(request, finder, prepared, quantizer), choices
+        )
+    except RuntimeRefusal:
+        if not request.own_runtime:
+            raise
+    trials = make_trials(request, finder, prepared, quantizer, in_own_runtime=False)
+    return _search(request, finder, prepared, trials, choices)  # the report tells of a refusal
+
+
+def _search(
+    request: Request, finder: TaskFinder, prepared: Prepared, trials: Trials, choices: Choices
+) -> _Decided:
+    task, quantizer = finder.task, trials.quantizer
     if prepared.effort == "fast":
         choices = fast_choices(trials, request.aim, choices)
         quantizer.forget_trial_statistics()

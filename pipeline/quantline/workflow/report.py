@@ -30,7 +30,9 @@ def report(
         measured = measured.model_copy(update={"task": evaluation.task, "changed_samples": []})
     if is_random := bool(prepared and prepared.is_random):
         config = config.but(effort="fast")
-    judgement = judge(measured, evaluation, config, request.is_external, is_random)
+    judgement = judge(
+        measured, evaluation, config, request.is_external, is_random, request.target.integer_only
+    )
     added = judgement.warnings + (evaluation.warnings if evaluation else [])
     judgement.warnings = [*warnings, *added]
     written = Report(

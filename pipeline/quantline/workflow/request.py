@@ -11,6 +11,7 @@ from quantline.export.tflite.flatbuffer import has_schema
 from quantline.progress import Progress
 from quantline.quantize.plan import Plan
 from quantline.runtime.protocol import Loadable, Runtime
+from quantline.runtime.registry import own_runtime
 from quantline.search.aim import Aim
 from quantline.signature import InputSpec
 from quantline.targets.schema import TFLITE_BACKENDS, BackendName, Target
@@ -46,6 +47,11 @@ class Request:
     @property
     def backend(self) -> BackendName | None:
         return self.config.compiler_parameters.backend or self.target.backend
+
+    @property
+    def own_runtime(self) -> Runtime | None:
+        """What the quantized models are measured in, if not in `runtime`."""
+        return own_runtime(self.target, self.backend)
 
     @property
     def writes_tflite(self) -> bool:

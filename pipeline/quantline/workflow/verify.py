@@ -14,7 +14,8 @@ from quantline.metrics.evaluator import Candidate, Evaluator
 from quantline.metrics.signal import GOOD_DB
 from quantline.metrics.tasks.decisions import Decisions
 from quantline.metrics.tasks.embedding import Embedding
-from quantline.quantize.plan import Choices, Plan
+from quantline.quantize.plan import Choices
+from quantline.quantize.quantized_graph import QuantizedGraph
 from quantline.quantize.quantizer import Quantizer
 from quantline.quantize.saved_plan import read_plan
 from quantline.runtime.host import cpu_name
@@ -26,6 +27,7 @@ from quantline.verify.results import Measurements
 from quantline.verify.verifier import Verifier, worst_db
 from quantline.workflow.cache import Outcome
 from quantline.workflow.calibrate import Calibrated
+from quantline.workflow.device import in_own_runtime, installed_compilers, named_in
 from quantline.workflow.export import float_reference, plain_model, shipped_model
 from quantline.workflow.interface import removed_nodes
 from quantline.workflow.prepare import Prepared
@@ -77,7 +79,7 @@ def verify(
             if has_findings:
                 remedies = _remedies(request, verifier, quantizer, measured, budget)
                 measured = verifier.explain(measured, examination, remedies)
-        summary = f"{len(samples.report)} samples in {request.runtime.name}"
+        summary = f"{len(samples.report)} samples in {measured.latency.runtime}"
         warnings = [_UNPACKED] * is_large(prepared.model)
         return _Record(
             summary=summary, warnings=warnings, measurements=measured, advice=advice(measured)
@@ -85,11 +87,11 @@ def verify(
 
     vocabulary, plan = config.evaluation_parameters.vocabulary, read_plan(files.plan)
     reads = (
-        [output_digest(path) for path in (files.original, files.optimized, files.quantized)],
+        [output_digest(path) for path in (files.original, prepared.path, files.quantized)],
         plan.model_dump_json(exclude={"job", "steps", "candidates_seen"}),
         [[s.digest for s in role] for role in (samples.fit, samples.choose, samples.report)],
         config.model_parameters.onnx_model.stat().st_size,
-        (cpu_name(), request.target.model_dump()),
+        (cpu_name(), request.target.model_dump(), request.backend, installed_compilers()),
         (finder.key_without_budgets, vocabulary and file_digest(vocabulary)),
     )
     done = context.cache.run(
@@ -108,11 +110,13 @@ def _verifier(
 ) -> Verifier:
     config, files, graph = request.config, request.files, quantized.graph()
     reference, settings = float_reference(request), config.model_parameters
+    shipped = shipped_model(request, prepared)
+    shipped, refusal = in_own_runtime(request, shipped, graph.model, prepared.workload.feed)
     pair = ModelPair(
         evaluator=Evaluator(
             request.runtime, reference, context.progress, 0 if is_large(graph.model) else 2
         ),
-        shipped=shipped_model(request, prepared),
+        shipped=shipped,
         path=files.quantized,
         float_path=files.original if settings.output_nodes else settings.onnx_model,
         expects_integers=config.is_integer and config.value("weight_dtype") != "int4",
@@ -124,7 +128,7 @@ def _verifier(
         # A random model's own noise would be blamed on its nodes.
         weights={} if prepared.is_random else graph.weights,
         load_quantized=None if prepared.is_random else lambda: load_model(plain_model(request)),
-        integer_nodes=_integer_nodes(request, graph.plan, quantized),
+        integer_nodes=_integer_nodes(request, shipped, graph, quantized),
         integer_tensors=quantized.integer_tensors,
         decisions=decisions,
         absorbed=prepared.absorbed,
@@ -132,14 +136,20 @@ def _verifier(
     )
     if config.imports_qat:  # the user's file is no float model, so it is timed without its pairs
         reference = Candidate(lambda: prepared.model, reference.label)
-    return Verifier(pair, config, request.target, reference)
+    return Verifier(pair, config, request.target, reference, refusal)
 
 
-def _integer_nodes(request: Request, plan: Plan, quantized: Quantized) -> set[str]:
+def _integer_nodes(
+    request: Request, shipped: Candidate, graph: QuantizedGraph, quantized: Quantized
+) -> set[str]:
     """Ask the runtime, where it is the target's own. Otherwise go by the plan."""
-    if not (request.target.runs_in_onnxruntime and request.config.is_integer):
+    plan, is_own = graph.plan, shipped.runtime or request.target.runs_in_onnxruntime
+    if not (is_own and request.config.is_integer):
         return plan.integer_nodes
-    kernels = request.runtime.integer_kernels(request.files.quantized, "the quantized model")
+    runtime = shipped.runtime or request.runtime
+    kernels = runtime.integer_kernels(request.files.quantized, "the quantized model")
+    if shipped.runtime:
+        return named_in(kernels, graph.model) & plan.integer_nodes
     return {name for name in plan.nodes if quantized.integer_weights.get(name, name) in kernels}
 
 
@@ -158,7 +168,7 @@ def _remedies(
     def attempt(choices: Choices) -> Trial:
         graph = quantizer().build(choices)
         content = runnable(exporter.export(graph).model)
-        candidate = Candidate(lambda: content, is_ours=True)
+        candidate = Candidate(lambda: content, is_ours=True, runtime=verifier.pair.shipped.runtime)
         integer = sum(macs.get(name, 0) for name in graph.plan.integer_nodes)
         return Trial(
             worst_db(verifier.outputs(candidate)),

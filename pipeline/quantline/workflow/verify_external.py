@@ -17,9 +17,10 @@ from quantline.verify.findings import with_sample_finding
 from quantline.verify.model_pair import ModelPair
 from quantline.verify.recovered_plan import recover_plan
 from quantline.verify.recovered_weights import recover_weights
-from quantline.verify.results import Measurements
+from quantline.verify.results import DeviceCheck, Measurements
 from quantline.verify.verifier import Verifier
 from quantline.workflow.cache import Outcome
+from quantline.workflow.device import in_own_runtime, named_in
 from quantline.workflow.preprocess import Preprocessed
 from quantline.workflow.request import Context, Request
 from quantline.workflow.task import TaskFinder
@@ -32,14 +33,14 @@ def verify_external(
 ) -> tuple[Measurements, Outcome]:
     data = finder.data
     try:
-        pair = _model_pair(context, request, data)
+        pair, refusal = _model_pair(context, request, data)
         pair = replace(pair, decisions=finder.task.for_calibration_samples)
-        verifier = Verifier(pair, request.config, request.target, pair.evaluator.reference)
+        verifier = Verifier(pair, request.config, request.target, pair.evaluator.reference, refusal)
         measured, examination = verifier.measure(_ATTRIBUTION_MACS)
     except io_quant.ModelError as error:
         raise QuantlineError(str(error)) from error
     measured = verifier.explain(measured, examination, None)
-    outcome = Outcome(summary=f"{len(pair.samples.report)} samples in {request.runtime.name}")
+    outcome = Outcome(summary=f"{len(pair.samples.report)} samples in {measured.latency.runtime}")
     if pair.expects_integers and not examination.node_errors:
         outcome.warnings.append(
             "The models share no tensor names or weights, so no error was traced to a node."
@@ -47,7 +48,9 @@ def verify_external(
     return with_sample_finding(measured, data.sample_notes), outcome
 
 
-def _model_pair(context: Context, request: Request, data: Preprocessed) -> ModelPair:
+def _model_pair(
+    context: Context, request: Request, data: Preprocessed
+) -> tuple[ModelPair, DeviceCheck | None]:
     path, float_path = request.files.quantized, request.config.model_parameters.onnx_model
     samples = replace(data.samples, fit=(), choose=(), report=data.samples.all(), held_out=False)
     quantized, source = load_model(path), request.source()
@@ -67,7 +70,11 @@ def _model_pair(context: Context, request: Request, data: Preprocessed) -> Model
     weights = recover_weights(model, quantized)
     plan, integer_tensors = recover_plan(model, quantized, weights, request.target)
     integer_nodes = plan.integer_nodes
-    if request.target.runs_in_onnxruntime:
+    shipped = Candidate(lambda: content, shown(path), adapter=ports)
+    shipped, refusal = in_own_runtime(request, shipped, model, workload.feed)
+    if shipped.runtime:
+        integer_nodes &= named_in(shipped.runtime.integer_kernels(content, shown(path)), model)
+    elif request.target.runs_in_onnxruntime:
         kernels = request.runtime.integer_kernels(quantized, shown(path))
         stored = {name: name_of(weight.integers) for name, weight in weights.items()}
         integer_nodes = {
@@ -78,7 +85,7 @@ def _model_pair(context: Context, request: Request, data: Preprocessed) -> Model
     reference = Candidate(lambda: source.runnable, shown(float_path))
     return ModelPair(
         evaluator=Evaluator(request.runtime, reference, context.progress),
-        shipped=Candidate(lambda: content, shown(path), adapter=ports),
+        shipped=shipped,
         path=path,
         float_path=float_path,
         expects_integers=is_quantized,
@@ -91,4 +98,4 @@ def _model_pair(context: Context, request: Request, data: Preprocessed) -> Model
         integer_nodes=integer_nodes,
         load_quantized=(lambda: quantized) if same_feed else None,
         integer_tensors=integer_tensors,
-    )
+    ), refusal

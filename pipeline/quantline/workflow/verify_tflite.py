@@ -61,6 +61,7 @@ def verify_tflite(
         device_check=DeviceCheck(
             runtime="LiteRT",
             ran=True,
+            accepted=True,
             file=shown(path),
             sqnr_db=worst_db(accuracy.outputs),
             size_bytes=size,

@@ -4,25 +4,11 @@ ALIASES = {"layout": "input_layout_train"}
 SECTIONS = ("custom_op",)
 
 # These steer the vendor's compiler, so ignoring them cannot change the quantized model.
-NO_EFFECT = frozenset(
-    {
-        "advice",
-        "balance_factor",
-        "cache_mode",
-        "cache_path",
-        "compile_mode",
-        "core_num",
-        "custom_op_dir",
-        "custom_op_method",
-        "debug",
-        "extra_params",
-        "input_source",
-        "jobs",
-        "max_l2m_size",
-        "max_time_per_fc",
-        "optimize_level",
-    }
+COMPILER_KEYS = (
+    *("advice", "balance_factor", "cache_mode", "cache_path", "compile_mode", "core_num", "debug"),
+    *("extra_params", "input_source", "jobs", "max_l2m_size", "max_time_per_fc", "optimize_level"),
 )
+NO_EFFECT = frozenset({*COMPILER_KEYS, "custom_op_dir", "custom_op_method"})
 
 # Ignoring one of these would give a model other than the one asked for.
 _EXPORT = "Export the model to ONNX and set onnx_model."

@@ -21,11 +21,13 @@ from quantline.export.tflite.translation import STORED_TYPES, Translation, Unwri
 from quantline.graph.editing import name_of
 from quantline.graph.qdq import grid_of, is_dequantizer, is_quantizer
 from quantline.graph.selection import cut_advice
-from quantline.graph.standardize import with_opset
+from quantline.graph.standardize import infer_shapes, with_opset
+from quantline.prepare.passes.fusions import with_fusions
 from quantline.prepare.passes.primitives import spell_out
 from quantline.quantize.plan import TensorPlan
 
 _LEAST_OPSET = 13  # from here on, Softmax works along one axis
+_FUSED_OPSET = 20  # has Gelu, for which TFLite has a kernel
 _PIXELS = TensorPlan(dtype="uint8", scale=1, zero_point=0)
 _SIGNED_PIXELS = TensorPlan(dtype="int8", scale=1, zero_point=-128)
 _TRANSLATORS: dict[str, Callable[[Translation, ir.Node], View | list[View]]] = {
@@ -73,7 +75,8 @@ def translate(
 
     The uint8 inputs in `signed_pixels` become int8 ones, which take each value less 128.
     """
-    model = with_opset(model, _LEAST_OPSET)
+    model = with_fusions(with_opset(model, _LEAST_OPSET), _FUSED_OPSET)
+    infer_shapes(model)
     spell_out(model)
     t = Translation(model, for_npu)
     inputs = [_input(t, value, value.name in signed_pixels) for value in model.graph.inputs]

@@ -1,9 +1,52 @@
-"""Removes what PyTorch's exporter leaves around a Softmax that no mask can empty."""
+"""Attention masks: removes those that mask nothing, and bounds the others for integers."""
 
 import numpy as np
 import onnx_ir as ir
 
-from quantline.graph.editing import constant, is_op, made_by, record_absorbed
+from quantline.graph.editing import Builder, constant, is_op, made_by, record_absorbed
+
+_MASKED = -100.0  # exp(−100) is nothing beside any score that is not masked
+_SURELY_A_MASK = -1e4
+_APPLY_MASKS = ("Add", "Sub", "Where")
+_MOVE_MASKS = ("Cast", "Expand", "Reshape", "Slice", "Squeeze", "Unsqueeze")
+
+
+def bound_masks(model: ir.Model) -> None:
+    """Bring a mask's huge values down to what a grid can hold beside the scores."""
+    builder = Builder(model)
+    for node in list(model.graph):
+        for position, value in enumerate(node.inputs if is_op(node, "Mul", *_APPLY_MASKS) else ()):
+            if (array := constant(value)) is None or array.dtype != np.float32:
+                continue
+            sign = -1 if is_op(node, "Sub") and position == 1 else 1
+            is_masked = sign * array <= _SURELY_A_MASK
+            if is_masked.any() and _only_masks(node.outputs[0]):
+                bounded = np.where(is_masked, sign * _MASKED, array)
+                node.replace_input_with(position, builder.float32(f"{node.name}_mask", bounded))
+    for value in model.graph.inputs:
+        if value.dtype == ir.DataType.FLOAT and _is_added_to_scores(value):
+            uses, floor = value.uses(), builder.float32(f"{value.name}_floor", _MASKED)
+            clipped = builder.op("Clip", [value, floor], f"{value.name}_bounded")
+            clipped.type, clipped.shape = value.type, value.shape
+            for node, position in uses:
+                node.replace_input_with(position, clipped)
+
+
+def _only_masks(value: ir.Value) -> bool:
+    return not value.is_graph_output() and all(
+        is_op(node, "Softmax")
+        or (is_op(node, *_APPLY_MASKS, *_MOVE_MASKS) and _only_masks(node.outputs[0]))
+        for node in value.consumers()
+    )
+
+
+def _is_added_to_scores(value: ir.Value) -> bool:
+    return bool(value.uses()) and all(
+        _is_added_to_scores(node.outputs[0])
+        if is_op(node, *_MOVE_MASKS)
+        else is_op(node, "Add") and any(map(_is_finite, node.inputs)) and _only_masks(value)
+        for node in value.consumers()
+    )
 
 
 def drop_needless_masking(model: ir.Model) -> None:

@@ -1,8 +1,7 @@
 """Spells composite operators out in the few that small runtimes have kernels for."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from functools import reduce
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -13,71 +12,14 @@ from quantline.graph.editing import (
     attribute,
     constant,
     made_by,
-    name_of,
     operand,
-    record_absorbed,
     take_over,
 )
 from quantline.graph.layers import as_layer
 from quantline.graph.qdq import real_constant
 from quantline.graph.standardize import infer_shapes, opset_of
+from quantline.prepare.passes.formula import Formula
 from quantline.prepare.passes.matching import scalar
-from quantline.signature import Array
-
-Operand = ir.Value | Array | float | None
-
-
-class _Formula:
-    """Adds the nodes that stand for one node. Numbers and arrays become constants."""
-
-    def __init__(self, builder: Builder, node: ir.Node, opset: int) -> None:
-        self.builder, self.node, self.opset = builder, node, opset
-        self.x = node.inputs[0]
-        self.shape = self.x.shape if self.x else None
-
-    def __call__(self, op_type: str, *operands: Operand, **attributes: Any) -> ir.Value:
-        name = name_of(self.node)
-        inputs = [
-            item
-            if item is None or isinstance(item, ir.Value)
-            else self.builder.float32(f"{name}_constant", item)
-            for item in operands
-        ]
-        return self.builder.op(op_type, inputs, f"{name}_{op_type.lower()}", **attributes)
-
-    def ints(self, values: Sequence[int]) -> ir.Value:
-        return self.builder.constant(f"{self.node.name}_sizes", np.array(values, np.int64))
-
-    def mean(self, x: Operand, axes: Sequence[int]) -> ir.Value:
-        if self.opset >= 18:
-            return self("ReduceMean", x, self.ints(axes))
-        return self("ReduceMean", x, axes=list(axes))
-
-    def total(self, x: Operand) -> ir.Value:
-        """Sum over the axes that the node reduces."""
-        axes = attribute(self.node, "axes")
-        kept = ("keepdims", "noop_with_empty_axes")
-        options = {key: attribute(self.node, key) for key in kept if key in self.node.attributes}
-        return self("ReduceSum", x, self.ints(axes) if axes else operand(self.node, 1), **options)
-
-    def standardized(self, x: Operand, axes: Sequence[int]) -> ir.Value:
-        centred = self("Sub", x, self.mean(x, axes))
-        variance = self.mean(self("Mul", centred, centred), axes)
-        safe = self("Add", variance, attribute(self.node, "epsilon", 1e-5))
-        return self("Mul", centred, self("Pow", safe, -0.5))
-
-    def by_channel(self, values: Array) -> Array:
-        return values.reshape(-1, *[1] * (len(self.shape or ()) - 2))
-
-    def softplus(self) -> ir.Value:
-        """max(x, 0) + log(1 + exp(−|x|)), which cannot overflow."""
-        rest = self("Exp", self("Mul", self("Abs", self.x), -1))
-        return self("Add", self("Relu", self.x), self("Log", self("Add", rest, 1)))
-
-    def elu(self, alpha: float) -> ir.Value:
-        """max(x, 0) + α · (exp(min(x, 0)) − 1)"""
-        below = self("Add", self("Exp", self("Clip", self.x, None, 0)), -1)
-        return self("Add", self("Relu", self.x), self("Mul", below, alpha))
 
 
 def spell_out(model: ir.Model, keep: Collection[str] = ()) -> None:
@@ -91,13 +33,10 @@ def spell_out(model: ir.Model, keep: Collection[str] = ()) -> None:
         has_one_result = not any(v.uses() or v.is_graph_output() for v in node.outputs[1:])
         if not (rule and has_one_result and node.outputs[0].dtype in (ir.DataType.FLOAT, None)):
             continue
-        if (result := rule(_Formula(builder, node, opset_of(model)))) and (
-            last := result.producer()
-        ):
-            take_over(node.outputs[0], result)
-            model.graph.remove(node, safe=True)
-            last.name, has_changed = node.name, True
-            record_absorbed(last, [node])
+        formula = Formula(builder, node, opset_of(model))
+        if result := rule(formula):
+            formula.replace_node(result)
+            has_changed = True
     if has_changed:
         model.graph.sort()
         passes.RemoveUnusedNodesPass()(model)
@@ -112,7 +51,7 @@ def tables_as_operands(model: ir.Model) -> None:
     builder = Builder(model)
     for node in list(model.graph):
         if node.op_type == "Gather" and (layer := as_layer(node)):
-            f = _Formula(builder, node, opset_of(model))
+            f = Formula(builder, node, opset_of(model))
             rows = f("Gather", layer.weight[:, None], layer.input)
             take_over(node.outputs[0], f("Squeeze", rows, f.ints([-2])))
             model.graph.remove(node, safe=True)
@@ -121,7 +60,7 @@ def tables_as_operands(model: ir.Model) -> None:
     infer_shapes(model)
 
 
-def _layer_norm(f: _Formula) -> ir.Value | None:
+def _layer_norm(f: Formula) -> ir.Value | None:
     if (axis := attribute(f.node, "axis", -1)) >= 0 and f.shape is None:
         return None
     axes = range(axis, 0 if axis < 0 else len(f.shape or ()))
@@ -129,7 +68,7 @@ def _layer_norm(f: _Formula) -> ir.Value | None:
     return f("Add", scaled, shift) if (shift := operand(f.node, 2)) else scaled
 
 
-def _instance_norm(f: _Formula) -> ir.Value | None:
+def _instance_norm(f: Formula) -> ir.Value | None:
     gamma, beta = map(real_constant, f.node.inputs[1:])
     if f.shape is None or gamma is None or beta is None:
         return None
@@ -137,7 +76,7 @@ def _instance_norm(f: _Formula) -> ir.Value | None:
     return f("Add", f("Mul", unit, f.by_channel(gamma)), f.by_channel(beta))
 
 
-def _batch_norm(f: _Formula) -> ir.Value | None:
+def _batch_norm(f: Formula) -> ir.Value | None:
     arrays = [array for array in map(real_constant, f.node.inputs[1:]) if array is not None]
     if f.shape is None or len(arrays) < 4 or attribute(f.node, "training_mode"):
         return None
@@ -146,21 +85,21 @@ def _batch_norm(f: _Formula) -> ir.Value | None:
     return f("Add", f("Mul", f.x, factor), beta - mean * factor)
 
 
-def _unit_length(f: _Formula) -> ir.Value | None:
+def _unit_length(f: Formula) -> ir.Value | None:
     if attribute(f.node, "p", 2) != 2:
         return None
     squares = f("ReduceSum", f("Mul", f.x, f.x), f.ints([attribute(f.node, "axis", -1)]))
     return f("Mul", f.x, f("Pow", f("Add", squares, 1e-30), -0.5))
 
 
-def _quotient(f: _Formula) -> ir.Value | None:
+def _quotient(f: Formula) -> ir.Value | None:
     if (divisor := constant(f.node.inputs[1])) is not None:
         return f("Mul", f.x, 1 / divisor) if divisor.dtype == np.float32 and divisor.all() else None
     root = made_by(f.node.inputs[1], "Sqrt")
     return f("Mul", f.x, f("Pow", root.inputs[0], -0.5)) if root else None
 
 
-def _power(f: _Formula) -> ir.Value | None:
+def _power(f: Formula) -> ir.Value | None:
     exponent = scalar(f.node.inputs[1])
     if exponent not in (2, 3):
         return f("Sqrt", f.x) if exponent == 0.5 else None
@@ -168,13 +107,13 @@ def _power(f: _Formula) -> ir.Value | None:
     return square if exponent == 2 else f("Mul", square, f.x)
 
 
-def _sum(f: _Formula) -> ir.Value:
+def _sum(f: Formula) -> ir.Value:
     total = reduce(lambda x, y: f("Add", x, y), f.node.inputs)
     is_plain = f.node.op_type == "Sum" and len(f.node.inputs) > 1
     return total if is_plain and total else f("Mul", total, 1 / len(f.node.inputs))
 
 
-def _product(f: _Formula) -> ir.Value | None:
+def _product(f: Formula) -> ir.Value | None:
     """Bring a MatMul's constant to the right, as a matrix."""
     left, right = map(constant, f.node.inputs)
     other = f.node.inputs[left is not None]
@@ -190,7 +129,7 @@ def _product(f: _Formula) -> ir.Value | None:
     return f("MatMul", other, right.reshape(right.shape[-2:])) if is_padded else None
 
 
-def _gemm(f: _Formula) -> ir.Value | None:
+def _gemm(f: Formula) -> ir.Value | None:
     """Take transA, and a bias that is not one value for each channel, out of a Gemm."""
     layer, offset = as_layer(f.node), operand(f.node, 2)
     if layer is None or layer.regular:
@@ -203,22 +142,22 @@ def _gemm(f: _Formula) -> ir.Value | None:
     return f("Add", product, f("Mul", offset, beta) if known is None else known * beta)
 
 
-def _erf(f: _Formula) -> ir.Value:
+def _erf(f: Formula) -> ir.Value:
     """tanh(x · (2/√π + 0.10091 · x²)), GELU's usual approximation, is within 0.0004 of it."""
     return f("Tanh", f("Mul", f.x, f("Add", f("Mul", f("Mul", f.x, f.x), 0.10091), 1.128379)))
 
 
-def _elu(f: _Formula) -> ir.Value | None:
+def _elu(f: Formula) -> ir.Value | None:
     alpha = attribute(f.node, "alpha", 1)
     return None if alpha == 1 else f.elu(alpha)
 
 
-def _selu(f: _Formula) -> ir.Value:
+def _selu(f: Formula) -> ir.Value:
     alpha, gamma = attribute(f.node, "alpha", 1.6732632), attribute(f.node, "gamma", 1.050701)
     return f("Mul", f.elu(alpha), gamma)
 
 
-_RULES: dict[str, Callable[[_Formula], ir.Value | None]] = {
+_RULES: dict[str, Callable[[Formula], ir.Value | None]] = {
     "BatchNormalization": _batch_norm,
     "Div": _quotient,
     "Elu": _elu,
@@ -237,7 +176,7 @@ _RULES: dict[str, Callable[[_Formula], ir.Value | None]] = {
     "ReduceL2": lambda f: f("Sqrt", f.total(f("Mul", f.x, f.x))),
     "ReduceSumSquare": lambda f: f.total(f("Mul", f.x, f.x)),
     "Selu": _selu,
-    "Softplus": _Formula.softplus,
+    "Softplus": Formula.softplus,
     "Softsign": lambda f: f("Div", f.x, f("Add", f("Abs", f.x), 1)),
     "Sum": _sum,
 }

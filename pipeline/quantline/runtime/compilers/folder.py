@@ -11,7 +11,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from quantline.errors import QuantlineError
-from quantline.files import shown, unwritable
+from quantline.files import file_digest, shown, unwritable
 from quantline.runtime.compilers.manifest import MANIFEST, own_manifest
 
 _ASIDE = re.compile(r"\.compiling\.[0-9a-f]+\.partial")
@@ -73,6 +73,14 @@ def staging(folder: Path, force: bool, source: Path | None) -> Iterator[Path]:
         shutil.rmtree(aside, ignore_errors=True)
 
 
+def digests(folder: Path) -> dict[str, str]:
+    return {name: file_digest(folder / name) for name in _file_names(folder)}
+
+
+def _file_names(folder: Path) -> list[str]:
+    return sorted(p.relative_to(folder).as_posix() for p in folder.rglob("*") if p.is_file())
+
+
 def _is_aside(path: Path) -> bool:
     return bool(_ASIDE.fullmatch(path.name)) and path.is_dir() and not path.is_symlink()
 
@@ -90,15 +98,24 @@ def _remove_abandoned(place: Path) -> None:
 
 def _move_in(aside: Path, folder: Path, earlier: set[str]) -> None:
     """Move a build in file by file, the manifest last. The user's own files never move."""
-    names = {path.name for path in aside.iterdir()}
-    for name in sorted(names - earlier):
+    names = set(_file_names(aside))
+    subfolders = {name.partition("/")[0] for name in names | earlier if "/" in name}
+    # Ours are real folders, so nothing is written or deleted through a link.
+    ours = {
+        name for name in subfolders if (folder / name).is_dir() and not (folder / name).is_symlink()
+    }
+    for name in sorted((names - earlier) | (subfolders - ours)):
         if os.path.lexists(folder / name):
             raise QuantlineError(
                 f"{shown(folder / name)} was not written by Quantline, and this build needs its "
                 "name. Move it, or choose another folder."
             )
     for name in names - {MANIFEST}:
+        (folder / name).parent.mkdir(exist_ok=True)
         (aside / name).replace(folder / name)
     for name in earlier - names:
         (folder / name).unlink(missing_ok=True)
+    for name in ours:
+        with suppress(OSError):  # only if it is empty now
+            (folder / name).rmdir()
     (aside / MANIFEST).replace(folder / MANIFEST)

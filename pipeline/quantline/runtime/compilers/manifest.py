@@ -20,8 +20,8 @@ from quantline.targets.schema import BackendName
 
 MANIFEST, FORMAT_VERSION = "manifest.json", 1
 Device = Literal["cpu", "cuda"]
-# No separators and no leading dot: these names are joined to the folder, and deleted from it.
-FileName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.-]*$")]
+# No leading dot, and no folder but that of samples: these are joined to the folder, and deleted.
+FileName = Annotated[str, Field(pattern=r"^(calibration_[0-9]+/)?[A-Za-z0-9_][A-Za-z0-9_.-]*$")]
 
 
 class Tensor(BaseModel):
@@ -104,7 +104,7 @@ class Manifest(BaseModel):
     generator: Literal["quantline"]
     source: str | None  # the model file's name
     target: str
-    backend: BackendName
+    backend: BackendName | Literal["none"]  # none: it is for the vendor's tool
     device: Device
     arch: str | None
     library: str

@@ -4,9 +4,10 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from quantline.files import shown
+from quantline.files import shown, write_atomically
 from quantline.graph.interface import quantized_node
-from quantline.graph.io import load_model, serialize
+from quantline.graph.io import load_model, open_model, serialize
+from quantline.graph.versions import declare_least
 from quantline.parallel import CORES
 from quantline.runtime.compilers.base import (
     Built,
@@ -30,9 +31,15 @@ def build(model: ir.Model, recipe: Recipe, folder: Path) -> Built:
     # Fusions are for one provider, so CUDA's are left to the machine that loads the folder.
     highest = 1 if is_cuda else 2
     level = highest if recipe.opt_level is None else min(recipe.opt_level, highest)
+    if recipe.target.max_opset and recipe.opt_level is None:
+        level = 0  # an old runtime may lack the operators that this one fuses
     file = "model.ort" if recipe.ort_format else "model.onnx"
     with failing_as("onnxruntime cannot save the optimized model", "Try a lower opt_level."):
         save_optimized(serialize(model), folder / file, level, recipe.arch == "aarch64")
+    if not recipe.ort_format:  # onnxruntime imports every domain that it knows
+        saved = open_model(folder / file)
+        declare_least(saved)
+        write_atomically(folder / file, serialize(saved))
     if is_cuda and recipe.arch:
         notes.append(f"{recipe.arch} has no effect: onnxruntime picks its kernels when it loads.")
     if is_cuda and quantized_node(model):

@@ -49,7 +49,7 @@ class CudaSession:
             raise RuntimeError("the installed onnxruntime has no CUDA provider")
         onnxruntime.preload_dlls()  # finds CUDA and cuDNN where pip put them
         self._session = onnxruntime.InferenceSession(
-            path, _quiet_options(), [_CUDA, _CPU], enable_fallback=False
+            path, _quiet_options(), [(_CUDA, {"use_tf32": "0"}), _CPU], enable_fallback=False
         )
         if _CUDA not in self._session.get_providers():
             raise RuntimeError("the CUDA provider did not start")

@@ -1,14 +1,12 @@
 """OpenVINO: a blob that is compiled for this kind of CPU."""
 
 import io
-import sys
 from pathlib import Path
-from types import ModuleType
 
 import numpy as np
 import onnx_ir as ir
 
-from quantline.errors import QuantlineError
+from quantline.errors import QuantlineError, RuntimeRefusal
 from quantline.graph.editing import is_op, operand
 from quantline.graph.interface import quantized_node
 from quantline.graph.io import serialize
@@ -17,29 +15,15 @@ from quantline.runtime.compilers.base import (
     NotRunnableHere,
     Recipe,
     failing_as,
-    import_extra,
     require_extra,
     whole_model_step,
 )
 from quantline.runtime.compilers.manifest import Step
 from quantline.runtime.compilers.recipes import host_arch
+from quantline.runtime.openvino import SETTINGS, import_openvino, inputs_read, layer_kernels
 from quantline.signature import Array, Feed
 
-_TELEMETRY = "openvino_telemetry"
-_SETTINGS = {"INFERENCE_PRECISION_HINT": "f32"}  # some CPUs would otherwise use bfloat16
 _WIDE = (ir.DataType.INT16, ir.DataType.UINT16)
-_LAYERS = ("Convolution", "Deconvolution", "FullyConnected", "MatMul")
-
-
-def import_openvino() -> ModuleType:
-    """Import OpenVINO with its telemetry package hidden, so that it reports nothing to Intel."""
-    if _TELEMETRY in sys.modules:  # the caller's own code has made that choice
-        return import_extra("openvino", "openvino")
-    sys.modules[_TELEMETRY] = None  # type: ignore[assignment]
-    try:
-        return import_extra("openvino", "openvino")
-    finally:
-        del sys.modules[_TELEMETRY]
 
 
 def require(recipe: Recipe) -> None:
@@ -54,16 +38,17 @@ def require(recipe: Recipe) -> None:
 def build(model: ir.Model, recipe: Recipe, folder: Path) -> Built:
     _refuse_16_bits(model)
     openvino, notes = import_openvino(), []
-    with failing_as("OpenVINO cannot compile the model", "Use the back end onnxruntime."):
+    with failing_as(
+        "OpenVINO cannot compile the model", "Use the back end onnxruntime.", RuntimeRefusal
+    ):
         core = openvino.Core()
-        compiled = core.compile_model(core.read_model(serialize(model)), "CPU", _SETTINGS)
+        compiled = core.compile_model(core.read_model(serialize(model)), "CPU", SETTINGS)
         blob = compiled.export_model().getvalue()
-        kernels = [op.get_rt_info() for op in compiled.get_runtime_model().get_ordered_ops()]
+        kernels = layer_kernels(compiled)
     (folder / "model.blob").write_bytes(blob)
-    precisions = [k["runtimePrecision"].value for k in kernels if k["layerType"].value in _LAYERS]
-    floats = sum(precision not in ("u8", "i8") for precision in precisions)
+    floats = sum(not is_integer for _, is_integer in kernels)
     if floats and quantized_node(model):
-        notes.append(f"OpenVINO runs {floats} of {len(precisions)} layers in float on this CPU.")
+        notes.append(f"OpenVINO runs {floats} of {len(kernels)} layers in float on this CPU.")
     if recipe.opt_level is not None:
         notes.append("opt_level has no effect: OpenVINO has no levels.")
     step = whole_model_step(model, "openvino", "cpu", "model.blob")
@@ -90,12 +75,8 @@ class _Blob:
             "A blob needs the OpenVINO version and the kind of CPU that built it: compile here."
         )
         with failing_as(f"OpenVINO cannot load {path.name}", remedy, NotRunnableHere):
-            self._model = core.import_model(io.BytesIO(path.read_bytes()), "CPU", _SETTINGS)
-        # By name, as it drops the inputs that nothing reads.
-        self._inputs = [
-            next(name for name in step.inputs if name in port.get_names())
-            for port in self._model.inputs
-        ]
+            self._model = core.import_model(io.BytesIO(path.read_bytes()), "CPU", SETTINGS)
+        self._inputs = inputs_read(self._model, step.inputs)
         self._outputs = step.outputs
 
     def run(self, feed: Feed) -> dict[str, Array]:

@@ -79,8 +79,8 @@ def _backend(target: Target, wanted: str | None) -> BackendName:
     name = wanted.strip().lower() if wanted else target.backend
     if name is None:
         raise QuantlineError(
-            f"{target.name} has no back end here. Give the quantized (QDQ) model to the vendor's "
-            "tool, as it is."
+            f"{target.name} has no back end here. `quantline convert` writes the folder that the "
+            "vendor's tool takes, from the float model and its samples."
         )
     if name not in BACKENDS:
         raise QuantlineError(

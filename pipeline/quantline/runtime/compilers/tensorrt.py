@@ -5,9 +5,11 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import onnx_ir as ir
+from onnx_ir.passes import common as passes
 
 from quantline.data.random import random_shape
-from quantline.errors import QuantlineError
+from quantline.errors import QuantlineError, RuntimeRefusal
+from quantline.export.byte_tensors import cast_bytes_first
 from quantline.graph.editing import is_op, name_of
 from quantline.graph.interface import quantized_node
 from quantline.graph.io import serialize
@@ -20,6 +22,7 @@ from quantline.runtime.compilers.partition import Part, reads, split
 from quantline.runtime.compilers.shapes import input_specs, is_static, make_static, set_shapes
 from quantline.runtime.compilers.tensorrt_engine import Engine, TensorRT
 from quantline.runtime.onnxruntime import OnnxRuntime
+from quantline.signature import Shapes
 
 CLASSIC, RTX = "tensorrt", "tensorrt_rtx"
 _TYPE = ir.DataType
@@ -49,18 +52,34 @@ def library_name() -> str:
 
 def partition(model: ir.Model) -> list[Part]:
     """Split the model as `build` would, with small sizes for its dynamic axes."""
-    library, model = TensorRT(library_name()), model.clone()
+    library = TensorRT(library_name())
+    return _split(_with_sizes(model, None), library)
+
+
+def refused_nodes(model: ir.Model, shapes: Shapes | None) -> list[ir.Node]:
+    """Return the nodes that the parser does not take, of the model as it is."""
+    library, model = TensorRT(library_name()), _with_sizes(model, shapes)
+    _complete_types(model)
+    if not library.parse(serialize(model))[1]:
+        return []
+    parts = split(model, partial(_refusals, library))
+    left = [node for part in parts if not part.supported for node in part.model.graph]
+    return left or list(model.graph)
+
+
+def _with_sizes(model: ir.Model, shapes: Shapes | None) -> ir.Model:
+    model = model.clone()
     standardize(model)
     OnnxRuntime().open(serialize(model), "the model", optimize=False)
-    set_shapes(model, {spec.name: random_shape(spec) for spec in input_specs(model)})
-    return _split(model, library)
+    set_shapes(model, shapes or {spec.name: random_shape(spec) for spec in input_specs(model)})
+    return model
 
 
 def build(model: ir.Model, recipe: Recipe, folder: Path) -> Built:
     notes, library = make_static(model, "TensorRT"), TensorRT(library_name())
     parts, steps = _split(model, library), []
     if not any(part.supported for part in parts):
-        raise QuantlineError("TensorRT takes no node of this model. Use the back end onnxruntime.")
+        raise RuntimeRefusal("TensorRT takes no node of this model. Use the back end onnxruntime.")
     arch = library.arch_for(recipe.arch)
     for number, part in enumerate(parts):
         if part.supported:
@@ -82,6 +101,8 @@ def build(model: ir.Model, recipe: Recipe, folder: Path) -> Built:
 
 def _split(model: ir.Model, library: TensorRT) -> list[Part]:
     _complete_types(model)
+    cast_bytes_first(model)
+    passes.RemoveUnusedNodesPass()(model)
     return split(model, partial(_refusals, library))
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from quantline.errors import QuantlineError
+from quantline.errors import QuantlineError, RuntimeRefusal
 from quantline.runtime.compilers.base import NotRunnableHere, cause_of, import_extra
 from quantline.runtime.compilers.cuda import require_gpu
 from quantline.runtime.compilers.manifest import Step
@@ -90,7 +90,7 @@ class TensorRT:
             )
         engine = None if errors else self._builder.build_serialized_network(network, config)
         if engine is None:
-            raise QuantlineError(
+            raise RuntimeRefusal(
                 f"TensorRT cannot build an engine: {self.cause()} "
                 "Use the back end onnxruntime or tvm."
             )

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from quantline.errors import QuantlineError
+from quantline.errors import QuantlineError, RuntimeRefusal
 from quantline.graph.editing import constant, is_op
 from quantline.graph.interface import quantized_node
 from quantline.runtime.compilers.base import (
@@ -61,7 +61,9 @@ def build(model: ir.Model, recipe: Recipe, folder: Path) -> Built:
     arch, options = _target(recipe, notes)
     # An archive of objects needs no linker for the other CPU.
     file = "model.tar" if _is_cross_compiled(recipe) else "model.so"
-    with failing_as("TVM cannot compile the model", "Use another back end, such as onnxruntime."):
+    with failing_as(
+        "TVM cannot compile the model", "Use another back end, such as onnxruntime.", RuntimeRefusal
+    ):
         target, module = tvm.target.Target(options), _imported(model)
         if quantized_node(model) and _has_float_layers(tvm, module):
             notes.append(

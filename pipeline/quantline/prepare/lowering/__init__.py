@@ -1,0 +1,1 @@
+"""Bringing a model down to an older opset."""
