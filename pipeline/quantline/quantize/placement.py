@@ -176,12 +176,15 @@ class _Placer:
         reason = asked if node.name in self.forced else "its inputs are integers"
         is_approximate = self._is_approximated(node)
         reason += "; the NPU computes it as a HardSigmoid" * is_approximate
-        details = {"integer_output": True, "is_hard_sigmoid": is_approximate}
+        gives_numbers = node.outputs[0].dtype not in (ir.DataType.BOOL, ir.DataType.INT64)
+        details = {"integer_output": gives_numbers, "is_hard_sigmoid": is_approximate}
         self._set(node, "int8", reason, inputs=_data_positions(node, rule), **details)
         for value in inputs:
             self.result.tensors.setdefault(value, None)
         self.result.narrow.update(inputs[p] for p in rule.narrow_inputs if p < len(inputs))
         self.result.narrow.update(node.outputs if rule.narrow_result else ())
+        if not gives_numbers:  # a comparison, or an index
+            return
         if rule.keeps_scale:
             self.produced.update(node.outputs)
             self.result.tensors.update(dict.fromkeys(node.outputs, inputs[0]))

@@ -56,10 +56,17 @@ operators:
   LayerNormalization: {inputs: norm, narrow_inputs: [1]}
 
   Abs: {on_request: true}
+  ArgMax: {on_request: true}
+  ArgMin: {on_request: true}
   Cos: {on_request: true}
   Div: {on_request: true, inputs: all}
   Elu: {on_request: true}
+  Equal: {on_request: true, inputs: all}
   Exp: {on_request: true}
+  Greater: {on_request: true, inputs: all}
+  GreaterOrEqual: {on_request: true, inputs: all}
+  Less: {on_request: true, inputs: all}
+  LessOrEqual: {on_request: true, inputs: all}
   Log: {on_request: true}
   LogSoftmax: {on_request: true}
   LpNormalization: {on_request: true, only_if: {p: 2}}

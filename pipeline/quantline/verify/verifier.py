@@ -127,7 +127,9 @@ class Verifier:
     def _float_nodes(self) -> list[str]:
         removed, model = self.pair.removed, self.pair.float_model
         return [
-            name_of(n) for n in float_nodes(model, self.pair.plan.nodes) if n.name not in removed
+            name_of(n)
+            for n in float_nodes(model, self.pair.plan.nodes, self.target)
+            if n.name not in removed
         ]
 
     def explain(

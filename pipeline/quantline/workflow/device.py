@@ -5,6 +5,7 @@ from dataclasses import replace
 from importlib.metadata import distributions
 from pathlib import Path
 
+import numpy as np
 import onnx_ir as ir
 
 from quantline.errors import QuantlineError, RuntimeRefusal
@@ -15,7 +16,7 @@ from quantline.metrics.evaluator import Candidate, Evaluator
 from quantline.runtime.compilers.base import NotRunnableHere
 from quantline.runtime.compilers.loading import CompiledModel
 from quantline.runtime.compilers.manifest import Manifest
-from quantline.signature import Feed, Outputs, fits, sizes_of
+from quantline.signature import Feed, Outputs, fits, shape_text, sizes_of
 from quantline.verify.device import DeviceFindings, measure_accuracy
 from quantline.verify.results import DeviceCheck
 from quantline.verify.verifier import worst_db
@@ -48,9 +49,16 @@ def in_own_runtime(
     """Have the model run in the target's own runtime, or else return that runtime's refusal."""
     if (runtime := request.own_runtime) is None or is_large(float_model):
         return shipped, None
+    fed = shipped.adapter.to_inputs(feed) if shipped.adapter else feed
+    expected = request.runtime.open(shipped.load(), shipped.label).run(fed)
     try:
-        session = runtime.open(shipped.load(), shipped.label)
-        session.run(shipped.adapter.to_inputs(feed) if shipped.adapter else feed)
+        for name, output in runtime.open(shipped.load(), shipped.label).run(fed).items():
+            if isinstance(expected[name], np.ndarray) and output.ndim != expected[name].ndim:
+                raise RuntimeRefusal(
+                    f"It gives {name} the shape {shape_text(output.shape)}, in place of "
+                    f"{shape_text(expected[name].shape)}. Use the target cpu, or exclude the "
+                    "layer that sets this shape."
+                )
     except RuntimeRefusal as error:
         return shipped, DeviceCheck.refused(runtime.name, error)
     return replace(shipped, runtime=runtime), None

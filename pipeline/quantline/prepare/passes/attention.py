@@ -8,7 +8,7 @@ from quantline.graph.editing import Builder, constant, is_op, made_by, record_ab
 _MASKED = -100.0  # exp(−100) is nothing beside any score that is not masked
 _SURELY_A_MASK = -1e4
 _APPLY_MASKS = ("Add", "Sub", "Where")
-_MOVE_MASKS = ("Cast", "Expand", "Reshape", "Slice", "Squeeze", "Unsqueeze")
+_MOVE_MASKS = ("Cast", "Expand", "Flatten", "Reshape", "Slice", "Squeeze", "Unsqueeze")
 
 
 def bound_masks(model: ir.Model) -> None:
