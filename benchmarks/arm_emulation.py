@@ -162,7 +162,7 @@ def main() -> int:
     parser.add_argument("--tvm-count", type=int, default=3, help="for TVM, which is far slower")
     arguments = parser.parse_args()
     if missing := [name for name in (QEMU, LINKER, "apt-get") if not shutil.which(name)]:
-        parser.error(f"{missing[0]} is not on PATH. The description above names the packages.")
+        parser.error(f"{missing[0]} is not on PATH. --help names the packages to install.")
     make_root(root := arguments.root.absolute())
     results = []
     for config in arguments.configs:

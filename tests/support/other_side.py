@@ -8,8 +8,6 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from quantline.runtime.openvino import import_openvino
-
 PAIR = ("QuantizeLinear", "DequantizeLinear")
 _RUN = """
 import sys, numpy, onnxruntime
@@ -37,6 +35,8 @@ def tensorrt_errors(path):
 
 
 def run_in_openvino(path, feeds):
+    from quantline.runtime.openvino import import_openvino  # which sends no telemetry
+
     settings = {"INFERENCE_PRECISION_HINT": "f32"}
     compiled = import_openvino().Core().compile_model(str(path), "CPU", settings)
     read = {name for port in compiled.inputs for name in port.get_names()}
