@@ -60,6 +60,15 @@ def test_only_an_integer_node_that_needs_a_later_opset_raises_it(project):
     assert operators(job.quantized)["Gelu"] == 1
 
 
+@pytest.mark.parametrize(
+    ("opset", "keys", "expected"),
+    [(19, {}, (19, "1.16")), (17, {"weight_dtype": "int4"}, (21, "1.19")), (28, {}, (27, "1.32"))],
+)
+def test_the_oldest_release_is_one_that_has_the_quantized_kernels(project, opset, keys, expected):
+    report = project(block(opset, 10), count=4, **keys).convert().report
+    assert (report.opset, report.oldest_onnxruntime) == expected
+
+
 def test_the_compiled_model_imports_only_what_it_uses(project):
     job = project(residual_net())
     job.convert()

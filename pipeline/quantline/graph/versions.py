@@ -4,22 +4,24 @@ import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
+from quantline.graph.editing import all_initializers
 from quantline.graph.standardize import opset_of
 
 _FUNCTIONS_IR_VERSION = 8
-# Each release of onnxruntime that first loaded an opset or an IR version, and those two.
+LAST_QDQ_OPSET = 27  # onnxruntime 1.32 loads opset 28, but has no QuantizeLinear for it
+# The first release of onnxruntime that has the kernels of quantized models at an opset, with that
+# opset and its highest IR version. 1.15 and 1.23 take the next opset too, but lack its Q/DQ.
 _RELEASES = {
-    "1.6": (13, 7),
     "1.8": (14, 7),
     "1.10": (15, 8),
     "1.11": (16, 8),
     "1.12": (17, 8),
     "1.14": (18, 8),
-    "1.15": (19, 9),
+    "1.16": (19, 9),
     "1.17": (20, 9),
     "1.18": (21, 10),
+    "1.19": (21, 10),
     "1.21": (22, 10),
-    "1.23": (23, 11),
     "1.24": (25, 13),
     "1.25": (26, 13),
     "1.32": (28, 14),
@@ -46,8 +48,11 @@ def declare_least(model: ir.Model) -> None:
 
 
 def oldest_onnxruntime(model: ir.Model) -> str | None:
-    """Name the first release, from 1.6 on, that has the model's opset and IR version."""
+    """Name the first release, from 1.8 on, that has the model's opset, IR version and types."""
+    types = {value.dtype for value in all_initializers(model)}
+    has_4_bits = not types.isdisjoint((ir.DataType.INT4, ir.DataType.UINT4))
     for release, (opset, ir_version) in _RELEASES.items():
-        if opset_of(model) <= opset and model.ir_version <= ir_version:
+        lacks_types = has_4_bits and release == "1.18"
+        if opset_of(model) <= opset and model.ir_version <= ir_version and not lacks_types:
             return release
     return None

@@ -111,6 +111,9 @@ class _Placer:
         if not rule.integer_kernel:
             reason = f"{self.target.name} computes {op_type} in float; its weights are 8-bit"
             return "int8_weights", reason
+        adds_axes = op_type == "MatMul" and layer.weight.ndim > max(2, len(layer.input.shape or ()))
+        if adds_axes and self.target.backend == "openvino":
+            return "float32", "with 8-bit weights, OpenVINO would drop an axis of its result"
         is_3d = self.target.is_for_tflite and layer.weight.ndim > 4
         if not layer.regular or constant(layer.input) is not None or is_3d:
             return "int8_weights", "the integer kernel does not take operands of this form"

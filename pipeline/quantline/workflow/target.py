@@ -4,7 +4,7 @@ from quantline.config.overrides import Overrides
 from quantline.config.schema import Config
 from quantline.errors import QuantlineError
 from quantline.export.float_functions import BFP_OPSET
-from quantline.graph.versions import highest_opset_for, ir_version_for
+from quantline.graph.versions import LAST_QDQ_OPSET, highest_opset_for, ir_version_for
 from quantline.quantize.plan import Plan
 from quantline.runtime.host import on_this_host
 from quantline.runtime.registry import own_runtime
@@ -90,7 +90,7 @@ def _capped(config: Config, overrides: Overrides, target: Target) -> Target:
 
 def for_opset(target: Target, opset: int) -> Target:
     """Have the files keep a model's own opset, as far as the target allows."""
-    least = max(target.min_opset, opset)
+    least = max(target.min_opset, min(opset, LAST_QDQ_OPSET))
     return target.but(min_opset=min(least, target.max_opset or least))
 
 
