@@ -38,12 +38,13 @@ def import_openvino() -> ModuleType:
 
 def layer_kernels(compiled: Any) -> list[tuple[list[str], bool]]:
     """For each kernel with products: the nodes fused into it, and whether it runs in integers."""
-    kernels = [op.get_rt_info() for op in compiled.get_runtime_model().get_ordered_ops()]
-    return [
-        (k["originalLayersNames"].value.split(","), k["runtimePrecision"].value in ("u8", "i8"))
-        for k in kernels
-        if k["layerType"].value in _LAYERS
-    ]
+    found = []
+    for kernel in compiled.get_runtime_model().get_ordered_ops():
+        if (facts := kernel.get_rt_info())["layerType"].value in _LAYERS:
+            # Its runtimePrecision would also say i8 for a float layer with 8-bit weights.
+            is_integer = kernel.get_input_element_type(0).get_type_name() in ("u8", "i8")
+            found.append((facts["originalLayersNames"].value.split(","), is_integer))
+    return found
 
 
 class OpenVinoRuntime:

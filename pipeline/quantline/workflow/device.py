@@ -12,6 +12,7 @@ from quantline.errors import QuantlineError, RuntimeRefusal
 from quantline.files import shown
 from quantline.graph.editing import name_of
 from quantline.graph.large import is_large
+from quantline.graph.layers import find_layers
 from quantline.metrics.evaluator import Candidate, Evaluator
 from quantline.runtime.compilers.base import NotRunnableHere
 from quantline.runtime.compilers.loading import CompiledModel
@@ -65,8 +66,11 @@ def in_own_runtime(
 
 
 def named_in(names: Collection[str], model: ir.Model) -> set[str]:
-    """Return the nodes that a runtime calls by one of the names: their own, or their result's."""
-    return {name_of(n) for n in model.graph if n.name in names or n.outputs[0].name in names}
+    """Return the nodes that a runtime calls by their name, their result's, or their bias Add's."""
+    found = {n for n in model.graph if n.name in names or n.outputs[0].name in names}
+    layers = find_layers(model).values()
+    found |= {layer.node for layer in layers if layer.bias_slot and layer.bias_slot[0] in found}
+    return set(map(name_of, found))
 
 
 def check_folder(
