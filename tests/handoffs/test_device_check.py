@@ -92,6 +92,25 @@ def test_a_node_that_tensorrt_refuses_is_named_and_lowers_the_verdict(project):
     assert cli("check", job.quantized, "--target", "tensorrt").exit_code == 2
 
 
+@needs_tensorrt
+@needs_no_gpu
+def test_a_node_that_only_the_folder_leaves_out_is_named(project):
+    model = build(
+        """(float[1, 8] x, int64[2] sizes) => (float[A, B] y) {
+            product = MatMul(x, w) y = Reshape(product, sizes)
+        }""",
+        w=weight(8, 4),
+    )
+    job = project(
+        model,
+        lambda seed: {"x": normal(1, 8, seed=seed), "sizes": np.int64([2, 2])},
+        target="tensorrt",
+    )
+    report = job.convert().report
+    assert (tensorrt_errors(job.quantized), report.device_check.left_out) == ({}, [])
+    assert [text.partition(":")[0] for text in report.violations] == ["y"]
+
+
 @needs_openvino
 def test_openvino_searches_times_and_judges_its_target(project, monkeypatch):
     from quantline.runtime.openvino import OpenVinoSession

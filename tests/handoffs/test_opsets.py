@@ -114,6 +114,7 @@ def test_the_search_leaves_out_16_bits_under_a_cap(project):
         ({"max_ir_version": 9, "weight_dtype": "int4"}, "max_ir_version: .*IR version 10"),
         ({"max_opset": 12, "weight_granularity": "channel"}, "need opset 13"),
         ({"max_opset": 13}, r"the node kept \(Trilu\) cannot be written at opset 13"),
+        ({"max_ir_version": 7, "precision": "bfp16"}, "a function, which needs 8"),
         ({"max_opset": 9}, "greater than or equal to 11"),
     ],
 )

@@ -7,7 +7,7 @@ from onnx_ir.passes import common as passes
 from quantline.graph.editing import all_initializers
 from quantline.graph.standardize import opset_of
 
-_FUNCTIONS_IR_VERSION = 8
+FUNCTIONS_IR_VERSION = 8
 LAST_QDQ_OPSET = 27  # onnxruntime 1.32 loads opset 28, but has no QuantizeLinear for it
 # The first release of onnxruntime that has the kernels of quantized models at an opset, with that
 # opset and its highest IR version. 1.15 and 1.23 take the next opset too, but lack its Q/DQ.
@@ -42,7 +42,7 @@ def declare_least(model: ir.Model) -> None:
     """Import no domain that the model does not use, and give it the lowest IR version it can."""
     passes.RemoveUnusedOpsetsPass()(model)
     needed = [ir_version_for(opset, domain) for domain, opset in model.opset_imports.items()]
-    needed += [_FUNCTIONS_IR_VERSION] * bool(model.functions)
+    needed += [FUNCTIONS_IR_VERSION] * bool(model.functions)
     # From version 4 on, initializers need not be inputs.
     model.ir_version = max(4, *needed)
 

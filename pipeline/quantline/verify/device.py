@@ -32,11 +32,11 @@ class DeviceFindings(BaseModel):
     def applied_to(self, measured: Measurements) -> Measurements:
         """Put the file's accuracy, size and latency in place of the ONNX model's."""
         check = self.check.model_copy(update={"onnx_sqnr_db": worst_db(measured.outputs)})
-        if (earlier := measured.device_check) and earlier.accepted is not None and not check.ran:
+        if (earlier := measured.device_check) and earlier.accepted is not None:
             kept = {"left_out": earlier.left_out}
             check = earlier if check.accepted is None else check.model_copy(update=kept)
         changes: dict[str, object] = {"device_check": check, **dict(self.accuracy or ())}
-        changes["violations"] = measured.violations + self.violations
+        changes["violations"] = measured.violations + self.violations * (not check.left_out)
         if check.size_bytes:
             ratio = check.size_bytes / measured.sizes.float_bytes
             update = {"quantized_bytes": check.size_bytes, "ratio": ratio}

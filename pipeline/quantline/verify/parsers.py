@@ -3,7 +3,7 @@
 import onnx_ir as ir
 
 from quantline.errors import QuantlineError
-from quantline.graph.editing import is_op, name_of
+from quantline.graph.editing import name_of
 from quantline.runtime.compilers.tensorrt import refused_nodes
 from quantline.signature import Shapes
 from quantline.targets.conformance import listed
@@ -18,15 +18,14 @@ def ask_tensorrt(model: ir.Model, shapes: Shapes | None = None) -> tuple[DeviceC
         refused = refused_nodes(model, shapes)
     except QuantlineError as error:
         return DeviceCheck.by_nobody(" ".join(str(error).splitlines())), []
-    own = [node for node in refused if not is_op(node, "QuantizeLinear", "DequantizeLinear")]
     by_type: dict[str, list[str]] = {}
-    for node in own or refused:
+    for node in refused:
         by_type.setdefault(node.op_type, []).append(name_of(node))
     check = DeviceCheck(
         runtime=TENSORRT,
         ran=False,
-        accepted=True,
-        left_out=list(map(name_of, own or refused)),
+        accepted=len(refused) < len(model.graph),
+        left_out=list(map(name_of, refused)),
         reason="Only its parser read the file.",
     )
     return check, [

@@ -18,6 +18,7 @@ from quantline.runtime.compilers.base import NotRunnableHere
 from quantline.runtime.compilers.loading import CompiledModel
 from quantline.runtime.compilers.manifest import Manifest
 from quantline.signature import Feed, Outputs, fits, shape_text, sizes_of
+from quantline.targets.conformance import listed
 from quantline.verify.device import DeviceFindings, measure_accuracy
 from quantline.verify.results import DeviceCheck
 from quantline.verify.verifier import worst_db
@@ -83,6 +84,11 @@ def check_folder(
 ) -> DeviceFindings:
     """Measure a compiled folder on the report's samples, if it runs on this machine."""
     runtime, fed = RUNTIME_NAMES[manifest.backend], shipped_feed(request, prepared)
+    outside = [
+        f"{listed(step.nodes)}: the folder runs this outside {runtime}, in onnxruntime on the CPU."
+        for step in manifest.steps
+        if step.runtime != manifest.backend
+    ]
     try:
         if not all(t.shape is None or fits(fed[t.name].shape, t.shape) for t in manifest.inputs):
             raise NotRunnableHere("It was compiled for other sizes than the samples have.")
@@ -93,15 +99,14 @@ def check_folder(
             return DeviceFindings(check=DeviceCheck.by_nobody(str(error)))
         reason = f"It was compiled into {shown(folder)}. {error}"
         check = DeviceCheck(runtime=runtime, ran=False, accepted=True, reason=reason)
-        return DeviceFindings(check=check)
+        return DeviceFindings(check=check, violations=outside)
     except QuantlineError as error:
         return DeviceFindings(check=DeviceCheck.refused(runtime, error))
     candidate = replace(shipped_model(request, prepared), session=lambda: session)
     is_fixed = all(t.shape is not None and None not in t.shape for t in manifest.inputs)
     found = check_on_device(context, request, finder, prepared, candidate, runtime, is_fixed)
     found.check.file = shown(folder)
-    others = (step for step in manifest.steps if step.runtime != manifest.backend)
-    found.check.left_out = [node for step in others for node in step.nodes]
+    found.violations = outside
     return found
 
 

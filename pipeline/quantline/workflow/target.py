@@ -4,7 +4,12 @@ from quantline.config.overrides import Overrides
 from quantline.config.schema import Config
 from quantline.errors import QuantlineError
 from quantline.export.float_functions import BFP_OPSET
-from quantline.graph.versions import LAST_QDQ_OPSET, highest_opset_for, ir_version_for
+from quantline.graph.versions import (
+    FUNCTIONS_IR_VERSION,
+    LAST_QDQ_OPSET,
+    highest_opset_for,
+    ir_version_for,
+)
 from quantline.quantize.plan import Plan
 from quantline.runtime.host import on_this_host
 from quantline.runtime.registry import own_runtime
@@ -78,6 +83,14 @@ def _capped(config: Config, overrides: Overrides, target: Target) -> Target:
                     f"{ir_version_for(opset)}. Raise the cap, or do without them.",
                 )
             )
+    if (
+        settings.precision == "bfp16"
+        and (ir_version or FUNCTIONS_IR_VERSION) < FUNCTIONS_IR_VERSION
+    ):
+        message = (
+            f"bfp16 is written as a function, which needs {FUNCTIONS_IR_VERSION}. Raise the cap."
+        )
+        raise QuantlineError(config.about("max_ir_version", message))
     activations, weights = target.activations, target.weights
     if cap < WIDE_TYPES_OPSET:
         narrow = tuple(dtype for dtype in activations.others if bits_of(dtype) == 8)

@@ -26,6 +26,7 @@ from quantline.signature import Shapes
 
 CLASSIC, RTX = "tensorrt", "tensorrt_rtx"
 _TYPE = ir.DataType
+_PAIR = ("QuantizeLinear", "DequantizeLinear")
 # It would narrow others silently, such as float64 to float32.
 _EDGE_TYPES = (
     *(_TYPE.FLOAT, _TYPE.FLOAT16, _TYPE.BOOL),
@@ -64,7 +65,14 @@ def refused_nodes(model: ir.Model, shapes: Shapes | None) -> list[ir.Node]:
         return []
     parts = split(model, partial(_refusals, library))
     left = [node for part in parts if not part.supported for node in part.model.graph]
-    return left or list(model.graph)
+    refused = {name_of(node): node for node in left if not _serves_another(node)}
+    return list(refused.values() or model.graph)
+
+
+def _serves_another(node: ir.Node) -> bool:
+    """Tell whether it is a Q/DQ node that is in a part only for the node that reads it."""
+    readers = node.outputs[0].consumers()
+    return is_op(node, *_PAIR) and any(not is_op(r, *_PAIR) or _serves_another(r) for r in readers)
 
 
 def _with_sizes(model: ir.Model, shapes: Shapes | None) -> ir.Model:
@@ -147,7 +155,7 @@ def _left_out(parts: list[Part]) -> list[str]:
     nodes = [node for part in parts if not part.supported for node in part.model.graph]
     if not nodes:
         return []
-    own = [node for node in nodes if not is_op(node, "QuantizeLinear", "DequantizeLinear")] or nodes
+    own = [node for node in nodes if not is_op(node, *_PAIR)] or nodes
     kinds = ", ".join(dict.fromkeys(node.op_type for node in own))
     return [
         f"TensorRT does not take {len(own)} node(s), first {own[0].name} ({kinds}). They run in "
