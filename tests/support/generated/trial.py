@@ -76,8 +76,11 @@ def _judge(case: Generated, folder: Path, outcome: Outcome) -> None:
     except Exception as error:
         raise Fault("invalid", str(error)) from error
     model = ir.load(run.files.quantized)
-    if broken := violations(model, target):
+    if broken := violations(model, target.but(prefers_integers=False)):
         raise Fault("violates its target", " ".join(broken))
+    # Some operators have no integer form on `qnn`. That is no fault if the verdict tells of it.
+    if outcome.verdict == "good" and (in_float := violations(model, target)):
+        raise Fault("silently in float", " ".join(in_float))
     names = [value.name for value in case.model.graph.output]
     if [value.name for value in written.get_outputs()] != names:
         raise Fault("invalid", "the outputs were renamed")
