@@ -149,6 +149,7 @@ def test_an_activation_that_is_not_finite_is_left_out_and_named(converted, effor
 
 
 @EFFORTS
+@pytest.mark.filterwarnings("error::RuntimeWarning")
 def test_a_float16_model_with_large_activations(converted, effort):
     model = build(
         "(float16[8, 32] x) => (float16[8, 32] y) { large = MatMul(x, w) y = MatMul(large, v) }",

@@ -51,7 +51,8 @@ def kind_of(name: str, output: Array) -> Kind:
         return "values"
     is_feature = bool(_FEATURE_NAME.search(name)) and not _SCORE_NAME.search(name)
     if (scores := class_scores(output)) is not None:
-        has_unit_length = np.allclose(np.linalg.norm(scores, axis=1), 1, atol=1e-3)
+        lengths = np.linalg.norm(scores.astype(np.float64), axis=1)  # float16 would overflow
+        has_unit_length = np.allclose(lengths, 1, atol=1e-3)
         is_vector = is_feature or (has_unit_length and not sums_to_one(scores, 1))
         return "vectors" if is_vector else "classes"
     if output.ndim == 3 and output.shape[-1] > 1:
