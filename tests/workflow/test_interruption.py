@@ -22,6 +22,7 @@ import os, signal, sys
 from pathlib import Path
 from quantline.cli import main
 
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore it
 name, how = sys.argv.pop(), sys.argv.pop()
 replace = Path.replace
 
