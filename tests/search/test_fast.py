@@ -15,7 +15,7 @@ SPREAD = np.geomspace(1, 300, 16, dtype=np.float32).reshape(16, 1, 1, 1)
 
 @pytest.fixture(autouse=True)
 def no_clock(monkeypatch):
-    monkeypatch.delattr("quantline.search.trials.Trials.slowdown")
+    monkeypatch.delattr("quantline.search.timings.Timings.slowdown")
 
 
 def transformer_block():

@@ -12,6 +12,7 @@ from projects import cli, target_file
 from quantline.metrics.noise import NoiseScore
 from quantline.runtime.host import saturates as host_saturates
 from quantline.search.costs import Costs
+from quantline.search.timings import Timings
 from quantline.search.trials import Trials
 
 MAP = "float[1, 16, 12, 12]"
@@ -228,7 +229,7 @@ def clock(monkeypatch, slow_layers):
         return Costs(integer, dict.fromkeys(layers, 1.0), 0, 0)
 
     monkeypatch.setattr("quantline.search.costs._on_this_cpu", costs)
-    monkeypatch.setattr("quantline.search.trials.Trials.slowdown", lambda *_: 0.5)
+    monkeypatch.setattr("quantline.search.timings.Timings.slowdown", lambda *_: 0.5)
 
 
 def test_a_layer_that_is_slower_in_integers_keeps_only_its_8_bit_weights(searched, monkeypatch):
@@ -240,7 +241,7 @@ def test_a_layer_that_is_slower_in_integers_keeps_only_its_8_bit_weights(searche
 
 def test_a_model_that_is_slower_in_integers_computes_in_float(searched, monkeypatch):
     clock(monkeypatch, set())
-    monkeypatch.setattr("quantline.search.trials.Trials.slowdown", lambda *_: 1.5)
+    monkeypatch.setattr("quantline.search.timings.Timings.slowdown", lambda *_: 1.5)
     monkeypatch.setattr("quantline.metrics.evaluator.Evaluator.relative_time", lambda *_: 1.5)
     job = searched(residual_net(), target="cpu")
     assert job.report.integer_mac_share == 0
@@ -312,7 +313,7 @@ def test_a_clear_slowdown_or_the_config_keeps_scores_in_float(
 ):
     clock(monkeypatch, set())
     monkeypatch.setattr(
-        Trials, "slowdown", lambda _, choices, *__: slowdown if choices.integer_scores else 0.5
+        Timings, "slowdown", lambda _, choices, *__: slowdown if choices.integer_scores else 0.5
     )
     job = searched(attention(), sentence, target="cpu", **keys)
     assert job.read("plan")["choices"]["integer_scores"] == expected

@@ -26,6 +26,8 @@ _RELEASES = {
     "1.25": (26, 13),
     "1.32": (28, 14),
 }
+# The types that came in a later release than their opset.
+_LATE_TYPES = {ir.DataType.INT4: "1.19", ir.DataType.UINT4: "1.19"}
 
 
 def ir_version_for(opset: int, domain: str = "") -> int:
@@ -49,10 +51,10 @@ def declare_least(model: ir.Model) -> None:
 
 def oldest_onnxruntime(model: ir.Model) -> str | None:
     """Name the first release, from 1.8 on, that has the model's opset, IR version and types."""
-    types = {value.dtype for value in all_initializers(model)}
-    has_4_bits = not types.isdisjoint((ir.DataType.INT4, ir.DataType.UINT4))
-    for release, (opset, ir_version) in _RELEASES.items():
-        lacks_types = has_4_bits and release == "1.18"
-        if opset_of(model) <= opset and model.ir_version <= ir_version and not lacks_types:
+    types, releases = {value.dtype for value in all_initializers(model)}, list(_RELEASES)
+    late = [releases.index(release) for dtype, release in _LATE_TYPES.items() if dtype in types]
+    for release in releases[max(late, default=0) :]:
+        opset, ir_version = _RELEASES[release]
+        if opset_of(model) <= opset and model.ir_version <= ir_version:
             return release
     return None

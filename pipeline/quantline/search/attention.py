@@ -44,7 +44,7 @@ def try_integer_scores(trials: Trials, choices: Choices, goal: Goal) -> Choices:
     candidate, kept = choices.but(integer_scores=names[:count] or names), bool(count)
     if not kept:
         reason = f"{goal} does not hold with them"
-    elif (timed := trials.is_clearly_slower(candidate, choices))[0]:
+    elif (timed := trials.timings.is_clearly_slower(candidate, choices))[0]:
         kept, reason = False, f"it took {timed[1]}"
     name = f"integers for {len(candidate.integer_scores)} product(s) of queries and keys"
     score = trials.score(candidate, trials.all) if kept else None

@@ -55,7 +55,7 @@ class PrecisionSearch:
         if fastest.time * thresholds.TIMING_NOISE > time or not fastest.floats:
             return choices
         candidate = self._with_floats(choices, fastest.floats, _SLOWER)
-        is_slower, timed = self.trials.is_clearly_slower(candidate, choices)
+        is_slower, timed = self.trials.timings.is_clearly_slower(candidate, choices)
         name = f"float for {len(fastest.floats)} node(s) that int8 slows down"
         reason = f"predicted to take {fastest.time / time:.2f} of the time"
         self.trials.record(name, not is_slower, reason + f"; but it took {timed}" * is_slower)
@@ -72,7 +72,7 @@ class PrecisionSearch:
         )
         if max(predicted, seen or 1) < thresholds.SURELY_FASTER:
             return choices
-        is_slower, timed = self.trials.is_clearly_slower(choices, None)
+        is_slower, timed = self.trials.timings.is_clearly_slower(choices, None)
         if is_slower:
             self.trials.record("float for every node", True, f"with integers it took {timed}")
         return in_float if is_slower else choices
@@ -92,7 +92,7 @@ class PrecisionSearch:
         score = trials.score(candidate, samples)
         kept, reason = gain >= thresholds.MIN_FREE_FLOAT_GAIN_DB, f"{gain:+.2f} dB"
         if kept and self.quantizer.target.runs_here:
-            is_slower, timed = trials.is_clearly_slower(candidate, choices)
+            is_slower, timed = trials.timings.is_clearly_slower(candidate, choices)
             kept, reason = not is_slower, reason + f"; but it took {timed}" * is_slower
         trials.record(f"float for {len(floats)} node(s) that cost no time", kept, reason, score)
         return candidate if kept else choices

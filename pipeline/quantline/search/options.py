@@ -52,7 +52,7 @@ class Options:
         """Return the choices, then steps from them that are each faster and less accurate."""
         trials, steps = self.trials, [choices]
         names = float_score_products(trials, choices) if self.allows_dynamic else []
-        if names and trials.is_faster(choices.but(integer_scores=names), choices)[0]:
+        if names and trials.timings.is_faster(choices.but(integer_scores=names), choices)[0]:
             names = least_harmful_first(trials, choices, names)
             steps += [choices.but(integer_scores=names[:count]) for count in quarters(len(names))]
         fewer = with_fewer_muls(trials, steps[-1], self.equalizations)

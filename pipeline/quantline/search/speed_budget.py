@@ -15,11 +15,11 @@ def most_accurate_at_speed(options: Options, least: float) -> Choices:
     choices = options.precision.float_at_no_cost(
         options.precision.float_where_faster(options.start)
     )
-    if not trials.has_speedup(choices, wanted):
+    if not trials.timings.has_speedup(choices, wanted):
         choices = _fast_enough(trials, options.faster(choices), least)
-    if trials.speedup(choices) >= wanted * thresholds.WORTH_ACCURACY:
+    if trials.timings.speedup(choices) >= wanted * thresholds.WORTH_ACCURACY:
         choices = _spend_spare_time(options, choices, least)
-    speedup = trials.speedup(choices)
+    speedup = trials.timings.speedup(choices)
     name = f"the most accurate at {least:g}×" if speedup >= least else "the fastest that was found"
     reason = f"{speedup:.2f}× as fast, with {trials.described(choices)}"
     trials.record(name, True, reason, trials.score(choices, trials.all))
@@ -32,13 +32,15 @@ def _fast_enough(trials: Trials, steps: Sequence[Choices], least: float) -> Choi
         range(len(steps) - 1, -1, -1),
         lambda index: trials.sqnr_db(steps[index]) >= thresholds.LEAST_BUDGET_DB,
     )
-    if trials.has_speedup(steps[last], least):
+    if trials.timings.has_speedup(steps[last], least):
         wanted = least * thresholds.SPEED_MARGIN
-        return steps[first_that(range(last + 1), lambda n: trials.has_speedup(steps[n], wanted))]
+        return steps[
+            first_that(range(last + 1), lambda n: trials.timings.has_speedup(steps[n], wanted))
+        ]
 
     def is_slower(index: int) -> bool:
         timings = range(thresholds.MOST_TIMINGS)
-        return all(trials.is_faster(steps[last], steps[index])[0] for _ in timings)
+        return all(trials.timings.is_faster(steps[last], steps[index])[0] for _ in timings)
 
     # The budget is missed anyway, so accuracy is given up only for time that every timing shows.
     return steps[first_that(range(last + 1), lambda index: not is_slower(index))]
@@ -48,7 +50,9 @@ def _spend_spare_time(options: Options, choices: Choices, least: float) -> Choic
     trials, wanted, found = options.trials, least * thresholds.SPEED_MARGIN, [choices]
     reason = f"raised to float, as min_speedup {least:g} leaves time for it"
     for number, steps in enumerate(options.more_accurate(choices, reason)):
-        count = bisect_left(steps, True, key=lambda step: not trials.has_speedup(step, wanted))
+        count = bisect_left(
+            steps, True, key=lambda step: not trials.timings.has_speedup(step, wanted)
+        )
         found += steps[:count][-1:]
         if number and count < len(steps):  # the next series starts where this one ends
             break

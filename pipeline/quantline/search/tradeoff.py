@@ -32,7 +32,7 @@ def tradeoff_plans(options: Options, chosen: Choices) -> list[Choices]:
 
     def cost(plan: Choices) -> float:
         is_timed = trials.quantizer.target.runs_here
-        return 1 / trials.speedup(plan) if is_timed else trials.estimated_cost(plan)
+        return 1 / trials.timings.speedup(plan) if is_timed else trials.estimated_cost(plan)
 
     # Of the plans in float throughout, which are all as slow, the ends show what size buys.
     ends = {chosen.key, in_float.key, pool[-1].key}

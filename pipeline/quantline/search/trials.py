@@ -1,8 +1,7 @@
-"""Scores and times choices by running the real quantized model, and keeps an account."""
+"""Scores choices by running the real quantized model, and keeps an account."""
 
 import logging
 import math
-import statistics
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -36,6 +35,7 @@ from quantline.search.goal import Goal, Limit
 from quantline.search.pooling import first_within_budget
 from quantline.search.sensitivity import Sensitivity
 from quantline.search.thresholds import Effort
+from quantline.search.timings import Timings
 from quantline.signature import Array
 
 _LOG = logging.getLogger(__name__)
@@ -61,7 +61,7 @@ class Steering:
 
 
 class Trials:
-    """Scores and times candidate choices, and records the steps of the search.
+    """Scores candidate choices, and records the steps of the search.
 
     Techniques fitted to data are judged on `held_out` first. How many layers must go to float
     depends on rare errors, so that is judged on `all`: those, then fit samples within the budget.
@@ -86,10 +86,12 @@ class Trials:
         weights = sum(layer.weight.size for layer in quantizer.layers.values())
         values = workload.values * len(split.fit)
         self.may_overfit = values < thresholds.VALUES_PER_WEIGHT * weights
-        self._float_model = Candidate(lambda: quantizer.model, "the float model")
+        cleaned = Candidate(lambda: quantizer.model, "the float model")
         open_models = 0 if is_large(quantizer.model) else 1
-        self.evaluator = Evaluator(
-            quantizer.runtime, self._float_model, quantizer.progress, open_models
+        self.evaluator = Evaluator(quantizer.runtime, cleaned, quantizer.progress, open_models)
+        original = task.original or cleaned
+        self.timings = Timings(
+            self.evaluator, quantizer.memo, workload.feed, self.candidate, cleaned, original
         )
         # A result depends on the task, and through the signal's level on these samples.
         self._basis = digest(
@@ -100,7 +102,6 @@ class Trials:
         )
         self._sensitivities = dict(quantizer.memo.get((self._basis, "sensitivity")) or {})
         self._exporter, self._numbers = OnnxExporter(), dict[str, int]()
-        self._speedups: dict[str, list[float]] = {}
         self._built: tuple[str, ir.Model] | None = None
         self._tallies = Tallies(task.decisions) if task.decisions else None
         self.counted_candidates: set[str] = set()
@@ -213,35 +214,6 @@ class Trials:
         rest = range(found, len(plans))  # the goal's SQNR is measured, so it gets no such leeway
         return next((n for n in rest if self.sqnr_db(plans[n]) >= goal.sqnr_db), rest[-1])
 
-    def is_faster(self, choices: Choices, baseline: Choices) -> tuple[bool, str]:
-        """Tell whether the choices save more time than timings vary by, and give the reason."""
-        slowdown = self.slowdown(choices, baseline)
-        return slowdown * thresholds.TIMING_NOISE <= 1, f"{slowdown:.2f} of the time"
-
-    def is_clearly_slower(self, choices: Choices, baseline: Choices | None) -> tuple[bool, str]:
-        """Tell whether timings leave no doubt of it. Otherwise the estimates decide."""
-        found = [self.slowdown(choices, baseline)]
-        while found[-1] > thresholds.CLEAR_SLOWDOWN and len(found) < thresholds.MOST_TIMINGS:
-            found.append(self.slowdown(choices, baseline, len(found)))
-        return min(found) > thresholds.CLEAR_SLOWDOWN, f"{min(found):.2f} of the time"
-
-    def slowdown(self, choices: Choices, baseline: Choices | None, attempt: int = 0) -> float:
-        """Return the choices' latency over the baseline's, or over the cleaned float model's."""
-        other = self.candidate(baseline) if baseline else self._float_model
-        return self._time_over(choices, other, attempt)
-
-    def speedup(self, choices: Choices) -> float:
-        """Return how many times as fast as the user's own model the choices are."""
-        return statistics.median(self._speedups.get(choices.key) or self._time_again(choices))
-
-    def has_speedup(self, choices: Choices, wanted: float) -> bool:
-        """Tell whether they are so fast. A close call is timed again, as one timing may be luck."""
-        while abs(math.log(self.speedup(choices) / wanted)) < thresholds.CLOSE_TIMING:
-            if len(self._speedups[choices.key]) >= thresholds.MOST_TIMINGS:
-                break
-            self._time_again(choices)
-        return self.speedup(choices) >= wanted
-
     def integer_share(self, choices: Choices) -> float:
         nodes, macs = self.quantizer.place(choices), self.workload.macs
         in_integers = sum(count for name, count in macs.items() if nodes[name].is_integer)
@@ -322,27 +294,6 @@ class Trials:
                 return model
             self._built = choices.key, model
         return self._built[1]
-
-    def _time_again(self, choices: Choices) -> list[float]:
-        found = self._speedups.setdefault(choices.key, [])
-        found.append(
-            1 / self._time_over(choices, self.task.original or self._float_model, len(found))
-        )
-        return found
-
-    def _time_over(self, choices: Choices, other: Candidate, attempt: int) -> float:
-        def measure() -> Array:
-            timing = self.evaluator.timing(self.candidate(choices), other, self.workload.feed)
-            return np.array(1 / timing.speedup)
-
-        key = (
-            "time",
-            self.task.runtime is None,
-            choices.key,
-            other.key or other is self._float_model,
-            attempt,
-        )
-        return float(self.quantizer.memo.array(key, measure))
 
     def _noise(
         self, choices: Choices, samples: Sequence[Sample], whole: bool = False

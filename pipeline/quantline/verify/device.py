@@ -36,7 +36,8 @@ class DeviceFindings(BaseModel):
             kept = {"left_out": earlier.left_out}
             check = earlier if check.accepted is None else check.model_copy(update=kept)
         changes: dict[str, object] = {"device_check": check, **dict(self.accuracy or ())}
-        changes["violations"] = measured.violations + self.violations * (not check.left_out)
+        if not check.left_out:  # else the parser has named these nodes already
+            changes["violations"] = measured.violations + self.violations
         if check.size_bytes:
             ratio = check.size_bytes / measured.sizes.float_bytes
             update = {"quantized_bytes": check.size_bytes, "ratio": ratio}

@@ -125,12 +125,9 @@ class Verifier:
         return (candidate.runtime or self.pair.evaluator.runtime).name
 
     def _float_nodes(self) -> list[str]:
-        removed, model = self.pair.removed, self.pair.float_model
-        return [
-            name_of(n)
-            for n in float_nodes(model, self.pair.plan.nodes, self.target)
-            if n.name not in removed
-        ]
+        pair = self.pair
+        nodes = float_nodes(pair.float_model, pair.plan.nodes, self.target, pair.removed)
+        return list(map(name_of, nodes))
 
     def explain(
         self, measured: Measurements, examination: Examination, remedies: Remedies | None

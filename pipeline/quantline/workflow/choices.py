@@ -76,9 +76,7 @@ def require_integers(request: Request, prepared: Prepared, choices: Choices) -> 
         return
     model, config = prepared.model, request.config
     planned, removed = place(model, request.target, choices).nodes, removed_nodes(config, model)
-    if left := [
-        node for node in float_nodes(model, planned, request.target) if node.name not in removed
-    ]:
+    if left := float_nodes(model, planned, request.target, removed):
         first, more = left[0], f" {len(left) - 1} more node(s) cannot either." * (len(left) > 1)
         message = (
             f"the node {first.name} ({first.op_type}) cannot run in integers: "

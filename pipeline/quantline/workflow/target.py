@@ -83,10 +83,7 @@ def _capped(config: Config, overrides: Overrides, target: Target) -> Target:
                     f"{ir_version_for(opset)}. Raise the cap, or do without them.",
                 )
             )
-    if (
-        settings.precision == "bfp16"
-        and (ir_version or FUNCTIONS_IR_VERSION) < FUNCTIONS_IR_VERSION
-    ):
+    if settings.precision == "bfp16" and ir_version and ir_version < FUNCTIONS_IR_VERSION:
         message = (
             f"bfp16 is written as a function, which needs {FUNCTIONS_IR_VERSION}. Raise the cap."
         )

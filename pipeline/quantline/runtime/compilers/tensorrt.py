@@ -63,10 +63,13 @@ def refused_nodes(model: ir.Model, shapes: Shapes | None) -> list[ir.Node]:
     _complete_types(model)
     if not library.parse(serialize(model))[1]:
         return []
-    parts = split(model, partial(_refusals, library))
+    return _outside(split(model, partial(_refusals, library))) or list(model.graph)
+
+
+def _outside(parts: list[Part]) -> list[ir.Node]:
+    """Return the nodes that are left to onnxruntime for their own sake, each once."""
     left = [node for part in parts if not part.supported for node in part.model.graph]
-    refused = {name_of(node): node for node in left if not _serves_another(node)}
-    return list(refused.values() or model.graph)
+    return list({name_of(node): node for node in left if not _serves_another(node)}.values())
 
 
 def _serves_another(node: ir.Node) -> bool:
@@ -152,10 +155,8 @@ def _refusals(library: TensorRT, part: ir.Model) -> set[str]:
 
 
 def _left_out(parts: list[Part]) -> list[str]:
-    nodes = [node for part in parts if not part.supported for node in part.model.graph]
-    if not nodes:
+    if not (own := _outside(parts)):
         return []
-    own = [node for node in nodes if not is_op(node, *_PAIR)] or nodes
     kinds = ", ".join(dict.fromkeys(node.op_type for node in own))
     return [
         f"TensorRT does not take {len(own)} node(s), first {own[0].name} ({kinds}). They run in "
