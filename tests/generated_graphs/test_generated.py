@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 import pytest
 
+from compilers import for_target
 from generated import trial
 from generated.arithmetic import ARITHMETIC
 from generated.graph import generate
@@ -14,7 +15,9 @@ from generated.movement import MOVEMENT
 from graphs import build, normal, weight
 
 
-@pytest.mark.parametrize("seed", range(len(trial.SETTINGS)))
+@pytest.mark.parametrize(
+    "seed", [for_target(target, seed) for seed, (target, _) in enumerate(trial.SETTINGS)]
+)
 def test_a_random_graph_converts_well_or_says_that_it_did_not(seed, tmp_path):
     outcome = trial.run_trial(seed, tmp_path)
     assert outcome.fault is None, outcome.detail

@@ -29,6 +29,11 @@ needs_gpu = pytest.mark.skipif(not find_gpu(), reason="needs an NVIDIA GPU")
 needs_no_gpu = pytest.mark.skipif(bool(find_gpu()), reason="is about machines with no GPU")
 
 
+def for_target(target, *values):
+    """A parameter that is skipped where the target cannot convert for want of its extra."""
+    return pytest.param(*values, marks=[needs_vela] * (target == "ethos-u"))
+
+
 def compiled(folder, model, target, **options):
     """Compiles into `folder/out`. `model` is a file, or a proto."""
     if isinstance(model, onnx.ModelProto):

@@ -6,6 +6,7 @@ import onnx_ir as ir
 import pytest
 from onnxruntime import quantization as peer
 
+from compilers import for_target
 from graphs import (
     build,
     normal,
@@ -95,7 +96,7 @@ def grids(path):
 
 @pytest.mark.parametrize("effort", ["fast", "default"])
 @pytest.mark.parametrize("make", [residual_net, branches, attention])
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("target", [for_target(name, name) for name in TARGETS])
 def test_what_we_write_conforms_and_is_accurate(project, target, make, effort):
     job = project(make(), target=target, effort=effort)
     job.convert(until="verify")
