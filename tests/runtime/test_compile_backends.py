@@ -189,7 +189,7 @@ def test_tvm_compiles_cuda_without_fast_math(tmp_path, monkeypatch):
 @needs_nvcc
 def test_a_cuda_library_that_does_not_load_names_the_toolkit(tmp_path, monkeypatch):
     out = compiled(tmp_path, rms_norm(), "cuda").path
-    monkeypatch.setattr("quantline.runtime.compilers.tvm.require_gpu", mock.Mock())
+    monkeypatch.setattr("quantline.runtime.compilers.tvm.library.require_gpu", mock.Mock())
     monkeypatch.setattr("tvm.runtime.load_module", mock.Mock(side_effect=RuntimeError("no loader")))
     with pytest.raises(QuantlineError, match=r"no loader\. Check that CUDA 13 .* nvcc"):
         quantline.load(out)
