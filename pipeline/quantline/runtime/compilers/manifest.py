@@ -88,6 +88,7 @@ class Step(BaseModel):
     inputs: list[str]
     outputs: list[str]
     nodes: list[str] = []  # of a partitioned model
+    cpu: str | None = None  # LLVM's name of the CPU whose instructions the file uses
 
 
 class Comparison(BaseModel):
