@@ -14,9 +14,10 @@ from quantline.export.tflite.translation import (
     Unwritable,
 )
 from quantline.export.tflite.weights import Weight, weight_of
-from quantline.export.tflite.windows import Window, as_image, as_rank, padding_for, windows_of
+from quantline.export.tflite.windows import as_image, as_rank, padding_for
 from quantline.graph.editing import attribute, operand
 from quantline.graph.qdq import real_constant
+from quantline.graph.windows import Window, windows_of
 from quantline.quantize.plan import TensorPlan
 from quantline.signature import Array
 

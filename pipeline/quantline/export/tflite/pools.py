@@ -17,8 +17,9 @@ from quantline.export.tflite.translation import (
     Unwritable,
     setting,
 )
-from quantline.export.tflite.windows import Window, padding_for, windows_of
+from quantline.export.tflite.windows import padding_for
 from quantline.graph.editing import attribute
+from quantline.graph.windows import Window, windows_of
 from quantline.signature import Array
 
 REDUCTIONS = {

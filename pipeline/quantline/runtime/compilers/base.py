@@ -34,6 +34,8 @@ class Recipe:
     ort_format: bool = False
     c_array: bool = False
     signed_pixels: tuple[str, ...] = ()  # uint8 inputs that a .tflite file takes as int8
+    tune: float | None = None  # seconds
+    earlier_build: Path | None = None  # the folder that this build will replace
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,13 @@
 """From a target and options to a back end, a device and an architecture."""
 
-import platform
+import math
 import re
 from typing import get_args
 
 from quantline.errors import QuantlineError, did_you_mean
 from quantline.runtime.compilers.base import Recipe, backend_named
+from quantline.runtime.compilers.cpus import FAMILIES, host_arch
+from quantline.runtime.compilers.manifest import Device
 from quantline.targets.schema import (
     TFLITE_BACKENDS,
     BackendName,
@@ -15,16 +17,10 @@ from quantline.targets.schema import (
 )
 
 BACKENDS: tuple[BackendName, ...] = get_args(BackendName)
-_CPU_ARCHS = {"x86_64": "x86_64", "amd64": "x86_64", "aarch64": "aarch64", "arm64": "aarch64"}
 _NPU_SIZES = {"u55": (32, 64, 128, 256), "u65": (256, 512), "u85": (128, 256, 512, 1024, 2048)}
 _NPUS = [f"ethos-{kind}-{macs}" for kind, sizes in _NPU_SIZES.items() for macs in sizes]
 DEFAULT_NPU = "ethos-u55-128"
 _GPU_ARCH = re.compile(r"sm_?(\d{2,3}[af]?)")
-
-
-def host_arch() -> str:
-    machine = platform.machine().lower()
-    return _CPU_ARCHS.get(machine, machine)
 
 
 def target_and_backend(name: str, backend: str | None) -> tuple[Target, str | None]:
@@ -42,10 +38,11 @@ def make_recipe(
     opt_level: int | None = None,
     ort_format: bool = False,
     c_array: bool = False,
+    tune: float | None = None,
 ) -> Recipe:
     """Resolve the options. Raise if they conflict, or if the back end is not installed."""
     name = _backend(target, backend)
-    arch = _npu_arch(arch) if name == "vela" else _arch(arch)
+    arch = _npu_arch(arch) if name == "vela" else _arch(arch, names_cpus=name == "tvm")
     if c_array and name not in TFLITE_BACKENDS:
         raise QuantlineError("A C array is of a .tflite file. Use the target tflite or ethos-u.")
     wants_gpu = name == "tensorrt" or bool(arch and arch.startswith("sm_"))
@@ -61,16 +58,25 @@ def make_recipe(
             f"openvino compiles for CPUs, and {target.name} is a GPU target. "
             "Use the target openvino, or the back end tensorrt, tvm or onnxruntime."
         )
-    if is_gpu and arch in _CPU_ARCHS:
-        raise QuantlineError(f"{arch} is a CPU. Give the GPU's architecture, such as sm_86.")
-    if target.host == "arm":
+    if is_gpu and arch and not arch.startswith("sm_"):
+        kind = "a CPU" if arch in FAMILIES else "no GPU's architecture"
+        raise QuantlineError(f"{arch} is {kind}. Give the GPU's architecture, such as sm_86.")
+    if target.host == "arm" and not (name == "tvm" and host_arch() == "aarch64"):
         arch = arch or "aarch64"
     highest = 5 if name == "tensorrt" else 3
     if opt_level is not None and opt_level not in range(highest + 1):
         raise QuantlineError(f"{name} has no opt_level {opt_level!r}. Use 0 to {highest}.")
     if ort_format and (name != "onnxruntime" or is_gpu):
         raise QuantlineError("The .ort format is for onnxruntime on a CPU. Leave it out.")
-    recipe = Recipe(target, name, "cuda" if is_gpu else "cpu", arch, opt_level, ort_format, c_array)
+    if tune is not None and (name != "tvm" or is_gpu):
+        raise QuantlineError(
+            "Tuning searches the tile sizes of TVM's CPU kernels. Leave it out, or use the "
+            "target llvm."
+        )
+    if tune is not None and not 0 <= tune < math.inf:
+        raise QuantlineError(f"Tuning cannot take {tune} seconds. Give a time, such as 60.")
+    device: Device = "cuda" if is_gpu else "cpu"
+    recipe = Recipe(target, name, device, arch, opt_level, ort_format, c_array, tune=tune)
     backend_named(name).require(recipe)
     return recipe
 
@@ -99,7 +105,7 @@ def _npu_arch(text: str | None) -> str:
     return name
 
 
-def _arch(text: str | None) -> str | None:
+def _arch(text: str | None, names_cpus: bool) -> str | None:
     if not text:
         return None
     name = text.strip().lower()
@@ -107,8 +113,9 @@ def _arch(text: str | None) -> str | None:
         return f"sm_{match[1]}"
     if name in _NPUS:
         raise QuantlineError(f"{name} is an NPU that vela compiles for. Use the target ethos-u.")
-    if name not in _CPU_ARCHS:
+    if name not in FAMILIES and not names_cpus:
         raise QuantlineError(
-            f"There is no architecture {text!r}. Use x86_64, aarch64, or a GPU's, such as sm_86."
+            f"There is no architecture {text!r}. Use x86_64, aarch64, or a GPU's, such as sm_86. "
+            "Only the back end tvm takes the name of a CPU."
         )
-    return _CPU_ARCHS[name]
+    return FAMILIES.get(name, name)

@@ -29,7 +29,7 @@ from quantline.runtime.compilers.base import (
 )
 from quantline.runtime.compilers.cuda import find_gpu, require_gpu
 from quantline.runtime.compilers.manifest import Step
-from quantline.runtime.compilers.recipes import host_arch
+from quantline.runtime.compilers.cpus import host_arch
 from quantline.runtime.compilers.shapes import make_static
 from quantline.runtime.compilers.tvm.library import open_step, use_exact_math
 
