@@ -102,9 +102,12 @@ def _for_vendor(
     return Compiled(output, "no back end", tuple(notes), check, True)
 
 
-def load(folder: str | os.PathLike[str]) -> CompiledModel:
-    """Open a folder that `compile` wrote. It may hold machine code, so load only one you trust."""
-    return load_folder(Path(folder))
+def load(folder: str | os.PathLike[str], *, threads: int | None = None) -> CompiledModel:
+    """Open a folder that `compile` wrote. It may hold machine code, so load only one you trust.
+
+    A run uses `threads` threads, by default one for each core.
+    """
+    return load_folder(Path(folder), threads)
 
 
 def shapes_from_flags(model: Path, dimensions: list[str], shapes: list[str]) -> Shapes:

@@ -22,7 +22,13 @@ _CHILD = Path(__file__).with_name("litert_child.py")
 class TfliteSession:
     """A `Session` for a .tflite file. It takes and gives the file's own types."""
 
-    def __init__(self, path: Path, uses_xnnpack: bool = True, micro_arena: int | None = None):
+    def __init__(
+        self,
+        path: Path,
+        uses_xnnpack: bool = True,
+        micro_arena: int | None = None,
+        threads: int = 1,
+    ):
         self.subgraph = read_subgraph(path)
         self.input_names = [port.name for port in self.subgraph.inputs]
         self.output_names = [port.name for port in self.subgraph.outputs]
@@ -39,7 +45,7 @@ class TfliteSession:
         if micro_arena:
             self._ask(("micro", str(path), micro_arena, len(self.output_names)))
         else:
-            self._ask(("litert", str(path), uses_xnnpack))
+            self._ask(("litert", str(path), uses_xnnpack, threads))
 
     def run(self, feed: Feed, outputs: Sequence[str] | None = None) -> Outputs:
         for port in self.subgraph.inputs:

@@ -12,12 +12,12 @@ from typing import Any
 
 
 class LiteRt:
-    def __init__(self, path: str, uses_xnnpack: bool) -> None:
+    def __init__(self, path: str, uses_xnnpack: bool, threads: int) -> None:
         module = import_module("ai_edge_litert.interpreter")
         kinds = module.OpResolverType
         kernels = kinds.AUTO if uses_xnnpack else kinds.BUILTIN_WITHOUT_DEFAULT_DELEGATES
         self._interpreter = module.Interpreter(
-            path, num_threads=1, experimental_op_resolver_type=kernels
+            path, num_threads=threads, experimental_op_resolver_type=kernels
         )
         self._interpreter.allocate_tensors()
 

@@ -36,6 +36,15 @@ def import_openvino() -> ModuleType:
         del sys.modules[_TELEMETRY]
 
 
+def on_threads(threads: int) -> dict[str, object]:
+    """Return the settings for this many threads. By default it would skip hyper-threads."""
+    return {
+        "INFERENCE_NUM_THREADS": threads,
+        "ENABLE_HYPER_THREADING": True,
+        "ENABLE_CPU_PINNING": False,
+    }
+
+
 def layer_kernels(compiled: Any) -> list[tuple[list[str], bool]]:
     """For each kernel with products: the nodes fused into it, and whether it runs in integers."""
     found = []
@@ -83,7 +92,7 @@ class OpenVinoSession:
         self.input_names = [v.name for v in proto.graph.input if v.name not in stored]
         self.output_names = [value.name for value in proto.graph.output]
         content = model if isinstance(model, Path) else proto.SerializeToString()
-        settings = SETTINGS | {"INFERENCE_NUM_THREADS": threads, "ENABLE_CPU_PINNING": False}
+        settings = SETTINGS | on_threads(threads)
         with failing_as(f"OpenVINO cannot compile {label}", _REMEDY, RuntimeRefusal):
             self.compiled = core.compile_model(core.read_model(content), "CPU", settings)
             self._read = inputs_read(self.compiled, self.input_names)

@@ -58,7 +58,9 @@ class Backend(Protocol):
 
     def build(self, model: ir.Model, recipe: Recipe, folder: Path) -> Built: ...
 
-    def open_step(self, path: Path, step: Step, library: str, arch: str | None) -> Runner: ...
+    def open_step(
+        self, path: Path, step: Step, library: str, arch: str | None, threads: int
+    ) -> Runner: ...
 
 
 def backend_named(name: BackendName) -> Backend:

@@ -87,5 +87,7 @@ def describe_port(subgraph: Subgraph, port: Stored) -> Tensor:
     )
 
 
-def open_step(path: Path, step: Step, library: str, arch: str | None) -> TfliteSession:
-    return TfliteSession(path)
+def open_step(
+    path: Path, step: Step, library: str, arch: str | None, threads: int
+) -> TfliteSession:
+    return TfliteSession(path, threads=threads)

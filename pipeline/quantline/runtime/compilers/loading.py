@@ -2,12 +2,16 @@
 
 import threading
 from collections.abc import Mapping
+from functools import cache
+from numbers import Integral
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from quantline.errors import QuantlineError, did_you_mean
 from quantline.files import shown
+from quantline.parallel import CORES
 from quantline.runtime.compilers.base import backend_named, failing_as
 from quantline.runtime.compilers.manifest import Manifest, Tensor, damaged_files, read_manifest
 from quantline.signature import Array, Feed, fits, shape_text
@@ -20,14 +24,14 @@ class CompiledModel:
     input_names: list[str]
     output_names: list[str]
 
-    def __init__(self, folder: Path, manifest: Manifest) -> None:
+    def __init__(self, folder: Path, manifest: Manifest, threads: int = CORES) -> None:
         self.manifest = manifest
         self.input_names = [tensor.name for tensor in manifest.inputs]
         self.output_names = [tensor.name for tensor in manifest.outputs]
         self._lock = threading.Lock()
         self._runners = [
             backend_named(step.runtime).open_step(
-                folder / step.file, step, manifest.library, manifest.arch
+                folder / step.file, step, manifest.library, manifest.arch, threads
             )
             for step in manifest.steps
         ]
@@ -64,13 +68,19 @@ class CompiledModel:
         return {spec.name: _checked(spec, given[spec.name]) for spec in self.manifest.inputs}
 
 
+@cache
+def _native_name(dtype: np.dtype[Any]) -> str | None:
+    """Name a type in this machine's byte order. numpy takes microseconds to spell it each time."""
+    return dtype.name if dtype.isnative else None
+
+
 def _checked(spec: Tensor, given: object) -> Array:
     if not hasattr(given, "__array__"):
         raise QuantlineError(
             f"The input {spec.name!r} is a {type(given).__name__}. Give an array of {spec.dtype}."
         )
     array = np.asarray(given, order="C")
-    if array.dtype.name != spec.dtype or not array.dtype.isnative:
+    if _native_name(array.dtype) != spec.dtype:
         raise QuantlineError(
             f"The input {spec.name!r} is {array.dtype}, and the model takes {spec.dtype}. "
             "Convert it first."
@@ -83,11 +93,19 @@ def _checked(spec: Tensor, given: object) -> Array:
     return array
 
 
-def load_folder(folder: Path) -> CompiledModel:
-    manifest = read_manifest(folder)
+def thread_count(threads: int | None) -> int:
+    if threads is None:
+        return CORES
+    if isinstance(threads, bool) or not isinstance(threads, Integral) or threads < 1:
+        raise QuantlineError(f"threads is {threads!r}. Give a whole number, 1 or more.")
+    return int(threads)
+
+
+def load_folder(folder: Path, threads: int | None = None) -> CompiledModel:
+    manifest, threads = read_manifest(folder), thread_count(threads)
     if damaged := damaged_files(folder, manifest):
         raise QuantlineError(
             f"{shown(folder / damaged[0])} is missing, or has changed since it was compiled. "
             "Copy the whole folder again, or compile again."
         )
-    return CompiledModel(folder, manifest)
+    return CompiledModel(folder, manifest, threads)

@@ -8,7 +8,6 @@ from quantline.files import shown, write_atomically
 from quantline.graph.interface import quantized_node
 from quantline.graph.io import load_model, open_model, serialize
 from quantline.graph.versions import declare_least
-from quantline.parallel import CORES
 from quantline.runtime.compilers.base import (
     Built,
     NotRunnableHere,
@@ -53,9 +52,9 @@ def build(model: ir.Model, recipe: Recipe, folder: Path) -> Built:
     return Built(LIBRARY, [step], recipe.arch, notes)
 
 
-def open_step(path: Path, step: Step, library: str, arch: str | None) -> Runner:
+def open_step(path: Path, step: Step, library: str, arch: str | None, threads: int) -> Runner:
     if step.device == "cpu":
-        return OnnxRuntime().open(path, shown(path), threads=CORES)
+        return OnnxRuntime().open(path, shown(path), threads=threads)
     remedy = "It needs an NVIDIA GPU, and onnxruntime-gpu installed in place of onnxruntime."
     with failing_as("This model is for CUDA", remedy, NotRunnableHere):
-        return CudaSession(path)
+        return CudaSession(path, threads)

@@ -44,12 +44,14 @@ def output_types(model: bytes) -> dict[str, tuple[str, list[int | str | None]]]:
 class CudaSession:
     """Runs on the CUDA provider, and raises where onnxruntime would fall back to the CPU."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, threads: int) -> None:
         if _CUDA not in onnxruntime.get_available_providers():
             raise RuntimeError("the installed onnxruntime has no CUDA provider")
         onnxruntime.preload_dlls()  # finds CUDA and cuDNN where pip put them
+        options = _quiet_options()
+        options.intra_op_num_threads = threads  # for the nodes that have no CUDA kernel
         self._session = onnxruntime.InferenceSession(
-            path, _quiet_options(), [(_CUDA, {"use_tf32": "0"}), _CPU], enable_fallback=False
+            path, options, [(_CUDA, {"use_tf32": "0"}), _CPU], enable_fallback=False
         )
         if _CUDA not in self._session.get_providers():
             raise RuntimeError("the CUDA provider did not start")

@@ -20,7 +20,13 @@ from quantline.runtime.compilers.base import (
 )
 from quantline.runtime.compilers.manifest import Step
 from quantline.runtime.compilers.recipes import host_arch
-from quantline.runtime.openvino import SETTINGS, import_openvino, inputs_read, layer_kernels
+from quantline.runtime.openvino import (
+    SETTINGS,
+    import_openvino,
+    inputs_read,
+    layer_kernels,
+    on_threads,
+)
 from quantline.signature import Array, Feed
 
 _WIDE = (ir.DataType.INT16, ir.DataType.UINT16)
@@ -69,13 +75,13 @@ def _refuse_16_bits(model: ir.Model) -> None:
 
 
 class _Blob:
-    def __init__(self, path: Path, step: Step) -> None:
-        core = import_openvino().Core()
+    def __init__(self, path: Path, step: Step, threads: int) -> None:
+        core, settings = import_openvino().Core(), SETTINGS | on_threads(threads)
         remedy = (
             "A blob needs the OpenVINO version and the kind of CPU that built it: compile here."
         )
         with failing_as(f"OpenVINO cannot load {path.name}", remedy, NotRunnableHere):
-            self._model = core.import_model(io.BytesIO(path.read_bytes()), "CPU", SETTINGS)
+            self._model = core.import_model(io.BytesIO(path.read_bytes()), "CPU", settings)
         self._inputs = inputs_read(self._model, step.inputs)
         self._outputs = step.outputs
 
@@ -84,5 +90,5 @@ class _Blob:
         return {name: np.asarray(results[index]) for index, name in enumerate(self._outputs)}
 
 
-def open_step(path: Path, step: Step, library: str, arch: str | None) -> _Blob:
-    return _Blob(path, step)
+def open_step(path: Path, step: Step, library: str, arch: str | None, threads: int) -> _Blob:
+    return _Blob(path, step, threads)

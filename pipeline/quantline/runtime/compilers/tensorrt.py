@@ -164,5 +164,5 @@ def _left_out(parts: list[Part]) -> list[str]:
     ]
 
 
-def open_step(path: Path, step: Step, library: str, arch: str | None) -> Engine:
+def open_step(path: Path, step: Step, library: str, arch: str | None, threads: int) -> Engine:
     return Engine(path, step, CLASSIC if library == CLASSIC else RTX)
