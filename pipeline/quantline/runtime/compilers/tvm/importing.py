@@ -1,0 +1,115 @@
+"""Builds TVM's module: a call for each kernel, and TVM's own translation of every other node."""
+
+import io
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import redirect_stdout
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from onnx_ir.passes import common as passes
+from tvm import relax, tirx
+from tvm.relax.frontend.onnx.onnx_frontend import ONNXGraphImporter
+
+from quantline.graph.editing import constant, is_op, name_of
+from quantline.runtime.compilers.tvm.lowering import Lowered
+from quantline.runtime.compilers.tvm.lowering.fusion import Kernel
+from quantline.runtime.compilers.tvm.lowering.operators import (
+    Reshape,
+    inputs_of,
+    operator_of,
+    shape_of,
+    size_of,
+)
+from quantline.runtime.compilers.tvm.tir import Argument, Function, dtype_name
+
+Writer = Callable[[Kernel], Function]
+# The importer refuses operators that it does not know, so ours travel as this one, marked.
+_CARRIER, _MARK = "Identity", "quantline_call"
+
+
+def kernel_name(kernel: Kernel) -> str:
+    operator = operator_of(kernel.layer)
+    return type(operator).__name__.lower() if operator else "elementwise"
+
+
+def is_stored(argument: Argument) -> bool:
+    """Tell whether a kernel's argument is a constant of the library."""
+    return not isinstance(argument, ir.Value) or argument.const_value is not None
+
+
+def imported(lowered: Lowered, write: Writer) -> Any:
+    """Return the module. The lowered model is left as it was."""
+    functions = {kernel.output: (kernel, write(kernel)) for kernel in lowered.kernels}
+    originals, model = list(lowered.model.graph), lowered.model.clone()
+    values = ir.convenience.create_value_mapping(model.graph, include_subgraphs=False)
+    calls: list[tuple[ir.Value, tuple[Kernel, Function] | None]] = []
+    for original, node in zip(originals, list(model.graph), strict=True):
+        result, call = original.outputs[0], functions.get(original.outputs[0])
+        if call or isinstance(operator_of(original), Reshape):
+            sources = _run_time_inputs(call[1]) if call else inputs_of(original)
+            inputs = [values[name_of(source)] for source in sources]
+            carrier = ir.node(_CARRIER, inputs, {_MARK: len(calls)})
+            ir.convenience.replace_nodes_and_values(
+                model.graph, node, [node], [carrier], node.outputs, carrier.outputs
+            )
+            values[name_of(result)] = carrier.outputs[0]
+            calls.append((result, call))
+        elif is_op(node, "Constant") and (tensor := ir.convenience.get_const_tensor(result)):
+            node.attributes.clear()  # the importer knows only the attribute `value`
+            node.attributes.add(ir.AttrTensor("value", tensor))
+    passes.RemoveUnusedNodesPass()(model)
+    importer = _Importer(calls)
+    # It warns of each name that it respells, and prints whole tensors when it fails.
+    with warnings.catch_warnings(action="ignore"), redirect_stdout(io.StringIO()):
+        module = importer.from_onnx(ir.to_proto(model).graph, model.opset_imports[""])
+    return relax.transform.DeadCodeElimination()(module)
+
+
+def _run_time_inputs(function: Function) -> list[ir.Value]:
+    return [x for x in function.arguments if isinstance(x, ir.Value) and not is_stored(x)]
+
+
+def stored_array(argument: Argument) -> Any:
+    array = constant(argument) if isinstance(argument, ir.Value) else argument
+    return np.ascontiguousarray(array).reshape(-1)
+
+
+class _Importer(ONNXGraphImporter):  # type: ignore[misc]
+    """Kernels take and give flat tensors, so between two of them a Reshape is nothing at all."""
+
+    def __init__(self, calls: Sequence[tuple[ir.Value, tuple[Kernel, Function] | None]]) -> None:
+        super().__init__({}, {})
+        self._calls = calls
+        self._flat: dict[Any, Any] = {}
+
+    def _convert_operator(self, op_name: str, inputs: list[Any], attrs: dict[str, Any], opset: int) -> Any:
+        if _MARK not in attrs:
+            return super()._convert_operator(op_name, inputs, attrs, opset)
+        result, call = self._calls[attrs[_MARK]]
+        if call is None:
+            flat = self._flattened(inputs[0], inputs_of(result.producer())[0])
+        else:
+            (kernel, function), given = call, iter(inputs)
+            arguments = [
+                relax.const(stored_array(x))
+                if not isinstance(x, ir.Value) or is_stored(x)
+                else self._flattened(next(given), x)
+                for x in function.arguments
+            ]
+            name = self.bb.add_func(function.finish(), kernel_name(kernel))
+            kind = relax.TensorType([size_of(result)], dtype_name(result))
+            flat = self.bb.emit(relax.call_tir(name, arguments, kind))
+        shaped = self.bb.emit(relax.op.reshape(flat, shape_of(result)))
+        self._flat[shaped] = flat
+        return shaped
+
+    def _flattened(self, tensor: Any, value: ir.Value) -> Any:
+        if tensor not in self._flat:
+            # The importer may know less of the sizes than ONNX's inference does.
+            known = relax.TensorType(shape_of(value), dtype_name(value))
+            is_known = all(isinstance(size, tirx.IntImm) for size in getattr(tensor.ty.shape, "values", [None]))
+            sized = tensor if is_known else self.bb.match_cast(tensor, known)
+            self._flat[tensor] = self.bb.emit(relax.op.reshape(sized, [size_of(value)]))
+        return self._flat[tensor]

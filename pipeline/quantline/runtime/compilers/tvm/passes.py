@@ -1,0 +1,50 @@
+"""Runs TVM's compiler on a module that holds our kernels beside TVM's own."""
+
+from typing import Any
+
+import tvm
+from tvm import relax, tirx
+from tvm.tirx import compilation_pipeline
+
+from quantline.runtime.compilers.tvm.tir import WRITTEN_OUT
+
+_PIPELINE = "quantline"
+# LLVM and nvcc find common subexpressions themselves, and far sooner.
+_SETTINGS = {"tirx.disable_cse_tir": True}
+
+
+def compiled(module: Any, target: Any) -> Any:
+    """Return the executable."""
+    with tvm.transform.PassContext(config=_SETTINGS):
+        relax_pipeline = relax.get_default_pipeline(target)
+        return tvm.compile(module, target, relax_pipeline=relax_pipeline, tir_pipeline=_PIPELINE)
+
+
+def _pipeline() -> tuple[Any, ...]:
+    """Our loops are final, so they skip the passes that lower TVM's schedules."""
+    for_schedules, *last_passes = tirx.get_tir_pipeline("s_tir")
+    for_loops = tvm.transform.Sequential(
+        [
+            tirx.transform.StmtSimplify(),
+            tirx.transform.FlattenBuffer(),
+            tirx.transform.UnrollLoop(),
+            tirx.transform.SplitHostDevice(),
+            tirx.transform.MakePackedAPI(),
+        ]
+    )
+
+    def lower(module: Any, _: Any) -> Any:
+        ours, theirs = (tvm.IRModule(attrs=module.attrs) for _ in range(2))
+        for name, function in module.functions_items():
+            if WRITTEN_OUT in function.attrs:
+                ours[name] = function.with_body(function.body.block.body)
+            else:
+                theirs[name] = function
+        result = for_schedules(theirs)
+        result.update(for_loops(ours))
+        return result
+
+    return tvm.transform.module_pass(lower, opt_level=0, name=_PIPELINE), *last_passes
+
+
+compilation_pipeline.register_tir_pipeline(_PIPELINE, _pipeline)
