@@ -1,3 +1,4 @@
+import math
 from functools import partial
 
 import pytest
@@ -8,6 +9,14 @@ from projects import Project
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def every_folder_is_tiny():
+    """Folders are timed briefly, and a busy machine cannot cause a warning that one is slow."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("quantline.runtime.wall_timing.NOTICEABLE_MS", math.inf)
+        yield
 
 
 @pytest.fixture

@@ -167,7 +167,7 @@ def test_without_openvino_the_report_says_that_nothing_ran(project, monkeypatch)
 
 @needs_tvm
 def test_a_loss_in_the_compiled_folder_lowers_the_verdict(project, monkeypatch):
-    from quantline.runtime.compilers.tvm import _Library
+    from quantline.runtime.compilers.tvm.library import _Library
 
     job = project(with_tail("y = Relu(product)"), backend="tvm")
     report = job.convert().report

@@ -38,7 +38,7 @@ def test_a_float_model_compiles_and_keeps_its_dynamic_batch(source, options, fil
     result, out = compile_command(source, *options), source.parent / "out"
     assert result.exit_code == 0
     assert "agrees with onnxruntime" in result.output
-    assert names(out) == {"manifest.json", file}
+    assert names(out) == {"manifest.json", "bench.npz", file}
     assert (b"ORTM" in (out / file).read_bytes()[:8]) == bool(options)
     manifest = json.loads((out / "manifest.json").read_text())
     assert (manifest["format_version"], manifest["comparison"]["ran"]) == (1, "compiled")
@@ -78,7 +78,7 @@ def test_a_cuda_folder_never_runs_on_the_cpu(source):
 @pytest.mark.parametrize(
     ("target", "options", "phrase"),
     [
-        *((target, [], "vendor's tool") for target in ("bpu", "bpu", "ryzenai", "qnn")),
+        *((target, [], "vendor's tool") for target in ("bpu", "ryzenai", "qnn")),
         ("cpu", ["--backend", "tvn"], "Did you mean tvm?"),
         ("cpu", ["--backend", "tensorrt"], "Use the target cuda or tensorrt"),
         ("cpu", ["--arch", "sm_86"], "Use the target cuda or tensorrt"),
@@ -88,6 +88,8 @@ def test_a_cuda_folder_never_runs_on_the_cpu(source):
         ("cuda", ["--backend", "openvino"], "is a GPU target"),
         ("cuda", ["--arch", "aarch64"], "such as sm_86"),
         ("llvm", ["--backend", "openvino"], "name cpu"),
+        ("cpu", ["--tune", "5"], "use the target llvm"),
+        ("llvm", ["--tune", "-1"], "Give a time"),
         ("llvm", ["--ort"], "for onnxruntime on a CPU"),
     ],
 )
@@ -139,7 +141,7 @@ def test_force_replaces_our_files_and_keeps_the_users(source):
     assert "--force" in compile_command(source, "--ort").stderr
     assert snapshot(out) == before
     assert compile_command(source, "--ort", "--force").exit_code == 0
-    assert names(out) == {"manifest.json", "model.ort", "docs"}
+    assert names(out) == {"manifest.json", "bench.npz", "model.ort", "docs"}
     assert (out / "docs" / "notes.txt").read_text() == "mine"
 
     (out / "model.onnx").write_text("mine too")

@@ -20,7 +20,8 @@ def test_convert_compiles_once_and_repairs_a_damaged_folder(project):
     result, folder = job.convert(), job.output / "compiled"
     assert [stage.name for stage in result.report.stages[-2:]] == ["verify", "compile"]
     assert not stage(result).cached
-    assert quantline.load(folder).manifest.comparison.input == "sample"
+    comparison = quantline.load(folder).manifest.comparison
+    assert (comparison.input, comparison.samples) == ("sample", 4)
     assert stage(job.convert()).cached
     (folder / "model.onnx").write_bytes(b"damaged")
     assert not stage(job.convert()).cached
@@ -45,6 +46,7 @@ def test_a_target_with_no_back_end_gets_the_vendors_folder_in_place_of_an_earlie
     assert "hb_mapper makertbin" in cli("convert", job.config).output
     job.convert(overrides=["target=cpu"])
     assert {path.name for path in (job.output / "compiled").iterdir()} == {
+        "bench.npz",
         "manifest.json",
         "model.onnx",
     }
@@ -69,6 +71,12 @@ def test_a_missing_requested_back_end_fails_before_any_work(project, monkeypatch
     assert result.exit_code == 2
     assert 'pip install ".[tvm]"' in result.stderr
     assert not job.optimized.exists()
+
+
+def test_tuning_without_tvm_fails_before_any_work(project):
+    result = cli("check", project(residual_net(), tune=5).config)
+    assert result.exit_code == 2
+    assert "Tuning searches the tile sizes" in result.stderr
 
 
 def test_quantize_compiles_nothing(project, monkeypatch):

@@ -1,4 +1,4 @@
-"""Compiling a model into a deployable folder, and loading that folder."""
+"""Compiling a model into a deployable folder, and loading and timing that folder."""
 
 import os
 from dataclasses import dataclass
@@ -12,6 +12,8 @@ from quantline.errors import QuantlineError
 from quantline.graph.interface import is_quantized
 from quantline.graph.io import load_model
 from quantline.graph.standardize import standardize
+from quantline.report.bench import Bench
+from quantline.report.folder_text import check_text, recorded_speed_text
 from quantline.runtime.compilers.folder import replaceable_files
 from quantline.runtime.compilers.loading import CompiledModel, load_folder
 from quantline.runtime.compilers.manifest import TfliteFacts
@@ -21,7 +23,8 @@ from quantline.runtime.registry import get_runtime
 from quantline.signature import Shapes
 from quantline.targets.conformance import unsupported
 from quantline.targets.schema import Target
-from quantline.workflow.building import build_folder, comparison_text, require_rules
+from quantline.workflow.bench import bench
+from quantline.workflow.building import build_folder, require_rules
 from quantline.workflow.handoff import write_folder
 
 
@@ -35,6 +38,8 @@ class Compiled:
     check: str  # what was run, and how near it came to onnxruntime
     ok: bool  # false if it ran, and its results were wrong
     tflite: TfliteFacts | None = None
+    speed: str | None = None  # beside the float model's, if the folder ran
+    warning: str | None = None  # the one of `notes` that says it is slower than the float model
 
 
 def compile_model(
@@ -50,6 +55,7 @@ def compile_model(
     shapes: Shapes | None = None,
     ort_format: bool = False,
     c_array: bool = False,
+    tune: float | None = None,
 ) -> Compiled:
     """Compile a model into the folder `output`.
 
@@ -57,10 +63,10 @@ def compile_model(
     """
     table, backend = target_and_backend(target, backend)
     source = model if isinstance(model, Path) else source
-    has_options = backend or arch or ort_format or c_array or opt_level is not None
+    has_options = backend or arch or ort_format or c_array or (opt_level, tune) != (None, None)
     if not (table.backend or table.takes_float_model or has_options):
         return _for_vendor(model, table, output, force, source, shapes)
-    recipe = make_recipe(table, backend, arch, opt_level, ort_format, c_array)
+    recipe = make_recipe(table, backend, arch, opt_level, ort_format, c_array, tune=tune)
     replaceable_files(output, force, source)  # before any slow work
     graph = load_model(model) if isinstance(model, Path) else model
     manifest = build_folder(
@@ -71,9 +77,11 @@ def compile_model(
         output,
         recipe.backend,
         tuple(manifest.notes),
-        comparison_text(manifest),
+        check_text(manifest),
         ok,
         manifest.tflite,
+        recorded_speed_text(manifest),
+        manifest.comparison.warning if manifest.comparison else None,
     )
 
 
@@ -108,6 +116,13 @@ def load(folder: str | os.PathLike[str], *, threads: int | None = None) -> Compi
     A run uses `threads` threads, by default one for each core.
     """
     return load_folder(Path(folder), threads)
+
+
+def bench_folder(
+    folder: Path, threads: int | None = None, model: Path | None = None, data: Path | None = None
+) -> Bench:
+    """Time and check a folder here. `model` and `data` replace the stand-ins that it carries."""
+    return bench(folder, get_runtime(), threads, model, data)
 
 
 def shapes_from_flags(model: Path, dimensions: list[str], shapes: list[str]) -> Shapes:

@@ -16,7 +16,7 @@ from quantline.workflow.files import OutputFiles
 from quantline.workflow.runner import new_run
 
 _FOLDER_KEYS = ("working_dir", "output_model_file_prefix", "debug_mode", "log_level")
-_COMPILER_KEYS = ("backend", "arch", "c_array")
+_COMPILER_KEYS = ("backend", "arch", "c_array", "tune")
 
 
 def convert(

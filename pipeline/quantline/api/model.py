@@ -215,12 +215,14 @@ class Model:
         backend: str | None = None,
         arch: str | None = None,
         shapes: Mapping[str, Sequence[int]] | None = None,
+        tune: float | None = None,
         **forge_options: object,
     ) -> Path:
         """Write a folder that `quantline.load` runs, and return its path.
 
         For TensorRT, a calibrated model is compiled in int8 without a call to `quantize`.
-        `shapes` fixes dynamic axes, which TVM and TensorRT need.
+        `shapes` fixes dynamic axes, which TVM and TensorRT need. `tune` is the seconds to spend on
+        searching for the tile sizes of TVM's CPU kernels.
         """
         name, own_arch, notes = parse_target(target)
         notes += ignored_options({"host": host, **forge_options})
@@ -251,6 +253,7 @@ class Model:
             force=force_overwrite,
             opt_level=opt_level,
             shapes={name: tuple(shape) for name, shape in shapes.items()} if shapes else None,
+            tune=tune,
         )
         _warn([*notes, *cleanup_notes, *compiled.notes])
         if not compiled.ok:

@@ -315,9 +315,11 @@ class CompilerParameters(Section):
     backend: Choice[BackendName] | None = None
     """What compiles the quantized model. Unset: the target's."""
     arch: str | None = None
-    """The architecture to compile for, such as sm_86, aarch64 or ethos-u55-128."""
+    """The architecture to compile for, such as sm_86, aarch64, cascadelake or ethos-u55-128."""
     c_array: bool = False
     """Also write a .tflite file as C source."""
+    tune: float | None = Field(default=None, ge=0, allow_inf_nan=False)
+    """Seconds to spend on searching for the tile sizes of TVM's CPU kernels."""
 
 
 class Config(Section):

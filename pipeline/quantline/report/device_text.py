@@ -20,7 +20,8 @@ def checked_by(check: DeviceCheck) -> str:
     if check.ran:
         beside = f" The ONNX model has {check.onnx_sqnr_db:.1f} dB." if check.onnx_sqnr_db else ""
         ran = f"{check.runtime} ran {check.file or 'it as a .tflite file'}{but}"
-        return f"{ran}: {check.sqnr_db:.1f} dB in the worst slice.{beside}{reason}"
+        speed = f" A run takes {check.speed}." if check.speed else ""
+        return f"{ran}: {check.sqnr_db:.1f} dB in the worst slice.{beside}{speed}{reason}"
     if check.accepted:
         return f"{check.runtime} takes the file{but}, but did not run it.{reason}"
     return f"No parser, compiler or runtime of the target has seen the file.{reason}"

@@ -148,6 +148,7 @@ class DeviceCheck(BaseModel):
     onnx_sqnr_db: float | None = None  # the same figure for the ONNX model
     size_bytes: int | None = None
     latency_ms: float | None = None  # on one thread of this machine
+    speed: str | None = None  # of a compiled folder, in words; its manifest has the figures
     inputs: list[Tensor] = []
     outputs: list[Tensor] = []
     tflite: TfliteFacts | None = None

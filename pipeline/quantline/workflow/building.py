@@ -1,27 +1,27 @@
-"""From a model to a folder: check the rules, build, compare with onnxruntime, put in place."""
+"""From a model to a folder: check the rules, build, try it out, put in place."""
 
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import onnx_ir as ir
 
-from quantline.errors import QuantlineError, RuntimeRefusal
-from quantline.export.tflite.flatbuffer import read_subgraph
+from quantline.errors import QuantlineError
+from quantline.graph.float_form import float_form
 from quantline.graph.interface import is_quantized
 from quantline.graph.io import serialize
 from quantline.graph.standardize import standardize
-from quantline.metrics.outputs import judged_outputs
-from quantline.metrics.signal import DEGRADED_DB, GOOD_DB, Energy
-from quantline.runtime.adapters import TflitePorts
-from quantline.runtime.compilers.base import Built, NotRunnableHere, Recipe, backend_named
+from quantline.parallel import CORES
+from quantline.runtime.compilers.base import Built, Recipe, backend_named
 from quantline.runtime.compilers.folder import digests, staging
-from quantline.runtime.compilers.loading import CompiledModel
-from quantline.runtime.compilers.manifest import MANIFEST, Comparison, Manifest
+from quantline.runtime.compilers.manifest import MANIFEST, Manifest
 from quantline.runtime.compilers.shapes import describe, input_specs, random_feed, set_shapes
-from quantline.runtime.protocol import Runtime, Session
+from quantline.runtime.protocol import Runtime
 from quantline.signature import Feed, Shapes, fits
 from quantline.targets.conformance import broken_rules
 from quantline.targets.schema import TFLITE_BACKENDS, Target, load_target
-from quantline.verify.micro import check_micro
+from quantline.workflow.trial_run import TrialRun
 
 
 def build_folder(
@@ -33,43 +33,35 @@ def build_folder(
     force: bool,
     source: Path | None = None,
     shapes: Shapes | None = None,
-    sample: Feed | None = None,
+    samples: Sequence[Feed] = (),
+    float_model: ir.Model | None = None,
 ) -> Manifest:
-    """Compile a copy of the model, whose file is `source`, and check the result on `sample`."""
+    """Compile a copy of the model, whose file is `source`, and check the result on `samples`.
+
+    It is timed beside `float_model`, which takes the same inputs, or else beside its float form.
+    """
     notes = _require_conformance(model, recipe)
     model = model.clone()
     standardize(model)
-    # onnxruntime's own kernels may saturate on this CPU, so others meet the graph as written.
-    is_own = recipe.backend == "onnxruntime" and recipe.device == "cpu"
-    reference = runtime.open(
-        serialize(model), source.name if source else "the model", optimize=is_own
-    )
+    content, label = serialize(model), source.name if source else "the model"
+    as_written = runtime.open(content, label, optimize=False)
     if shapes:
         set_shapes(model, shapes)
+    float_model = float_model or float_form(model)  # before the back end changes the model
     with staging(folder, force, source) as aside:
+        recipe = replace(recipe, earlier_build=folder)
         built = backend_named(recipe.backend).build(model, recipe, aside)
         manifest = _manifest(model, recipe, built, aside, source)
         manifest.notes += notes
-        specs = input_specs(model)
-        if sample and not all(
-            s.shape is None or fits(sample[s.name].shape, s.shape) for s in specs
-        ):
-            sample = None
-        feed = sample or random_feed(model)
-        _compare(manifest, aside, built, runtime, reference, feed, is_sample=bool(sample))
+        sized = [(spec.name, spec.shape) for spec in input_specs(model) if spec.shape is not None]
+        samples = [s for s in samples if all(fits(s[name].shape, shape) for name, shape in sized)]
+        optimized = partial(runtime.open, content, label, threads=CORES)
+        trial = TrialRun(
+            aside, manifest, recipe, built, runtime, as_written, optimized, float_model
+        )
+        trial.run(samples, samples[0] if samples else random_feed(model))
         (aside / MANIFEST).write_text(manifest.model_dump_json(indent=1), "utf-8")
     return manifest
-
-
-def comparison_text(manifest: Manifest) -> str:
-    comparison = manifest.comparison
-    if comparison is None:
-        return "not run here"
-    result = f"{min(comparison.sqnr_db.values()):.1f} dB on a {comparison.input}"
-    result += " input" * (comparison.input == "random")
-    if comparison.ran == "parts":
-        return f"not run on a GPU; as ONNX on the CPU, it agrees with the model to {result}"
-    return f"ran {'in LiteRT' if manifest.tflite else 'here'}; agrees with onnxruntime to {result}"
 
 
 def _require_conformance(model: ir.Model, recipe: Recipe) -> list[str]:
@@ -121,59 +113,3 @@ def _manifest(
         files=digests(folder),
         notes=notes,
     )
-
-
-def _compare(
-    manifest: Manifest,
-    folder: Path,
-    built: Built,
-    runtime: Runtime,
-    reference: Session,
-    feed: Feed,
-    is_sample: bool,
-) -> None:
-    """Run the folder beside the reference, and record the result in the manifest."""
-    try:
-        expected = reference.run(feed)
-    except RuntimeRefusal:
-        manifest.notes.append("Not run here: the model does not take random inputs.")
-        return
-    if manifest.tflite:
-        feed = TflitePorts(read_subgraph(folder / manifest.steps[0].file), None).to_inputs(feed)
-    actual, has_run = dict(feed), True
-    try:
-        compiled = CompiledModel(folder, manifest)
-        actual |= zip(compiled.output_names, compiled.run(feed), strict=True)
-    except NotRunnableHere as error:
-        has_run = False
-        manifest.notes.append(f"Not run here. {error}")
-        if not built.parts:
-            return
-        for part in built.parts:
-            session = runtime.open(serialize(part), "a part of the model", optimize=False)
-            actual |= session.run({name: actual[name] for name in session.input_names})
-    if manifest.tflite:
-        manifest.tflite.micro = check_micro(folder / manifest.steps[0].file, feed, actual)
-        if (micro_db := manifest.tflite.micro.sqnr_db) is not None and micro_db < DEGRADED_DB:
-            manifest.notes.append(
-                f"TFLite Micro gives other results than LiteRT ({micro_db:.1f} dB). "
-                "Check the file on your board before you deploy it."
-            )
-    sqnr_db = {
-        port.name: Energy.between(
-            port.real(expected[port.name]), port.real(actual[port.name])
-        ).sqnr_db
-        for port in manifest.outputs
-    }
-    worst = min(judged_outputs(expected) or expected, key=sqnr_db.__getitem__)
-    manifest.comparison = Comparison(
-        ran="compiled" if has_run else "parts",
-        input="sample" if is_sample else "random",
-        sqnr_db={name: round(value, 1) for name, value in sqnr_db.items()},
-        matches=sqnr_db[worst] >= DEGRADED_DB,
-    )
-    if sqnr_db[worst] < GOOD_DB:
-        manifest.notes.append(
-            f"The output {worst} differs from onnxruntime's ({sqnr_db[worst]:.1f} dB). "
-            "Check it on your own data before you deploy it, or use another back end."
-        )

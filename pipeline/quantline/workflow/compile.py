@@ -3,13 +3,19 @@
 import tempfile
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
 
 from quantline.config.schema import Config
 from quantline.errors import QuantlineError, RuntimeRefusal
 from quantline.files import shown
+from quantline.graph.float_form import float_form
 from quantline.graph.io import load_model, output_digest
 from quantline.prepare.lowering.opset import CannotLower
+from quantline.report.folder_text import check_text, recorded_speed_text
 from quantline.runtime.compilers.base import Recipe
 from quantline.runtime.compilers.cuda import find_gpu
 from quantline.runtime.compilers.folder import is_vacant
@@ -17,21 +23,22 @@ from quantline.runtime.compilers.litert import FILE
 from quantline.runtime.compilers.manifest import MANIFEST, Manifest, damaged_files, own_manifest
 from quantline.runtime.compilers.recipes import make_recipe
 from quantline.runtime.host import cpu_name
-from quantline.signature import shape_text, sizes_of
+from quantline.signature import Feed, shape_text, sizes_of
 from quantline.targets.schema import TFLITE_BACKENDS, Target
 from quantline.verify.device import DeviceFindings
 from quantline.verify.results import DeviceCheck
-from quantline.workflow.building import build_folder, comparison_text
+from quantline.workflow.building import build_folder
 from quantline.workflow.cache import Outcome
+from quantline.workflow.comparing import SAMPLES
 from quantline.workflow.device import RUNTIME_NAMES, check_folder, installed_compilers
-from quantline.workflow.export import shipped_feed
+from quantline.workflow.export import shipped_feed, shipped_model
 from quantline.workflow.handoff import hand_over
 from quantline.workflow.prepare import Prepared
 from quantline.workflow.request import Context, Request
 from quantline.workflow.task import TaskFinder
 from quantline.workflow.tflite import check_tflite
 
-_KEYS = ("backend", "arch", "c_array")
+_KEYS = ("backend", "arch", "c_array", "tune")
 
 
 class _Record(Outcome):
@@ -89,7 +96,7 @@ def _is_requested(config: Config, target: Target) -> bool:
 
 def _recipe(config: Config, target: Target) -> Recipe:
     keys = config.compiler_parameters
-    return make_recipe(target, keys.backend, keys.arch, c_array=keys.c_array)
+    return make_recipe(target, keys.backend, keys.arch, c_array=keys.c_array, tune=keys.tune)
 
 
 def _check_aside(
@@ -134,18 +141,18 @@ def _cached(
         "cpu",
     ) and not request.own_runtime
     reads = (
-        output_digest(files.quantized),
-        (recipe.target.model_dump(), recipe.backend, recipe.arch, shown(folder)),
+        (output_digest(files.quantized), output_digest(files.original)),
+        (recipe.target.model_dump(), recipe.backend, recipe.arch, recipe.tune, shown(folder)),
         (cpu_name(), gpu and gpu.arch, recipe.c_array, recipe.signed_pixels),
         installed_compilers(),
-        (output_digest(files.original), [s.digest for s in prepared.samples.all()], finder.key)
-        if is_measured
-        else None,
+        [sample.digest for sample in prepared.samples.all()],
+        finder.key if is_measured else None,
     )
 
     def compute() -> _Record:
         manifest = _build(request, prepared, recipe, folder)
-        summary = f"{shown(folder)}, with {recipe.backend}: {comparison_text(manifest)}"
+        facts = filter(None, (check_text(manifest), recorded_speed_text(manifest)))
+        summary = f"{shown(folder)}, with {recipe.backend}: {'; '.join(facts)}"
         done = _Record(summary=summary, warnings=list(manifest.notes))
         if recipe.backend in TFLITE_BACKENDS:
             done.device = check_tflite(context, request, finder, prepared, folder / FILE, manifest)
@@ -186,9 +193,24 @@ def _once(
     return done
 
 
+def _float_model(request: Request) -> ir.Model | None:
+    """Return the user's model with its input adapter, less any Q/DQ pairs of its training."""
+    model = load_model(request.files.original)
+    return float_form(model) if request.config.imports_qat else model
+
+
+def _further_feeds(prepared: Prepared) -> list[Feed]:
+    """Read samples to check a build on, besides the workload's."""
+    first, feeds = prepared.workload.feed, (sample.feed() for sample in prepared.samples.report)
+    others = (feed for feed in feeds if not all(np.array_equal(feed[n], first[n]) for n in first))
+    return list(islice(others, SAMPLES - 1))
+
+
 def _build(request: Request, prepared: Prepared, recipe: Recipe, folder: Path) -> Manifest:
     path, sample = request.files.quantized, shipped_feed(request, prepared)
     shapes = sizes_of(sample) if recipe.backend in TFLITE_BACKENDS else None
+    adapter = shipped_model(request, prepared).adapter
+    others = _further_feeds(prepared)
     manifest = build_folder(
         load_model(path),
         recipe,
@@ -197,7 +219,8 @@ def _build(request: Request, prepared: Prepared, recipe: Recipe, folder: Path) -
         force=True,
         source=path,
         shapes=shapes,
-        sample=sample,
+        samples=[sample, *(map(adapter.to_inputs, others) if adapter else others)],
+        float_model=None if adapter else _float_model(request),
     )
     open_axes = [s.name for s in prepared.data.inputs if s.shape is None or None in s.shape[1:]]
     if shapes and open_axes:

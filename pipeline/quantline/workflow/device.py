@@ -14,6 +14,7 @@ from quantline.graph.editing import name_of
 from quantline.graph.large import is_large
 from quantline.graph.layers import find_layers
 from quantline.metrics.evaluator import Candidate, Evaluator
+from quantline.report.folder_text import recorded_speed_text
 from quantline.runtime.compilers.base import NotRunnableHere
 from quantline.runtime.compilers.loading import CompiledModel
 from quantline.runtime.compilers.manifest import Manifest
@@ -105,7 +106,7 @@ def check_folder(
     candidate = replace(shipped_model(request, prepared), session=lambda: session)
     is_fixed = all(t.shape is not None and None not in t.shape for t in manifest.inputs)
     found = check_on_device(context, request, finder, prepared, candidate, runtime, is_fixed)
-    found.check.file = shown(folder)
+    found.check.file, found.check.speed = shown(folder), recorded_speed_text(manifest)
     found.violations = outside
     return found
 

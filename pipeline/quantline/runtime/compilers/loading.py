@@ -13,7 +13,13 @@ from quantline.errors import QuantlineError, did_you_mean
 from quantline.files import shown
 from quantline.parallel import CORES
 from quantline.runtime.compilers.base import backend_named, failing_as
-from quantline.runtime.compilers.manifest import Manifest, Tensor, damaged_files, read_manifest
+from quantline.runtime.compilers.manifest import (
+    BENCH_FILE,
+    Manifest,
+    Tensor,
+    damaged_files,
+    read_manifest,
+)
 from quantline.signature import Array, Feed, fits, shape_text
 
 
@@ -103,7 +109,7 @@ def thread_count(threads: int | None) -> int:
 
 def load_folder(folder: Path, threads: int | None = None) -> CompiledModel:
     manifest, threads = read_manifest(folder), thread_count(threads)
-    if damaged := damaged_files(folder, manifest):
+    if damaged := [name for name in damaged_files(folder, manifest) if name != BENCH_FILE]:
         raise QuantlineError(
             f"{shown(folder / damaged[0])} is missing, or has changed since it was compiled. "
             "Copy the whole folder again, or compile again."

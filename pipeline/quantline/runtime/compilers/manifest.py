@@ -19,6 +19,7 @@ from quantline.signature import Array
 from quantline.targets.schema import BackendName
 
 MANIFEST, FORMAT_VERSION = "manifest.json", 1
+BENCH_FILE = "bench.npz"  # only `quantline bench` reads it
 Device = Literal["cpu", "cuda"]
 # No leading dot, and no folder but that of samples: these are joined to the folder, and deleted.
 FileName = Annotated[str, Field(pattern=r"^(calibration_[0-9]+/)?[A-Za-z0-9_][A-Za-z0-9_.-]*$")]
@@ -92,12 +93,20 @@ class Step(BaseModel):
 
 
 class Comparison(BaseModel):
-    """How near the folder came to onnxruntime's result for the whole model, on one input."""
+    """How near the folder came to onnxruntime's results for the whole model, and its speed."""
 
     ran: Literal["compiled", "parts"]  # parts: the ONNX graphs behind the steps, on the CPU
     input: Literal["sample", "random"]
     sqnr_db: dict[str, float]  # by output
     matches: bool
+    samples: int = 1
+    # By the wall clock, where the folder itself ran.
+    latency_ms: float | None = None
+    float_latency_ms: float | None = None  # of the float model, in onnxruntime on the CPU
+    threads: int | None = None
+    cpu: str | None = None
+    is_target: bool | None = None  # whether the folder is for a machine like the one that timed it
+    warning: str | None = None  # the one of `notes` that says it is slower, and what is faster
 
 
 class Manifest(BaseModel):

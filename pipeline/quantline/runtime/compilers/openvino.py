@@ -18,8 +18,8 @@ from quantline.runtime.compilers.base import (
     require_extra,
     whole_model_step,
 )
+from quantline.runtime.compilers.cpus import host_arch
 from quantline.runtime.compilers.manifest import Step
-from quantline.runtime.compilers.recipes import host_arch
 from quantline.runtime.openvino import (
     SETTINGS,
     import_openvino,
