@@ -24,8 +24,8 @@ from compilers import (
 from graphs import build, normal, residual_net, weight
 from projects import write_photos
 from quantline import QuantlineError
-from quantline.runtime.compilers.manifest import read_manifest
 from quantline.runtime.compilers.cpus import host_arch
+from quantline.runtime.compilers.manifest import read_manifest
 
 X = {"x": normal(1, 3, 16, 16)}
 ELF_AARCH64, ELF_CUDA = 183, 190

@@ -54,7 +54,7 @@ class Backend(Protocol):
     """The functions that each back end's module has."""
 
     def require(self, recipe: Recipe) -> None:
-        """Raise if something that `build` needs is missing. Imports nothing heavy."""
+        """Raise if something that `build` needs is missing. It is quick."""
 
     def build(self, model: ir.Model, recipe: Recipe, folder: Path) -> Built: ...
 

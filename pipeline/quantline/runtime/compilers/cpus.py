@@ -43,7 +43,7 @@ INSTRUCTION_SETS = {
             *(("AVX2", "FMA3", "avx_vnni"), 8, 16, ("vpdpbusd",)),
         ),
         InstructionSet("avx2", "x86_64", "x86-64-v3", _AVX2, ("AVX2", "FMA3"), 8, 16, ("pmaddwd",)),
-        InstructionSet("x86_64", "x86_64", "x86-64-v2", (), (), 4, 16, ("pmaddwd",)),
+        InstructionSet("x86_64", "x86_64", "x86-64-v2", ("sse4.2",), (), 4, 16, ("pmaddwd",)),
         InstructionSet(
             "neon-dotprod", "aarch64", "generic", ("dotprod",), ("ASIMDDP",), 4, 32, ("sdot",)
         ),

@@ -26,8 +26,8 @@ Index = Sequence[Expr]
 class Elements:
     """An element's type may be wider than its tensor's: float32 for float16, or for integers."""
 
-    def __init__(self, function: Function, kernel: Kernel, divides_exactly: bool) -> None:
-        self.function, self.kernel, self._divides_exactly = function, kernel, divides_exactly
+    def __init__(self, kernel: Kernel) -> None:
+        self.function, self.kernel = Function(kernel.output), kernel
         self._known: dict[tuple[ir.Value, tuple[int, ...]], tuple[Index, Expr]] = {}
         self._layer_result: Expr = None
 
@@ -110,7 +110,8 @@ class Elements:
         """Round to the grid, and return the distance from its zero point."""
         x, zero_point = cast(x, "float32"), cast(zero_point, "float32")
         scale, limits = cast(scale, "float32"), np.iinfo(dtype_name(integers))
-        steps = x / scale if self._divides_exactly else x * (real(1) / scale)
+        # Behind a layer it multiplies by 1 / scale, as onnxruntime's integer kernels do.
+        steps = x * (real(1) / scale) if self.kernel.layer else x / scale
         low, high = real(limits.min) - zero_point, real(limits.max) - zero_point
         return tirx.nearbyint(clamp(steps, low, high))
 

@@ -13,7 +13,6 @@ from tvm import relax, tirx
 from tvm.relax.frontend.onnx.onnx_frontend import ONNXGraphImporter
 
 from quantline.graph.editing import constant, is_op, name_of
-from quantline.runtime.compilers.tvm.lowering import Lowered
 from quantline.runtime.compilers.tvm.lowering.fusion import Kernel
 from quantline.runtime.compilers.tvm.lowering.operators import (
     Reshape,
@@ -22,6 +21,7 @@ from quantline.runtime.compilers.tvm.lowering.operators import (
     shape_of,
     size_of,
 )
+from quantline.runtime.compilers.tvm.lowering.pipeline import Lowered
 from quantline.runtime.compilers.tvm.tir import Argument, Function, dtype_name
 
 Writer = Callable[[Kernel], Function]
@@ -84,7 +84,9 @@ class _Importer(ONNXGraphImporter):  # type: ignore[misc]
         self._calls = calls
         self._flat: dict[Any, Any] = {}
 
-    def _convert_operator(self, op_name: str, inputs: list[Any], attrs: dict[str, Any], opset: int) -> Any:
+    def _convert_operator(
+        self, op_name: str, inputs: list[Any], attrs: dict[str, Any], opset: int
+    ) -> Any:
         if _MARK not in attrs:
             return super()._convert_operator(op_name, inputs, attrs, opset)
         result, call = self._calls[attrs[_MARK]]
@@ -109,7 +111,9 @@ class _Importer(ONNXGraphImporter):  # type: ignore[misc]
         if tensor not in self._flat:
             # The importer may know less of the sizes than ONNX's inference does.
             known = relax.TensorType(shape_of(value), dtype_name(value))
-            is_known = all(isinstance(size, tirx.IntImm) for size in getattr(tensor.ty.shape, "values", [None]))
+            is_known = all(
+                isinstance(size, tirx.IntImm) for size in getattr(tensor.ty.shape, "values", [None])
+            )
             sized = tensor if is_known else self.bb.match_cast(tensor, known)
             self._flat[tensor] = self.bb.emit(relax.op.reshape(sized, [size_of(value)]))
         return self._flat[tensor]

@@ -20,6 +20,13 @@ def compiled(module: Any, target: Any) -> Any:
         return tvm.compile(module, target, relax_pipeline=relax_pipeline, tir_pipeline=_PIPELINE)
 
 
+def compiled_kernel(function: Any, target: Any) -> Any:
+    """Return one of our functions, ready to call in this process."""
+    module = tvm.IRModule({"main": function.with_attr("global_symbol", "main")})
+    with tvm.transform.PassContext(config=_SETTINGS):
+        return tirx.build(module, target, pipeline=_PIPELINE)["main"]
+
+
 def _pipeline() -> tuple[Any, ...]:
     """Our loops are final, so they skip the passes that lower TVM's schedules."""
     for_schedules, *last_passes = tirx.get_tir_pipeline("s_tir")

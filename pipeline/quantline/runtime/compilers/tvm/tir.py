@@ -15,6 +15,7 @@ Expr = Any  # an expression of TVM's, or a Python number
 Buffer = Any
 Argument = ir.Value | Array
 WRITTEN_OUT = "quantline.written_out"  # marks our functions
+_NOT_ON_THE_HEAP = {"disable_lower_builtin": tirx.const(True, "bool")}
 _OPAQUE = 8  # as a pattern for fusion, it makes TVM leave the function alone
 
 
@@ -23,7 +24,9 @@ class Function:
 
     def __init__(self, result: ir.Value) -> None:
         self.arguments: list[Argument] = []
-        self.result = tirx.decl_buffer((size_of(result),), dtype_name(result), "result", layout=None)
+        self.result = tirx.decl_buffer(
+            (size_of(result),), dtype_name(result), "result", layout=None
+        )
         self._parameters: list[Buffer] = []
         self._blocks: list[list[Any]] = [[]]
 
@@ -42,7 +45,7 @@ class Function:
     def allocate(self, size: int, dtype: str, name: str, scope: str = "local") -> Buffer:
         """Reserve a buffer until the block ends. In the scope `global` it is not on the stack."""
         buffer = tirx.decl_buffer((size,), dtype, name, scope=scope, layout=None)
-        self.add(tirx.AllocBuffer(buffer))
+        self.add(tirx.AllocBuffer(buffer, {} if scope == "global" else _NOT_ON_THE_HEAP))
         return buffer
 
     def add(self, statement: Any) -> None:

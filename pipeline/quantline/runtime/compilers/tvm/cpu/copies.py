@@ -46,13 +46,10 @@ def each_element(
     elements: Elements, value: ir.Value, lanes: int, visit: Callable[[Index, Sequence[int]], None]
 ) -> None:
     """Call `visit` with an index and the corner of its piece, inside loops that cover the value."""
-    f, shape, cuts = elements.function, shape_of(value), elements.kernel.cuts(value)
+    f, shape = elements.function, shape_of(value)
     if not shape:
         return visit([], [])
-    *outer, last = (
-        list(itertools.pairwise(sorted({0, *places, size})))
-        for places, size in zip(cuts, shape, strict=True)
-    )
+    *outer, last = elements.kernel.pieces(value)
     for box in itertools.product(*outer):
         corner, sizes = [start for start, _ in box], [stop - start for start, stop in box]
         # A long row is cut into parts, which count as one more outer axis.

@@ -13,7 +13,6 @@ from quantline.runtime.compilers.tvm.tir import (
     cast,
     filled,
     load,
-    type_name,
     vector_type,
 )
 from quantline.signature import Array

@@ -5,18 +5,14 @@ from contextlib import nullcontext
 
 import numpy as np
 
+from quantline.runtime.compilers.cpus import InstructionSet
 from quantline.runtime.compilers.tvm.cpu.copies import block_start, in_vectors, over_threads
-from quantline.runtime.compilers.tvm.cpu.dots import Dot, Pmaddwd
+from quantline.runtime.compilers.tvm.cpu.dots import Dot, Pmaddwd, dot_for
 from quantline.runtime.compilers.tvm.cpu.staging import InputRows
-from quantline.runtime.compilers.tvm.cpu.tiles import Extent, Tile
-from quantline.runtime.compilers.tvm.elements import Elements, Index
+from quantline.runtime.compilers.tvm.cpu.tiles import Extent, Tile, ranked_tiles
+from quantline.runtime.compilers.tvm.elements import Elements
 from quantline.runtime.compilers.tvm.lowering.fusion import Kernel
-from quantline.runtime.compilers.tvm.lowering.operators import (
-    Product,
-    inputs_of,
-    operator_of,
-    shape_of,
-)
+from quantline.runtime.compilers.tvm.matrices import Matrices
 from quantline.runtime.compilers.tvm.tir import Buffer, Expr, cast, filled, least, load, unravel
 from quantline.signature import Array
 
@@ -26,26 +22,23 @@ _LEAST_ROWS_TO_WIDEN = 16  # with fewer, 8-bit weights are widened as they are r
 class ProductWriter:
     """Writes one product's kernel. A task has one block of rows and one of outputs."""
 
-    def __init__(self, kernel: Kernel, dot: Dot) -> None:
-        product = operator_of(kernel.layer)
-        assert kernel.layer is not None
-        assert isinstance(product, Product)
-        self._product, self.dot, self._inputs = product, dot, inputs_of(kernel.layer)
-        self._rows = InputRows(self._inputs[0], product, dot)
-        *pixels, outputs = shape_of(kernel.layer.outputs[0])
-        # Each of the leading positions has its own second matrix, if that is an input.
-        self._batch = pixels[:-1] if product.weights is None else []
-        self._pixels = pixels[len(self._batch) :]
+    def __init__(self, kernel: Kernel, instructions: InstructionSet) -> None:
+        self._matrices = matrices = Matrices(kernel)
+        self._product = matrices.product
+        self.dot = dot = dot_for(instructions, matrices.product.is_integer)
+        self._rows = InputRows(matrices.x, matrices.product, dot)
         self._steps = self._rows.run_count * self._rows.steps
         self.extent = Extent(
-            count=product.groups * math.prod(self._batch),
-            rows=math.prod(self._pixels),
+            matrices=matrices.count,
+            rows=matrices.rows,
             depth=self._steps * dot.depth,
-            outputs=outputs // product.groups,
-            row_values=self._rows.channels * math.prod(w.stride for w in product.windows),
+            outputs=matrices.outputs,
+            row_values=matrices.channels * math.prod(w.stride for w in self._product.windows),
         )
+        self.tiles = ranked_tiles(self.extent, dot, instructions.registers)
 
-    def write(self, elements: Elements, tile: Tile) -> None:
+    def write(self, elements: Elements, tile: Tile | None) -> None:
+        tile = tile or self.tiles[0]
         f, extent, dot, product = elements.function, self.extent, self.dot, self._product
         self._elements, self._f, self._tile = elements, f, tile
         self._width = tile.vectors * dot.lanes
@@ -55,11 +48,9 @@ class ProductWriter:
             self._pair_totals = self._rows.write_totals(f, self._buffer, product.groups, True)
         if product.weight_zero_points is not None:
             self._totals = self._rows.write_totals(f, self._buffer, product.groups, False)
-        if product.is_integer:
-            self._excess = f.argument(self._column_terms())
         tiles, columns = math.ceil(extent.rows / tile.rows), math.ceil(extent.outputs / self._width)
-        grid = [extent.count, math.ceil(tiles / tile.repeats), columns]
-        work = extent.count * extent.rows * extent.outputs * (1 + extent.depth / 32)
+        grid = [extent.matrices, math.ceil(tiles / tile.repeats), columns]
+        work = extent.matrices * extent.rows * extent.outputs * (1 + extent.depth / 32)
         variants = dot.variants(f)
         with f.loop(math.prod(grid), over_threads(work)) as task:
             matrix, block, column = map(f.bind, unravel(task, grid))
@@ -86,17 +77,16 @@ class ProductWriter:
         runs, outputs, width = self._weight_runs(), self.extent.outputs, self._width
         runs = np.pad(runs, [(0, 0), (0, max(width - outputs, 0)), (0, 0), (0, 0)])
         starts = [block_start(block, width, outputs) for block in range(math.ceil(outputs / width))]
-        blocks = runs[:, np.add.outer(starts, range(width)).reshape(len(starts), -1, self.dot.lanes)]
+        blocks = runs[
+            :, np.add.outer(starts, range(width)).reshape(len(starts), -1, self.dot.lanes)
+        ]
         packed = self.dot.arranged(blocks.transpose(0, 1, 4, 2, 3, 5))
         return np.ascontiguousarray(packed, np.int8 if self._product.is_integer else np.float32)
 
-    def _column_terms(self) -> Array:
-        """Σ (a − z)(b − w) = Σ ab − z·Σ (b − w) − w·Σ a. Return all that depends on b alone."""
-        runs, rows, zero_points = self._weight_runs(), self._rows, self._product.weight_zero_points
-        totals = runs.sum((2, 3), np.int64).ravel()
-        if zero_points is not None:
-            totals -= zero_points * rows.run_count * rows.run_length
-        return np.asarray(self.dot.column_terms(runs).ravel() + rows.zero * totals).astype(np.int32)
+    def _excess(self) -> Array:
+        """Return all that the sums have too much and that depends on the output alone."""
+        own = self.dot.column_terms(self._weight_runs()).ravel()
+        return np.asarray(own + self._matrices.zero_point_terms(self._rows.zero)).astype(np.int32)
 
     def _task_weights(self, matrix: Expr, block: Expr, first_output: Expr) -> tuple[Buffer, Expr]:
         """Return the buffer with a block's weights, and where they start in it."""
@@ -113,27 +103,20 @@ class ProductWriter:
         return wide, 0
 
     def _packed_input(self, matrix: Expr, first_output: Expr) -> Buffer:
-        f, other, width = self._f, self._inputs[1], self._width
+        f, width = self._f, self._width
         packed = f.allocate(self.extent.depth * width, "float32", "weights", "global")
         with f.loop(self.extent.depth) as step:
             if self.extent.outputs < width:
                 f.store(packed, step * width, filled(0, "float32", width))
             with f.loop(min(width, self.extent.outputs), "vectorized") as lane:
-                index = [*self._batch_index(matrix, shape_of(other)), step, first_output + lane]
-                value = cast(self._elements.at(other, index), "float32")
-                f.store(packed, step * width + lane, value)
+                value = self._matrices.second_input(
+                    self._elements, matrix, step, first_output + lane
+                )
+                f.store(packed, step * width + lane, cast(value, "float32"))
         return packed
 
-    def _batch_index(self, matrix: Expr, shape: tuple[int, ...]) -> Index:
-        places = unravel(matrix, self._batch)
-        return [places[axis] if shape[axis - 2] > 1 else 0 for axis in range(2 - len(shape), 0)]
-
     def _row_start(self, matrix: Expr, row: Expr) -> Expr:
-        index = unravel(row, self._pixels)
-        if self._product.weights is None:
-            batch = self._batch_index(matrix, shape_of(self._inputs[0]))
-            return self._rows.start([*batch, *index], 0)
-        return self._rows.start(index, matrix)
+        return self._rows.start(self._matrices.pixel(matrix, row), self._matrices.group(matrix))
 
     def _multiply(
         self, dot: Dot, matrix: Expr, first: Expr, weights: Buffer, start: Expr, results: Buffer
@@ -149,7 +132,9 @@ class ProductWriter:
             a: dict[int, list[Expr]] = {}
             b: dict[int, list[Expr]] = {}
             # The longer side is the outer one, so that fewer operands are live at once.
-            for row, vector in sorted(np.ndindex(height, vectors), key=lambda p: p[vectors > height]):
+            for row, vector in sorted(
+                np.ndindex(height, vectors), key=lambda p: p[vectors > height]
+            ):
                 if vector not in b:
                     column = dot.column(weights, at + vector * dot.lanes * dot.depth)
                     b[vector] = list(map(f.bind, column))
@@ -161,19 +146,18 @@ class ProductWriter:
             f.store(results, place * dot.lanes, load(sums, place))
 
     def _finish(self, matrix: Expr, first: Expr, first_output: Expr, results: Buffer) -> None:
-        """Correct a tile's sums, and pass them through all that is fused behind the product."""
-        f, extent, product = self._f, self.extent, self._product
-        group = 0 if product.weights is None else matrix
-        with f.loop(self._tile.rows) as row:
-            index = [*unravel(matrix, self._batch), *unravel(first + row, self._pixels)]
-            with f.loop(min(self._width, extent.outputs), "vectorized") as lane:
-                output = group * extent.outputs + first_output + lane
-                result, place = load(results, row * self._width + lane), group * extent.rows + first + row
-                if product.is_integer:
-                    result -= load(self._excess, output)
-                if self._pair_totals is not None:
-                    result -= load(self._pair_totals, place)
-                if product.weight_zero_points is not None:
-                    zero_points = f.argument(product.weight_zero_points)
-                    result -= cast(load(zero_points, output), "int32") * load(self._totals, place)
-                self._elements.write([*index, output], result)
+        f, extent = self._f, self.extent
+        excess = self._excess() if self._product.is_integer else None
+        with (
+            f.loop(self._tile.rows) as row,
+            f.loop(min(self._width, extent.outputs), "vectorized") as lane,
+        ):
+            sums, place = (
+                load(results, row * self._width + lane),
+                matrix * extent.rows + first + row,
+            )
+            if self._pair_totals is not None:
+                sums -= load(self._pair_totals, place)
+            total = None if self._totals is None else load(self._totals, place)
+            index = [matrix, first + row, first_output + lane]
+            self._matrices.write(self._elements, index, sums, excess, total)

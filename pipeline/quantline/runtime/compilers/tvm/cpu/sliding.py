@@ -81,7 +81,10 @@ class SlidingWriter:
         spans = [(begin, end), *((w.before, w.before + w.size) for w in others)]
         for axis, (low, high) in enumerate(spans):
             inner = math.prod(shape[axis + 1 : -1])
-            for start, count in ((0, least(low, shape[axis])), (greatest(high, 0), shape[axis] - greatest(high, 0))):
+            for start, count in (
+                (0, least(low, shape[axis])),
+                (greatest(high, 0), shape[axis] - greatest(high, 0)),
+            ):
                 with f.loop(math.prod(shape[:axis])) as line, f.loop(count * inner) as pixel:
                     at = ((line * shape[axis] + start) * inner + pixel) * width
                     f.store(band, at, filled(self._neutral, self._dtype, width))

@@ -71,7 +71,11 @@ class InputRows:
         def copy(index: Index, corner: Sequence[int]) -> None:
             value = elements.at(x, index, corner)
             if self._offset:  # in 8 bits the sum wraps, to the same result
-                wide = dot.row_type if "float" in type_name(value) and dot.row_type == "int16" else None
+                wide = (
+                    dot.row_type
+                    if "float" in type_name(value) and dot.row_type == "int16"
+                    else None
+                )
                 value = cast(cast(value, wide or dtype_name(x)), dot.row_type)
                 value += cast(tirx.const(self._offset, "int32"), dot.row_type)
             places = [place + shift for place, shift in zip(index, [*before, 0], strict=True)]

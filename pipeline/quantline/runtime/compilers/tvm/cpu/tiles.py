@@ -14,9 +14,9 @@ _LEAST_TASKS = 8
 
 
 class Extent(NamedTuple):
-    """A product as one of matrices: [rows, depth] × [depth, outputs], `count` times."""
+    """A product as one of matrices: [rows, depth] × [depth, outputs], `matrices` times."""
 
-    count: int
+    matrices: int
     rows: int
     depth: int
     outputs: int
@@ -24,7 +24,7 @@ class Extent(NamedTuple):
 
 
 class Tile(NamedTuple):
-    """`rows` × `vectors` sums stay in registers. A task runs `repeats` tiles on the same weights."""
+    """`rows` × `vectors` sums stay in registers. A task runs `repeats` on the same weights."""
 
     rows: int
     vectors: int
@@ -40,7 +40,7 @@ def ranked_tiles(extent: Extent, dot: Dot, registers: int) -> list[Tile]:
         for vectors in range(1, widest + 1)
         if _registers(rows, vectors, dot) <= registers
     ]
-    shapes.sort(key=lambda shape: _cost(*shape, extent, dot))
+    shapes.sort(key=lambda shape: _cost(shape[0], shape[1], extent, dot))
     return [Tile(*shape, _repeats(*shape, extent, dot)) for shape in shapes]
 
 
@@ -63,6 +63,6 @@ def _repeats(rows: int, vectors: int, extent: Extent, dot: Dot) -> int:
     row_bytes = np.dtype(dot.row_type).itemsize * extent.row_values
     # The results of a block stay cached too, as each task writes only a part of their lines.
     fitting = max(_CACHED_BYTES // (rows * (row_bytes + 2 * extent.outputs)), math.ceil(64 / rows))
-    columns = extent.count * math.ceil(extent.outputs / (vectors * dot.lanes))
+    columns = extent.matrices * math.ceil(extent.outputs / (vectors * dot.lanes))
     blocks = max(math.ceil(tiles / fitting), math.ceil(_LEAST_TASKS / columns))
     return math.ceil(tiles / min(blocks, tiles))

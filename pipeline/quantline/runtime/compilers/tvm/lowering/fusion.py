@@ -1,5 +1,6 @@
 """Groups operators into kernels, so that few tensors are written to memory."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -37,9 +38,10 @@ class Kernel:
     def reads(self) -> set[ir.Value]:
         return {x for node in self.nodes for x in inputs_of(node) if not self.computes(x)}
 
-    def cuts(self, value: ir.Value) -> list[set[int]]:
-        """Return, for each axis, where a fused Concat changes from one input to the next."""
-        return _cuts(self, value, {})
+    def pieces(self, value: ir.Value) -> list[list[tuple[int, int]]]:
+        """Return each axis as ranges, cut where a fused Concat goes on to its next input."""
+        cuts = zip(_cuts(self, value, {}), shape_of(value), strict=True)
+        return [[*itertools.pairwise(sorted({0, *places, size}))] for places, size in cuts]
 
 
 def fuse(graph: ir.Graph, fuses_layer_inputs: bool) -> list[Kernel]:
@@ -116,7 +118,9 @@ def _may_take(host: Kernel, guest: Kernel, fuses_layer_inputs: bool) -> bool:
         return True
     # Only a copy can be cut into pieces: a whole kernel, or the one that a Product makes first.
     only_operand = value in operands[:1] and value.consumers() == (host.layer,)
-    return host.layer is None or (isinstance(operator, Product) and only_operand and len(operands) == 1)
+    return host.layer is None or (
+        isinstance(operator, Product) and only_operand and len(operands) == 1
+    )
 
 
 def _behind(kernel: Kernel, value: ir.Value) -> Iterator[ir.Value]:

@@ -102,7 +102,9 @@ def _operands(node: ir.Node) -> _Operands | None:
         return in_float
     scales = np.broadcast_to(spread(grid.scale, grid, real.shape), real.shape).transpose(order)
     first = scales[(slice(None), *[slice(1)] * (real.ndim - 1))]
-    steps = grid.values.astype(np.int32) - spread(grid.zero_point, grid, real.shape).astype(np.int32)
+    steps = grid.values.astype(np.int32) - spread(grid.zero_point, grid, real.shape).astype(
+        np.int32
+    )
     steps = steps.transpose(order)
     if (scales != first).any() or not _fits_bytes(steps):
         return in_float
@@ -199,7 +201,9 @@ def _transposed_convolution(editor: Editor, node: ir.Node, operands: _Operands) 
     )
     grown[tuple(map(slice, weights.shape))] = weights
     places = [
-        np.flip(grown[(slice(None), *map(slice, place, [None] * rank, strides))], range(1, 1 + rank))
+        np.flip(
+            grown[(slice(None), *map(slice, place, [None] * rank, strides))], (*range(1, 1 + rank),)
+        )
         for place in np.ndindex(*strides)
     ]
     scales = None if operands.scales is None else np.tile(operands.scales, len(places))

@@ -49,7 +49,9 @@ def _with_transpose_behind(editor: Editor, node: ir.Node) -> ir.Value | None:
 def _transposed(editor: Editor, value: ir.Value, order: list[int]) -> ir.Value:
     if not (shape := shape_of(value)):
         return value
-    return editor.transpose(editor.reshape(value, [1] * (len(order) - len(shape)) + [*shape]), order)
+    return editor.transpose(
+        editor.reshape(value, [1] * (len(order) - len(shape)) + [*shape]), order
+    )
 
 
 def _shuffled(editor: Editor, result: ir.Value) -> ir.Value | None:

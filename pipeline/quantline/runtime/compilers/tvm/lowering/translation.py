@@ -21,7 +21,6 @@ from quantline.runtime.compilers.tvm.lowering.operators import (
     Editor,
     Rows,
     Sliding,
-    dtype_of,
     inputs_of,
     is_plain,
     shape_of,
@@ -241,7 +240,9 @@ def _reduce(
     sizes, count = [shape[axis] for axis in kept], math.prod(shape[axis] for axis in axes)
     if kind == "sum" and kept == [0, 1] and len(axes) > 1:  # a global pool, written as a mean
         pool = Sliding(kind, tuple(Window(size, size) for size in shape[2:]))
-        result = editor.add(pool, [editor.move_axis(x, 1, -1)], [sizes[0], *[1] * len(axes), sizes[1]])
+        result = editor.add(
+            pool, [editor.move_axis(x, 1, -1)], [sizes[0], *[1] * len(axes), sizes[1]]
+        )
     else:
         rows = editor.reshape(editor.transpose(x, [*kept, *axes]), [*sizes, count])
         result = editor.add(Rows(kind), [rows], [*sizes, 1])
