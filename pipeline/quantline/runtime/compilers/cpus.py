@@ -1,6 +1,7 @@
 """The instruction sets that CPU kernels are written for, and which of them this machine has."""
 
 import platform
+from collections.abc import Set
 from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
@@ -10,8 +11,9 @@ from typing import Literal
 from quantline.runtime.compilers.base import NotRunnableHere
 
 FAMILIES = {"x86_64": "x86_64", "amd64": "x86_64", "aarch64": "aarch64", "arm64": "aarch64"}
-# The instruction that multiplies 8-bit values into 32-bit sums.
-Dot = Literal["pmaddwd", "vpdpbusd", "sdot", "smull"]
+# What multiplies 8-bit values into 32-bit sums. `pmaddubsw` is used only on weights with which it
+# cannot saturate. With `sdot-if-present`, the library asks the CPU when it runs.
+Dot = Literal["pmaddwd", "pmaddubsw", "vpdpbusd", "sdot", "smull", "sdot-if-present"]
 
 
 @dataclass(frozen=True)
@@ -23,34 +25,44 @@ class InstructionSet:
     host_features: tuple[str, ...]  # the same, as `_host_features` names them
     lanes: int  # 32-bit values in a vector register
     registers: int
-    dots: tuple[Dot, ...]  # with two, the library asks the CPU for the first when it runs
+    dot: Dot
 
 
-_AVX2, _AVX512 = ("avx2", "fma"), ("avx512f", "avx512bw", "avx512dq", "avx512vl")
+def _x86(name: str, level: int, dot: Dot, llvm: str = "", host: str = "") -> InstructionSet:
+    """`level` is that of x86-64-v2 to v4, and `llvm` and `host` name one further feature."""
+    in_llvm, on_host, lanes, registers = {
+        2: (["sse4.2"], [], 4, 16),
+        3: (["avx2", "fma"], ["AVX2", "FMA3"], 8, 16),
+        4: (["avx512f", "avx512bw", "avx512dq", "avx512vl"], ["AVX512_SKX"], 16, 32),
+    }[level]
+    features = (*in_llvm, *llvm.split()), (*on_host, *host.split())
+    return InstructionSet(name, "x86_64", f"x86-64-v{level}", *features, lanes, registers, dot)
+
+
 # Within a family, the fastest comes first.
 INSTRUCTION_SETS = {
     entry.name: entry
     for entry in (
+        _x86("avx512-vnni", 4, "vpdpbusd", "avx512vnni", "AVX512VNNI"),
+        _x86("avx512", 4, "pmaddubsw"),
+        _x86("avx-vnni", 3, "vpdpbusd", "avxvnni", "avx_vnni"),
+        _x86("avx2", 3, "pmaddubsw"),
+        _x86("avx2-zen2", 3, "pmaddwd"),
+        _x86("x86_64", 2, "pmaddubsw"),
         InstructionSet(
-            *("avx512-vnni", "x86_64", "x86-64-v4", (*_AVX512, "avx512vnni")),
-            *(("AVX512_SKX", "AVX512VNNI"), 16, 32, ("vpdpbusd",)),
+            "neon-dotprod", "aarch64", "generic", ("dotprod",), ("ASIMDDP",), 4, 32, "sdot"
         ),
-        InstructionSet(
-            "avx512", "x86_64", "x86-64-v4", _AVX512, ("AVX512_SKX",), 16, 32, ("pmaddwd",)
-        ),
-        InstructionSet(
-            *("avx-vnni", "x86_64", "x86-64-v3", (*_AVX2, "avxvnni")),
-            *(("AVX2", "FMA3", "avx_vnni"), 8, 16, ("vpdpbusd",)),
-        ),
-        InstructionSet("avx2", "x86_64", "x86-64-v3", _AVX2, ("AVX2", "FMA3"), 8, 16, ("pmaddwd",)),
-        InstructionSet("x86_64", "x86_64", "x86-64-v2", ("sse4.2",), (), 4, 16, ("pmaddwd",)),
-        InstructionSet(
-            "neon-dotprod", "aarch64", "generic", ("dotprod",), ("ASIMDDP",), 4, 32, ("sdot",)
-        ),
-        InstructionSet("neon", "aarch64", "generic", (), (), 4, 32, ("smull",)),
-        InstructionSet("aarch64", "aarch64", "generic", ("dotprod",), (), 4, 32, ("sdot", "smull")),
+        InstructionSet("neon", "aarch64", "generic", (), (), 4, 32, "smull"),
+        InstructionSet("aarch64", "aarch64", "generic", ("dotprod",), (), 4, 32, "sdot-if-present"),
     )
 }
+
+
+def suited(instructions: InstructionSet, features: Set[str]) -> InstructionSet:
+    """AMD's CPUs before Zen 3, which brought VAES, have one unit that multiplies integer vectors."""
+    is_early_amd = "sse4a" in features and "vaes" not in features
+    name = instructions.name
+    return INSTRUCTION_SETS["avx2-zen2" if name == "avx2" and is_early_amd else name]
 
 
 def host_arch() -> str:
@@ -72,7 +84,8 @@ def runs_here(instructions: InstructionSet) -> bool:
 
 
 def host_instructions() -> InstructionSet | None:
-    return next(filter(runs_here, INSTRUCTION_SETS.values()), None)
+    best = next(filter(runs_here, INSTRUCTION_SETS.values()), None)
+    return best and suited(best, _host_features())
 
 
 def require_runnable(arch: str | None, cpu: str | None) -> None:

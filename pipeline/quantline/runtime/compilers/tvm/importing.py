@@ -27,6 +27,7 @@ from quantline.runtime.compilers.tvm.tir import Argument, Function, dtype_name
 Writer = Callable[[Kernel], Function]
 # The importer refuses operators that it does not know, so ours travel as this one, marked.
 _CARRIER, _MARK = "Identity", "quantline_call"
+_VIEW = "vm.builtin.reshape"
 
 
 def kernel_name(kernel: Kernel) -> str:
@@ -103,7 +104,7 @@ class _Importer(ONNXGraphImporter):  # type: ignore[misc]
             name = self.bb.add_func(function.finish(), kernel_name(kernel))
             kind = relax.TensorType([size_of(result)], dtype_name(result))
             flat = self.bb.emit(relax.call_tir(name, arguments, kind))
-        shaped = self.bb.emit(relax.op.reshape(flat, shape_of(result)))
+        shaped = self._reshaped(flat, result, shape_of(result))
         self._flat[shaped] = flat
         return shaped
 
@@ -115,5 +116,13 @@ class _Importer(ONNXGraphImporter):  # type: ignore[misc]
                 isinstance(size, tirx.IntImm) for size in getattr(tensor.ty.shape, "values", [None])
             )
             sized = tensor if is_known else self.bb.match_cast(tensor, known)
-            self._flat[tensor] = self.bb.emit(relax.op.reshape(sized, [size_of(value)]))
+            self._flat[tensor] = self._reshaped(sized, value, [size_of(value)])
         return self._flat[tensor]
+
+    def _reshaped(self, tensor: Any, value: ir.Value, shape: Sequence[int]) -> Any:
+        """TVM's reshape would copy an input or an output of the model. Its builtin never does."""
+        ends = [value, *(node.outputs[0] for node in value.consumers() if is_op(node, "Identity"))]
+        if not any(end.is_graph_input() or end.is_graph_output() for end in ends):
+            return self.bb.emit(relax.op.reshape(tensor, shape))
+        kind, sizes = relax.TensorType(shape, dtype_name(value)), relax.ShapeExpr(shape)
+        return self.bb.emit(relax.call_pure_packed(_VIEW, tensor, sizes, ty_args=kind))

@@ -14,6 +14,7 @@ from quantline.runtime.compilers.cpus import (
     host_arch,
     host_instructions,
     runs_here,
+    suited,
 )
 
 
@@ -40,7 +41,7 @@ def _named(name: str) -> InstructionSet:
             has = {*codegen.llvm_get_cpu_features(tvm.target.Target({**options, "mcpu": name}))}
             for entry in INSTRUCTION_SETS.values():
                 if entry.family == family and has >= {*entry.llvm_features}:
-                    return entry
+                    return suited(entry, has)
             raise QuantlineError(f"{name} is too old for TVM's kernels. Use another back end.")
     raise QuantlineError(
         f"There is no architecture {name!r}.{did_you_mean(name, known)} Use a CPU as LLVM names "

@@ -12,6 +12,7 @@ from quantline.runtime.compilers.tvm.tir import (
     Function,
     cast,
     filled,
+    lanes_of,
     load,
     vector_type,
 )
@@ -85,6 +86,29 @@ class Vpdpbusd(_ByteDot):
         return _intrinsic(f"x86.avx512.vpdpbusd.{32 * self.lanes}", self.sums, sums, *row, *column)
 
 
+class Pmaddubsw(_ByteDot):
+    """x86 without VNNI: pairs of uint8 × int8 products into 16 bits, then pairs of those."""
+
+    row_type, cycles, spare_registers = "uint8", 2.0, 3
+
+    @staticmethod
+    def is_exact(weights: Array) -> bool:
+        """Tell whether no input can saturate a pair of [..., depth]. 7-bit weights never do."""
+        pairs = weights.reshape(-1, 2).astype(np.int16)
+        return bool(max(pairs.clip(0).sum(1).max(), (-pairs).clip(0).sum(1).max()) * 255 < 2**15)
+
+    def step(self, sums: Expr, row: Sequence[Expr], column: Sequence[Expr]) -> Expr:
+        name = {4: "ssse3.pmadd.ub.sw.128", 8: "avx2.pmadd.ub.sw", 16: "avx512.pmaddubs.w.512"}
+        words = 2 * self.lanes
+        pairs = _intrinsic(f"x86.{name[self.lanes]}", f"int16x{words}", *row, *column)
+        return sums + _pmaddwd(pairs, filled(1, "int16", words))
+
+
+def _pmaddwd(a: Expr, b: Expr) -> Expr:
+    names = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}
+    return _intrinsic(f"x86.{names[(lanes := lanes_of(a) // 2)]}", f"int32x{lanes}", a, b)
+
+
 class Sdot(_ByteDot):
     row_type = "int8"
 
@@ -116,10 +140,10 @@ class SdotIfPresent(Sdot):
 
 
 class Pmaddwd(Dot):
-    """x86 without VNNI, in 16 bits, as the 8-bit `pmaddubsw` saturates.
+    """x86 without VNNI, in 16 bits, for any weights.
 
     It is Winograd's inner product of 1968: a₀b₀ + a₁b₁ = (a₀ + b₁)(a₁ + b₀) − a₀a₁ − b₀b₁. That
-    halves the multiplications, which many of these CPUs have only one unit for. The last two terms
+    halves the multiplications, for which some CPUs have only one unit. The last two terms
     are summed once for each row and once for each output. Each letter stands for two values here.
     """
 
@@ -144,25 +168,18 @@ class Pmaddwd(Dot):
         return [cast(load(weights, start + half * width, width), "int16") for half in (0, 1)]
 
     def step(self, sums: Expr, row: Sequence[Expr], column: Sequence[Expr]) -> Expr:
-        return sums + self._multiply(row[0] + column[0], row[1] + column[1])
-
-    def _multiply(self, a: Expr, b: Expr) -> Expr:
-        name = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}[self.lanes]
-        return _intrinsic(f"x86.{name}", self.sums, a, b)
+        return sums + _pmaddwd(row[0] + column[0], row[1] + column[1])
 
     def row_terms(self, rows: Buffer, start: Expr) -> Expr:
         """Return a₀a₁ of the next lanes / 2 steps, in the even lanes."""
-        return self._multiply(*(load(rows, start + half, 2 * self.lanes) for half in (0, 2)))
+        return _pmaddwd(*(load(rows, start + half, 2 * self.lanes) for half in (0, 2)))
 
 
-_INTEGER_DOTS: dict[tuple[str, ...], type[Dot]] = {
-    ("vpdpbusd",): Vpdpbusd,
-    ("pmaddwd",): Pmaddwd,
-    ("sdot",): Sdot,
-    ("smull",): Smull,
-    ("sdot", "smull"): SdotIfPresent,
+INTEGER_DOTS: dict[str, type[Dot]] = {
+    "vpdpbusd": Vpdpbusd,
+    "pmaddubsw": Pmaddubsw,
+    "pmaddwd": Pmaddwd,
+    "sdot": Sdot,
+    "smull": Smull,
+    "sdot-if-present": SdotIfPresent,
 }
-
-
-def dot_for(instructions: InstructionSet, is_integer: bool) -> Dot:
-    return (_INTEGER_DOTS[instructions.dots] if is_integer else Dot)(instructions.lanes)

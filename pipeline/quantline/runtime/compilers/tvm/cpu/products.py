@@ -7,7 +7,7 @@ import numpy as np
 
 from quantline.runtime.compilers.cpus import InstructionSet
 from quantline.runtime.compilers.tvm.cpu.copies import block_start, in_vectors, over_threads
-from quantline.runtime.compilers.tvm.cpu.dots import Dot, Pmaddwd, dot_for
+from quantline.runtime.compilers.tvm.cpu.dots import INTEGER_DOTS, Dot, Pmaddubsw, Pmaddwd
 from quantline.runtime.compilers.tvm.cpu.staging import InputRows
 from quantline.runtime.compilers.tvm.cpu.tiles import Extent, Tile, ranked_tiles
 from quantline.runtime.compilers.tvm.elements import Elements
@@ -23,9 +23,15 @@ class ProductWriter:
     """Writes one product's kernel. A task has one block of rows and one of outputs."""
 
     def __init__(self, kernel: Kernel, instructions: InstructionSet) -> None:
-        self._matrices = matrices = Matrices(kernel)
-        self._product = matrices.product
-        self.dot = dot = dot_for(instructions, matrices.product.is_integer)
+        self._matrices = Matrices(kernel)
+        self._product = self._matrices.product
+        self._use(INTEGER_DOTS[instructions.dot] if self._product.is_integer else Dot, instructions)
+        if isinstance(self.dot, Pmaddubsw) and not Pmaddubsw.is_exact(self._weight_runs()):
+            self._use(Pmaddwd, instructions)
+
+    def _use(self, kind: type[Dot], instructions: InstructionSet) -> None:
+        matrices = self._matrices
+        self.dot = dot = kind(instructions.lanes)
         self._rows = InputRows(matrices.x, matrices.product, dot)
         self._steps = self._rows.run_count * self._rows.steps
         self.extent = Extent(

@@ -12,12 +12,14 @@ from quantline.graph.editing import constant, sole_consumer
 from quantline.runtime.compilers.tvm.lowering.operators import (
     Concat,
     Editor,
+    Product,
     Reshape,
     Sliding,
     View,
     dtype_of,
     inputs_of,
     is_formula,
+    maker,
     operator_of,
     shape_of,
 )
@@ -56,7 +58,7 @@ def _again(editor: Editor, node: ir.Node, inputs: list[ir.Value]) -> ir.Value:
 def dequantize_late(editor: Editor) -> None:
     for node in filter(_only_moves, list(editor.graph)):
         makers = [value.producer() for value in inputs_of(node)]
-        grid, *others = {grid_at(maker, "Dequantize") for maker in makers}
+        grid, *others = {grid_at(one, "Dequantize") for one in makers}
         if grid and not others:
             old, moved = node.outputs[0], _again(editor, node, [inputs_of(m)[0] for m in makers])
             real = editor.formula("Dequantize", moved, *grid[:2], dtype=old.dtype)
@@ -90,3 +92,26 @@ def quantize_early(editor: Editor) -> None:
 
     for node, grid in grids.items():
         node.outputs[0].replace_all_uses_with(quantized(inputs_of(node)[0], grid))
+
+
+def fold_output_scales(editor: Editor) -> None:
+    """Write Quantize(sums·a + b, s) as Quantize(sums·(a / s) + b / s, 1), behind a layer."""
+
+    def divided(value: ir.Value, scale: float) -> ir.Value | None:
+        node = value.producer()
+        if not (sole_consumer(value) and (is_formula(node, "Add") or is_formula(node, "Mul"))):
+            return None
+        x, term = inputs_of(node)
+        if (values := constant(term)) is None:
+            return None
+        if is_formula(node, "Add"):
+            inner = divided(x, scale)
+            return inner and editor.formula("Add", inner, values / scale)
+        is_sums = maker(x, Product) or maker(x, Sliding)
+        return editor.formula("Mul", x, values / scale, dtype=value.dtype) if is_sums else None
+
+    for node in list(editor.graph):
+        grid = grid_at(node, "Quantize")
+        if grid and (steps := divided(inputs_of(node)[0], grid.scale)):
+            rounded = editor.formula("Quantize", steps, 1, grid.zero_point, dtype=grid.dtype)
+            node.outputs[0].replace_all_uses_with(rounded)

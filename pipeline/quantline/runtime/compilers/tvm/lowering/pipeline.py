@@ -11,7 +11,7 @@ from quantline.graph.standardize import infer_shapes
 from quantline.prepare.passes.shuffles import remove_shuffles
 from quantline.prepare.simplify import simplified
 from quantline.runtime.compilers.tvm.lowering.fusion import Kernel, fuse
-from quantline.runtime.compilers.tvm.lowering.grids import dequantize_late, quantize_early
+from quantline.runtime.compilers.tvm.lowering.grids import dequantize_late, fold_output_scales, quantize_early
 from quantline.runtime.compilers.tvm.lowering.layers import translate_layers
 from quantline.runtime.compilers.tvm.lowering.layout import transpose_late
 from quantline.runtime.compilers.tvm.lowering.operators import Editor
@@ -40,7 +40,7 @@ def lower(model: ir.Model, fuses_layer_inputs: bool) -> Lowered:
         edit(editor)
         _tidy(model)
     float_layers = list(map(name_of, translate_layers(editor)))
-    for edit in (_dequantize_constants, transpose_late):
+    for edit in (_dequantize_constants, transpose_late, fold_output_scales):
         _tidy(model)
         edit(editor)
     _tidy(model)
