@@ -9,15 +9,20 @@ import numpy as np
 import onnx
 
 import quantline
+from emulated_gpu import run_emulated
 from generated.draft import open_session
 from generated.graph import Generated, generate
 from generated.trial import Fault, Outcome, convert, sqnr_of, unnamed, write_project
+from graphs import run as run_model
 from other_side import loose_qnn_nodes, run_in_openvino, tensorrt_errors
+from quantline.api.compiling import compile_model
+from quantline.errors import RuntimeRefusal
+from quantline.signature import sizes_of
 from quantline.verify.verdict import judge
 from quantline.verify.verifier import worst_db
 
 MARGIN_DB, EXACT_DB = 3.0, 60.0
-CHECKS = ("tensorrt", "openvino", "qnn", "bpu", "opset")
+CHECKS = ("tensorrt", "openvino", "qnn", "bpu", "opset", "llvm", "cuda")
 
 
 @dataclass
@@ -31,7 +36,8 @@ class HandoffOutcome:
 def run_handoff_trial(check: str, seed: int, folder: Path) -> HandoffOutcome:
     outcome, case = HandoffOutcome(seed), generate(seed)
     effort = ("fast", "default")[seed % 2]
-    settings = Outcome(seed, "arm" if check == "opset" else check, effort)
+    targets = {"opset": "arm", "llvm": ("arm", "cpu", "cpu-avx2")[seed % 3]}
+    settings = Outcome(seed, targets.get(check, check), effort)
     config = write_project(case, folder, settings, vary_sizes=check in ("openvino", "opset"))
     try:
         if told := _CHECKS[check](case, config, seed):
@@ -117,4 +123,24 @@ def _opset(case: Generated, config: Path, seed: int) -> str:
     return ""
 
 
-_CHECKS = dict(zip(CHECKS, (_tensorrt, _openvino, _qnn, _bpu, _opset), strict=True))
+def _tvm(case: Generated, config: Path, seed: int) -> str:
+    """Compiles the float and the quantized model. A folder for `cuda` runs on an emulated GPU."""
+    run, feed, told = convert(config, "quantize"), case.feed(1000, vary_sizes=False), []
+    is_gpu, arch = run.request.target.name == "cuda", ("sm_80", "sm_80", "sm_75")[seed % 3]
+    options = {"arch": arch if is_gpu else None, "shapes": sizes_of(feed), "force": True}
+    for path, least_db in ((config.with_name("model.onnx"), EXACT_DB), (run.files.quantized, 25)):
+        folder = config.with_name("compiled")
+        try:
+            compiled = compile_model(path, "cuda" if is_gpu else "llvm", folder, **options)
+        except RuntimeRefusal as error:
+            told.append(str(error))
+            continue
+        actual = run_emulated(folder, feed, arch) if is_gpu else quantline.load(folder).run(feed)
+        expected = run_model(onnx.load_from_string(unnamed(onnx.load(path))), feed, optimize=False)
+        found = min(sqnr_of([e], [a]) for e, a in zip(expected, actual, strict=True))
+        if found < least_db:
+            raise Fault("other outputs", f"{path.name}: {found:.1f} dB; {compiled.check}")
+    return " ".join(told)
+
+
+_CHECKS = dict(zip(CHECKS, (_tensorrt, _openvino, _qnn, _bpu, _opset, _tvm, _tvm), strict=True))
