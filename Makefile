@@ -3,7 +3,7 @@ CONFIG ?= resnet.yaml
 BIN := .venv/bin
 PIP_INSTALL := -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: help install compilers convert test lint bench
+.PHONY: help install compilers convert test lint bench gpu-kit
 
 help:
 	@echo "make convert CONFIG=resnet.yaml  Convert; CONFIG is a path, or a name in configs/"
@@ -11,7 +11,8 @@ help:
 	@echo "make compilers                   Add TensorRT-RTX, TVM, OpenVINO, LiteRT, vela and PyAV to .venv (Linux)"
 	@echo "make lint                        Run ruff, mypy and the import rules"
 	@echo "make bench PHOTOS=DIR            Compare with other quantizers on real models"
-	@echo "ARGS='...' passes further options to convert, test and bench."
+	@echo "make gpu-kit PHOTOS=DIR          Build, with no GPU, a folder that checks and times the CUDA kernels"
+	@echo "ARGS='...' passes further options to convert, test, bench and gpu-kit."
 
 .venv/pyvenv.cfg .venv-bench/pyvenv.cfg:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
@@ -30,8 +31,8 @@ help:
 	$(BIN)/python $(PIP_INSTALL) --editable '.[samples,tensorrt,tvm,openvino,ethos-u,av]'
 	@touch $@
 
-.venv-bench/.installed: pyproject.toml constraints.txt benchmarks/requirements.txt | .venv-bench/pyvenv.cfg
-	.venv-bench/bin/python $(PIP_INSTALL) --editable '.[samples,tflite]' --requirement benchmarks/requirements.txt
+.venv-bench/.installed: Makefile pyproject.toml constraints.txt benchmarks/requirements.txt | .venv-bench/pyvenv.cfg
+	.venv-bench/bin/python $(PIP_INSTALL) --editable '.[samples,tflite,tvm]' --requirement benchmarks/requirements.txt
 	@touch $@
 
 install: .venv/.installed
@@ -59,5 +60,8 @@ lint: .venv/.dev
 
 bench: .venv-bench/.installed
 	.venv-bench/bin/python -m benchmarks $${PHOTOS:+--photos "$$PHOTOS"} $(ARGS)
+
+gpu-kit: .venv-bench/.installed
+	.venv-bench/bin/python -m benchmarks.gpu_kit $${PHOTOS:+--photos "$$PHOTOS"} $(ARGS)
 
 export CONFIG PHOTOS

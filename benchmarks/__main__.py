@@ -25,7 +25,7 @@ def run_benchmarks(options: argparse.Namespace, machine: Machine) -> int:
     cache = options.cache.resolve()
     photos = find_photos(options.photos) if options.photos else None
     limits = Limits(options.time_limit, round(options.memory_limit * 1e9))
-    settings = Settings(machine, limits, options.limit, options.reuse_peers)
+    settings = Settings(machine, limits, options.limit, options.reuse_peers, not options.no_folders)
     run = RunResult(f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC", machine)
     print(machine, flush=True)
 

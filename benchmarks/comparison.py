@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from benchmarks.cache import ModelFolder
 from benchmarks.errors import BenchmarkError
 from benchmarks.files import remove
+from benchmarks.folders import FolderResult, compare_folders
 from benchmarks.latency import measure_milliseconds
 from benchmarks.machine import Machine
 from benchmarks.models.catalog import Benchmark
@@ -16,7 +17,7 @@ from benchmarks.tools.catalog import Tool
 from benchmarks.tools.conversion import Limits, convert
 from benchmarks.tools.tflite_files import as_tflite, float_tflite
 
-FLOAT = "float"
+FLOAT, DEFAULT = "float", "quantline"
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class Settings:
     limits: Limits
     sample_limit: int | None
     reuse_peers: bool
+    compiles: bool
 
 
 class Comparison:
@@ -63,7 +65,15 @@ class Comparison:
             other_shape=self._benchmark.other_shape,
             float_bytes=self._folder.float_model.stat().st_size,
             tools=results,
+            folders=self._folders(),
         )
+
+    def _folders(self) -> list[FolderResult]:
+        if not self._settings.compiles or DEFAULT not in self._models:
+            return []
+        self._announce("compiling with TVM")
+        models = {FLOAT: self._folder.float_model, DEFAULT: self._folder.quantized_model(DEFAULT)}
+        return compare_folders(self._folder, models, self._scorer)
 
     def _try(self, tool: Tool) -> ToolResult:
         earlier = self._reusable(tool)

@@ -61,6 +61,11 @@ def parse_options(machine: Machine) -> argparse.Namespace:
         "this CPU and these versions; latency is measured afresh",
     )
     parser.add_argument(
+        "--no-folders",
+        action="store_true",
+        help="do not compile the float model and that of the tool quantline with TVM",
+    )
+    parser.add_argument(
         "--time-limit",
         type=_positive(float),
         default=900,

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from benchmarks.folders import FolderResult
 from benchmarks.machine import Machine
 from benchmarks.scoring import Score
 from benchmarks.tools.conversion import Conversion
@@ -30,6 +31,7 @@ class ModelResult:
     other_shape: str | None
     float_bytes: int
     tools: list[ToolResult]
+    folders: list[FolderResult]
 
 
 @dataclass

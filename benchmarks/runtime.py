@@ -17,9 +17,9 @@ FATAL_ONLY = 4
 class Model:
     """`run` may be called from several threads at once."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, threads: int = 1) -> None:
         options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = 1
+        options.intra_op_num_threads = threads
         options.log_severity_level = FATAL_ONLY
         try:
             self._session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from benchmarks.folders import THREADS, FolderResult
 from benchmarks.results import ModelResult, RunResult, ToolResult
 
 REUSED_MARK = "†"
@@ -10,7 +11,9 @@ LEGEND = (
     "Unpadded leaves out a text's padding positions. Top-1 is the share of labels met exactly. "
     "Latency is CPU time in stock onnxruntime on one thread, or in OpenVINO, against float there, "
     "for the tools so named. Conversion time and memory are those "
-    "of the tool's whole process; the peers start from a model folded beforehand, untimed."
+    "of the tool's whole process; the peers start from a model folded beforehand, untimed. "
+    "Folders are timed by the wall clock on 1 and on 2 threads, and compared with the time that "
+    "onnxruntime takes for the same model and for the float one."
 )
 
 
@@ -25,8 +28,9 @@ def model_markdown(model: ModelResult) -> str:
         f"{model.evaluation_samples} evaluation samples. A decision is {model.decision}."
     )
     table = _table([_row(result, model.other_shape) for result in model.tools])
+    folders = model.folders and _table([_folder_row(one, model) for one in model.folders])
     notes = "\n".join(f"- {note}" for note in _notes(model))
-    return "\n\n".join(filter(None, [f"## {model.model}", introduction, table, notes]))
+    return "\n\n".join(filter(None, [f"## {model.model}", introduction, table, notes, folders]))
 
 
 def _row(result: ToolResult, other_shape: str | None) -> dict[str, str]:
@@ -56,6 +60,26 @@ def _row(result: ToolResult, other_shape: str | None) -> dict[str, str]:
     }
 
 
+def _folder_row(result: FolderResult, model: ModelResult) -> dict[str, str]:
+    score, own, peer = result.score, result.milliseconds, result.onnxruntime_milliseconds
+    floats = model.folders[0].onnxruntime_milliseconds
+    row = {
+        "Folder for llvm": result.source,
+        "Kernels": result.instructions or "failed",
+        "SQNR dB": _cell(score and score.sqnr_db, "{:.1f}"),
+        "Kept": _cell(score and score.decisions_kept, "{:.1%}"),
+        "Size": _cell(result.size_ratio, "{:.2f}"),
+        "Compile s": _cell(result.compile_seconds, "{:.1f}"),
+    }
+    for n in THREADS:
+        row[f"ms on {n}"] = _cell(own.get(n), "{:.1f}")
+        row[f"Of same on {n}"] = _cell(own.get(n) and own[n] / peer[n], "{:.2f}×")
+        row[f"Of float on {n}"] = _cell(
+            own.get(n) and floats.get(n) and own[n] / floats[n], "{:.2f}×"
+        )
+    return row
+
+
 def _cell(value: object, template: str) -> str:
     return "" if value is None else template.format(value)
 
@@ -79,6 +103,9 @@ def _notes(model: ModelResult) -> Iterator[str]:
         if result.other_shape_failure:
             cause = _one_line(result.other_shape_failure)
             yield f"{result.tool} failed at {model.other_shape}: {cause}"
+    for folder in model.folders:
+        if folder.failure:
+            yield f"The folder of {folder.source} failed: {_one_line(folder.failure)}"
     if any(result.reused for result in model.tools):
         yield (
             f"{REUSED_MARK} Reused from an earlier run: the model, its scores and its conversion "

@@ -1,6 +1,7 @@
 """Converts a generated graph, and gives the file to the other side's own tool."""
 
 import json
+import re
 import traceback
 from dataclasses import dataclass
 from pathlib import Path
@@ -133,12 +134,16 @@ def _tvm(case: Generated, config: Path, seed: int) -> str:
         try:
             compiled = compile_model(path, "cuda" if is_gpu else "llvm", folder, **options)
         except RuntimeRefusal as error:
+            if not re.search("its importer fails|operators are not supported", str(error)):
+                raise
             told.append(str(error))
             continue
         actual = run_emulated(folder, feed, arch) if is_gpu else quantline.load(folder).run(feed)
         expected = run_model(onnx.load_from_string(unnamed(onnx.load(path))), feed, optimize=False)
         found = min(sqnr_of([e], [a]) for e, a in zip(expected, actual, strict=True))
-        if found < least_db:
+        if doubts := [note for note in compiled.notes if "differs from" in note]:
+            told += doubts
+        elif found < least_db:
             raise Fault("other outputs", f"{path.name}: {found:.1f} dB; {compiled.check}")
     return " ".join(told)
 

@@ -59,7 +59,7 @@ INSTRUCTION_SETS = {
 
 
 def suited(instructions: InstructionSet, features: Set[str]) -> InstructionSet:
-    """AMD's CPUs before Zen 3, which brought VAES, have one unit that multiplies integer vectors."""
+    """AMD's CPUs before Zen 3, which brought VAES, have one unit to multiply integer vectors."""
     is_early_amd = "sse4a" in features and "vaes" not in features
     name = instructions.name
     return INSTRUCTION_SETS["avx2-zen2" if name == "avx2" and is_early_amd else name]

@@ -42,7 +42,9 @@ def build_library(model: ir.Model, recipe: Recipe, folder: Path) -> Built:
         )
     gathers = (node for node in model.graph.all_nodes() if is_op(node, "Gather"))
     if any(constant(node.inputs[1]) is None for node in gathers):
-        notes.append("TVM does not check Gather's indices: one out of range can crash the process.")
+        notes.append(
+            "TVM clamps Gather's indices to their range, where onnxruntime gives an error."
+        )
     step = whole_model_step(model, "tvm", recipe.device, file)
     return Built(tvm, [step.model_copy(update={"cpu": instructions})], arch, notes)
 

@@ -61,6 +61,8 @@ def imported(lowered: Lowered, write: Writer) -> Any:
             node.attributes.clear()  # the importer knows only the attribute `value`
             node.attributes.add(ir.AttrTensor("value", tensor))
     passes.RemoveUnusedNodesPass()(model)
+    for number, value in enumerate(model.graph.inputs):
+        value.name = f"{_MARK}_input{number}"  # a user's name would become part of CUDA source
     importer = _Importer(calls)
     # It warns of each name that it respells, and prints whole tensors when it fails.
     with warnings.catch_warnings(action="ignore"), redirect_stdout(io.StringIO()):
@@ -89,7 +91,10 @@ class _Importer(ONNXGraphImporter):  # type: ignore[misc]
         self, op_name: str, inputs: list[Any], attrs: dict[str, Any], opset: int
     ) -> Any:
         if _MARK not in attrs:
-            return super()._convert_operator(op_name, inputs, attrs, opset)
+            try:
+                return self._bounded(super()._convert_operator(op_name, inputs, attrs, opset))
+            except Exception as error:  # its converters fail with any kind, and name no operator
+                raise ValueError(f"its importer fails on a {op_name} node: {error}") from error
         result, call = self._calls[attrs[_MARK]]
         if call is None:
             flat = self._flattened(inputs[0], inputs_of(result.producer())[0])
@@ -107,6 +112,12 @@ class _Importer(ONNXGraphImporter):  # type: ignore[misc]
         shaped = self._reshaped(flat, result, shape_of(result))
         self._flat[shaped] = flat
         return shaped
+
+    def _bounded(self, result: Any) -> Any:
+        """Clamp Gather's indices, as TVM would read outside the table at one out of range."""
+        if getattr(getattr(result, "op", None), "name", None) != "relax.take":
+            return result
+        return self.bb.normalize(relax.op.take(*result.args, result.attrs.axis, mode="clip"))
 
     def _flattened(self, tensor: Any, value: ir.Value) -> Any:
         if tensor not in self._flat:

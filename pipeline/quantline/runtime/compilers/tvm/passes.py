@@ -15,7 +15,9 @@ _SETTINGS = {"tirx.disable_cse_tir": True}
 
 def compiled(module: Any, target: Any) -> Any:
     """Return the executable."""
-    with tvm.transform.PassContext(config=_SETTINGS):
+    # TVM's default GPU schedule can add a bias twice, where that is fused behind its convolution.
+    skipped = ["FuseOps"] * (target.kind.name == "cuda")
+    with tvm.transform.PassContext(config=_SETTINGS, disabled_pass=skipped):
         relax_pipeline = relax.get_default_pipeline(target)
         return tvm.compile(module, target, relax_pipeline=relax_pipeline, tir_pipeline=_PIPELINE)
 

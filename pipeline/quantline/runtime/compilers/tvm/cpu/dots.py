@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import numpy as np
 from tvm import tirx
 
-from quantline.runtime.compilers.cpus import InstructionSet
 from quantline.runtime.compilers.tvm.tir import (
     Buffer,
     Expr,

@@ -1,5 +1,6 @@
 """Compiles a library's kernels with nvcc, as a check: built with no GPU, a library holds source."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,8 @@ def write_cubin(module: Any, arch: str, folder: Path) -> None:
         try:
             cubin = compile_cuda(source, target_format="cubin", arch=arch, compiler="nvcc")
         except RuntimeError as error:  # its text starts with the whole source
-            cause = cause_of(str(error).rpartition("Compilation error:")[2])
+            told = str(error).rpartition("Compilation error:")[2]
+            cause = cause_of(next(iter(re.findall(r"error: .*", told)), told))  # not the warnings
             raise QuantlineError(f"nvcc cannot compile for {arch}: {cause} {remedy}") from error
         (folder / f"kernels{index or ''}.cubin").write_bytes(cubin)
+        (folder / f"kernels{index or ''}.cu").write_text(source, "utf-8")

@@ -7,17 +7,21 @@ from onnx_ir.passes import common as passes
 
 from quantline.graph.editing import Builder, name_of
 from quantline.graph.qdq import grid_before, real_values
-from quantline.graph.standardize import infer_shapes
+from quantline.graph.standardize import infer_shapes, with_opset
 from quantline.prepare.passes.shuffles import remove_shuffles
 from quantline.prepare.simplify import simplified
 from quantline.runtime.compilers.tvm.lowering.fusion import Kernel, fuse
-from quantline.runtime.compilers.tvm.lowering.grids import dequantize_late, fold_output_scales, quantize_early
+from quantline.runtime.compilers.tvm.lowering.grids import (
+    dequantize_late,
+    fold_output_scales,
+    quantize_early,
+)
 from quantline.runtime.compilers.tvm.lowering.layers import translate_layers
 from quantline.runtime.compilers.tvm.lowering.layout import transpose_late
 from quantline.runtime.compilers.tvm.lowering.operators import Editor
 from quantline.runtime.compilers.tvm.lowering.translation import translate
 
-_LAYER_NORM_OPSET = 17
+_LOWEST_OPSET, _LAYER_NORM_OPSET = 13, 17
 
 
 @dataclass(frozen=True)
@@ -29,7 +33,7 @@ class Lowered:
 
 def lower(model: ir.Model, fuses_layer_inputs: bool) -> Lowered:
     """Lower a copy of a model whose inputs have fixed sizes."""
-    model = simplified(model, _LAYER_NORM_OPSET)
+    model = simplified(with_opset(model.clone(), _LOWEST_OPSET), _LAYER_NORM_OPSET)
     remove_shuffles(model)
     infer_shapes(model)
     graph, builder = model.graph, Builder(model)

@@ -26,20 +26,12 @@ from quantline.runtime.compilers.tvm.lowering.operators import (
     shape_of,
     size_of,
 )
+from quantline.runtime.compilers.tvm.lowering.resizing import resize
 from quantline.signature import Array
 
 # Given the node and its first input, a rule returns the new results, or none to leave the node.
 Rule = Callable[[Editor, ir.Node, ir.Value], list[ir.Value]]
 _STORED = (*FLOATS, *GRID_TYPES, ir.DataType.INT32)
-# The modes in which enlarging by a whole factor repeats each pixel.
-_REPEATING_MODES = {
-    ("asymmetric", "floor"),
-    *(
-        (coordinates, rounding)
-        for coordinates in ("half_pixel", "pytorch_half_pixel")
-        for rounding in ("round_prefer_floor", "round_prefer_ceil")
-    ),
-}
 
 
 def translate(editor: Editor) -> None:
@@ -65,8 +57,8 @@ def _formula(editor: Editor, node: ir.Node, x: ir.Value) -> list[ir.Value]:
 def _clip(editor: Editor, node: ir.Node, x: ir.Value) -> list[ir.Value]:
     if not all(is_plain(value, FLOATS) for value in inputs_of(node)):
         return []
-    for index, (key, name) in enumerate((("min", "Max"), ("max", "Min")), 1):
-        if (bound := operand(node, index) or attribute(node, key)) is not None:
+    for index, name in enumerate(("Max", "Min"), 1):
+        if bound := operand(node, index):
             x = editor.formula(name, x, bound)
     return [x]
 
@@ -158,18 +150,6 @@ def _split(editor: Editor, node: ir.Node, x: ir.Value) -> list[ir.Value]:
     return parts
 
 
-def _resize(editor: Editor, node: ir.Node, x: ir.Value) -> list[ir.Value]:
-    coordinates = attribute(node, "coordinate_transformation_mode", "half_pixel")
-    mode = coordinates, attribute(node, "nearest_mode", "round_prefer_floor")
-    shape, scales = shape_of(node.outputs[0]), constant(operand(node, 2))
-    factors = np.divide(shape, shape_of(x))
-    if attribute(node, "mode", "nearest") != "nearest" or mode not in _REPEATING_MODES:
-        return []
-    if (factors % 1).any() or (scales is not None and (scales % 1).any()):
-        return []
-    return [editor.view(x, [Axis(a, repeat=int(n)) for a, n in enumerate(factors)], shape)]
-
-
 def _concat(editor: Editor, node: ir.Node, x: ir.Value) -> list[ir.Value]:
     if not all(is_plain(value, _STORED) for value in node.inputs):
         return []
@@ -204,8 +184,6 @@ def _taps(window: Window, counts_padding: bool) -> Array:
 
 
 def _softmax(editor: Editor, node: ir.Node, x: ir.Value) -> list[ir.Value]:
-    if editor.graph.opset_imports[""] < 13:
-        return [_on_last_axes(editor, Rows("softmax"), x, attribute(node, "axis", 1))]
     moved = editor.move_axis(x, axis := attribute(node, "axis", -1), -1)
     return [editor.move_axis(editor.add(Rows("softmax"), [moved], shape_of(moved)), -1, axis)]
 
@@ -214,16 +192,12 @@ def _layer_norm(editor: Editor, node: ir.Node, x: ir.Value) -> list[ir.Value]:
     if len(node.outputs) > 1 or not all(is_plain(value, FLOATS) for value in inputs_of(node)):
         return []
     rows = Rows("normalize", attribute(node, "epsilon", 1e-5))
-    result = _on_last_axes(editor, rows, x, attribute(node, "axis", -1))
+    shape, first = shape_of(x), attribute(node, "axis", -1)
+    flat = editor.reshape(x, [*shape[:first], math.prod(shape[first:])])
+    result = editor.reshape(editor.add(rows, [flat], shape_of(flat)), shape)
     for name, value in zip(("Mul", "Add"), inputs_of(node)[1:], strict=False):
         result = editor.formula(name, result, value)
     return [result]
-
-
-def _on_last_axes(editor: Editor, rows: Rows, x: ir.Value, first: int) -> ir.Value:
-    shape = shape_of(x)
-    flat = editor.reshape(x, [*shape[:first], math.prod(shape[first:])])
-    return editor.reshape(editor.add(rows, [flat], shape_of(flat)), shape)
 
 
 def _reduce(
@@ -266,7 +240,7 @@ _RULES: dict[str, Rule] = {
     "DynamicQuantizeLinear": _dynamic_grid,
     "LayerNormalization": _layer_norm,
     "Pow": _power,
-    "Resize": _resize,
+    "Resize": resize,
     "Slice": _slice,
     "Softmax": _softmax,
     "Split": _split,

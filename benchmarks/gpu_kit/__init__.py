@@ -1,0 +1,1 @@
+"""Builds, with no GPU, a folder that checks and times the CUDA kernels where there is one."""
