@@ -16,7 +16,7 @@ from benchmarks.tools.conversion import Limits, convert
 from quantline.tools.convert_fp32_to_fp16 import convert_fp32_to_fp16
 
 MOST_BYTES = 64 * 10**6
-SMALL_MODEL_BYTES = 10**7  # such a model is also built in the other precisions
+SMALL_MODEL_BYTES = 10**7  # such a model also tries the kernels of dp4a and float16
 
 
 def build(options: argparse.Namespace, scratch: Path) -> list[str]:
@@ -34,8 +34,7 @@ def build(options: argparse.Namespace, scratch: Path) -> list[str]:
         feed, cases = folder.evaluation[0], {"int8": (tool.output(folder), "sm_80")}
         convert_fp32_to_fp16(folder.float_model, half := scratch / f"{name}.onnx")
         if folder.float_model.stat().st_size < SMALL_MODEL_BYTES:
-            cases["int8-dp4a"] = tool.output(folder), "sm_75"
-            cases |= {"float16": (half, "sm_80"), "float32": (folder.float_model, "sm_80")}
+            cases |= {"int8-dp4a": (tool.output(folder), "sm_75"), "float16": (half, "sm_80")}
         for precision, (model, arch) in cases.items():
             source = add_case(kit / name / precision, model, arch, feed)
             faults += faults_in(source, f"{name}, {precision}", scratch)

@@ -66,7 +66,7 @@ def test_float_and_int8_models_run_and_match(project, tmp_path, target, backend)
     result = compiled(tmp_path, model, target, backend=backend, force=True)
     assert agreement(result.path, model, X) > 40
     assert agreement(result.path, residual_net(), X) < 70
-    assert any("in float" in note for note in result.notes) == (backend == "tvm")
+    assert not any("in float" in note for note in result.notes)
 
 
 @pytest.mark.parametrize(("target", "backend"), ON_THIS_CPU)
@@ -157,7 +157,7 @@ def test_tvm_makes_a_cubin_for_the_architecture(project, tmp_path, is_int8):
     result = compiled(tmp_path, model, "cuda", arch="sm_90")
     cubin = (result.path / "kernels.cubin").read_bytes()
     assert (elf_machine(cubin), b"sm_90" in cubin) == (ELF_CUDA, True)
-    assert any("in float" in note for note in result.notes) == is_int8
+    assert ("mma.sync" in (result.path / "kernels.cu").read_text()) == is_int8
     with pytest.raises(QuantlineError, match="no NVIDIA GPU"):
         quantline.load(result.path)
 

@@ -64,9 +64,7 @@ class Cases:
 
     def compiled(self, folder, arch):
         """Builds by the rules of `cpu` for any device, as they allow the most."""
-        recipe = Recipe(
-            load_target("cpu"), "tvm", "cuda" if arch.startswith("sm_") else "cpu", arch
-        )
+        recipe = Recipe(load_target("cpu"), "tvm", "cuda" if "sm_" in str(arch) else "cpu", arch)
         return build_folder(ir.from_proto(self.model()), recipe, folder, get_runtime(), force=True)
 
     def agreement(self, outputs):
@@ -166,6 +164,8 @@ def integer_layers():
         c.weights(16, 1, 3, 3, zero_point=140),
     )
     c.add("transposed", "ConvTranspose<strides = [2, 2]>", signed, c.weights(3, 5, 2, 2, axis=1))
+    c.add("weights_only", padded, c.input(1, 5, 6, 6), c.weights(12, 5, 3, 3), normal(12))
+    c.add("one_row", "MatMul", c.input(1, 20), c.weights(20, 11, axis=1))
     rows = c.rounded(c.input(2, 300), np.int8(0))
     c.add("deep", "MatMul", rows, c.weights(300, 70, axis=1, limit=63))
     integers = c.add("_bytes, _scale, _zero", "DynamicQuantizeLinear", c.input(2, 9, 44))

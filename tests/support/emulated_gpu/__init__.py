@@ -50,7 +50,7 @@ def emulated_module(source, folder, optimization="-O0"):
     kernels = source.partition("#define ushort unsigned short\n#endif")[2]  # behind TVM's header
     kernels = re.sub(r"asm\((.*?\))\);", _as_call, kernels, flags=re.DOTALL)
     kernels = re.sub(r"__shared__ (alignas\(\d+\))", r"\1 static", kernels)
-    for name in set(re.findall(r"__launch_bounds__\(\d+\) (\w+)\(", kernels)):
+    for name in set(re.findall(r"__launch_bounds__\([\d, ]+\) (\w+)\(", kernels)):
         kernels += (
             f'extern "C" void launch_{name}(const unsigned* grid, const unsigned* block, void** x)'
             f"{{ emulation::launch({name}, grid, block, x); }}\n"

@@ -51,7 +51,7 @@ class Dot:
         return [filled(load(rows, start), self.row_type, self.lanes)]
 
     def column(self, weights: Buffer, start: Expr) -> list[Expr]:
-        return [load(weights, start, self.lanes * self.depth)]
+        return [cast(load(weights, start, self.lanes * self.depth), self.weight_type)]
 
     def step(self, sums: Expr, row: Sequence[Expr], column: Sequence[Expr]) -> Expr:
         return row[0] * column[0] + sums

@@ -13,7 +13,16 @@ from quantline.runtime.compilers.tvm.cpu.tiles import Extent, Tile, ranked_tiles
 from quantline.runtime.compilers.tvm.elements import Elements
 from quantline.runtime.compilers.tvm.lowering.fusion import Kernel
 from quantline.runtime.compilers.tvm.matrices import Matrices
-from quantline.runtime.compilers.tvm.tir import Buffer, Expr, cast, filled, least, load, unravel
+from quantline.runtime.compilers.tvm.tir import (
+    Buffer,
+    Expr,
+    cast,
+    filled,
+    least,
+    load,
+    type_name,
+    unravel,
+)
 from quantline.signature import Array
 
 _LEAST_ROWS_TO_WIDEN = 16  # with fewer, 8-bit weights are widened as they are read
@@ -87,7 +96,7 @@ class ProductWriter:
             :, np.add.outer(starts, range(width)).reshape(len(starts), -1, self.dot.lanes)
         ]
         packed = self.dot.arranged(blocks.transpose(0, 1, 4, 2, 3, 5))
-        return np.ascontiguousarray(packed, np.int8 if self._product.is_integer else np.float32)
+        return np.ascontiguousarray(packed, np.int8 if packed.dtype == np.int8 else np.float32)
 
     def _excess(self) -> Array:
         """Return all that the sums have too much and that depends on the output alone."""
@@ -101,7 +110,7 @@ class ProductWriter:
             return self._packed_input(matrix, first_output), 0
         stored = f.argument(self._packed_weights())
         is_reused = self._tile.repeats * self._tile.rows >= _LEAST_ROWS_TO_WIDEN
-        if not (isinstance(dot, Pmaddwd) and is_reused):
+        if type_name(stored) == dot.weight_type or not is_reused:
             return stored, block * size
         wide = f.allocate(size, dot.weight_type, "weights", "global")
         with in_vectors(f, size, 4 * dot.lanes) as place:

@@ -33,7 +33,7 @@ class Tile(NamedTuple):
     words: int
 
     @classmethod
-    def fitting(cls, matrices: Matrices, words: int) -> "Tile":
+    def fitting(cls, matrices: Matrices, words: int, has_mma: bool) -> "Tile":
         """At batch 1 the late layers have few rows, so tiles shrink until the GPU is occupied."""
         rows = min(max(power_of_two(matrices.rows), ROWS), _LONGEST_SIDE)
         outputs = min(max(power_of_two(matrices.outputs), OUTPUTS), _LONGEST_SIDE)
@@ -43,7 +43,8 @@ class Tile(NamedTuple):
         ):
             rows, outputs = (rows // 2, outputs) if rows >= outputs else (rows, outputs // 2)
         slices = cls(rows, outputs, 0).warps[0]
-        deepest = 64 if slices == THREADS // WARP else 32
+        # Without `mma`, operands take more registers, which leaves fewer for the next stage.
+        deepest = (64 if slices == THREADS // WARP else 32) // (1 if has_mma else 2)
         return cls(rows, outputs, max(min(power_of_two(words), deepest), slices * WORDS))
 
     def grid(self, matrices: Matrices) -> list[int]:
@@ -66,7 +67,7 @@ class ProductWriter:
         )
         self._step = Step.on(arch, dtype_name(self._matrices.x))
         words = math.ceil(self._matrices.depth / self._step.per_word)
-        self._tile = tile = Tile.fitting(self._matrices, words)
+        self._tile = tile = Tile.fitting(self._matrices, words, self._step.has_mma)
         self._stages = math.ceil(words / tile.words)
         self._sides = min(tile.rows, _WARP_SIDE), min(tile.outputs, _WARP_SIDE)
         self._tiles = self._sides[0] // ROWS, self._sides[1] // OUTPUTS

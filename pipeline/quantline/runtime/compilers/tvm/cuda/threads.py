@@ -18,7 +18,12 @@ WARP, THREADS = 32, 128  # of a block
 @contextmanager
 def launched(f: Function, blocks: int) -> Iterator[tuple[Expr, Expr]]:
     """Yield the block's number and the thread's."""
-    with _axis(f, "blockIdx.x", blocks) as block, _axis(f, "threadIdx.x", THREADS) as thread:
+    with (
+        _axis(f, "blockIdx.x", blocks) as block,
+        _axis(f, "threadIdx.x", THREADS) as thread,
+        # Otherwise ptxas spills registers to fit more blocks.
+        f.block(lambda body: tirx.AttrStmt(0, "tirx.launch_bounds_min_blocks_per_sm", 1, body)),
+    ):
         yield block, thread
 
 

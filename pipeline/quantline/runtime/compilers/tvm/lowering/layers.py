@@ -32,12 +32,16 @@ _INT32 = ir.DataType.INT32
 
 @dataclass(frozen=True)
 class _Operands:
-    """A layer's input and weights. With `scales`, they are the integers."""
+    """A layer's input and weights. With `scales` the weights are integers, and `x` may be too."""
 
     x: ir.Value
     weights: Array  # [outputs, *taps, channels]; integers have their zero points taken off
     scales: Array | None = None  # of the sums, by output
     zero_point: int = 0
+
+    @property
+    def is_integer(self) -> bool:
+        return self.x.dtype in BYTES
 
 
 def translate_layers(editor: Editor) -> list[ir.Node]:
@@ -52,8 +56,8 @@ def translate_layers(editor: Editor) -> list[ir.Node]:
             new = _translated(editor, node, operands)
         if new:
             old.replace_all_uses_with(new)
-        is_quantized = takes_integers or any(map(_is_dequantized, inputs_of(node)[:2]))
-        if is_quantized and not (new and operands and operands.scales is not None):
+        is_quantized = takes_integers or all(map(_is_dequantized, inputs_of(node)[:2]))
+        if is_quantized and not (new and operands and operands.is_integer):
             in_float.append(node)
     return in_float
 
@@ -98,7 +102,7 @@ def _operands(node: ir.Node) -> _Operands | None:
         return None
     in_float = _Operands(x, real.astype(dtype_of(x).numpy()).transpose(order))
     own, grid = grid_at(x.producer(), "Dequantize"), grid_before(stored)
-    if not (own and grid) or own.dtype not in BYTES or grid.values is None or grid.scale is None:
+    if grid is None or grid.values is None or grid.scale is None:
         return in_float
     scales = np.broadcast_to(spread(grid.scale, grid, real.shape), real.shape).transpose(order)
     first = scales[(slice(None), *[slice(1)] * (real.ndim - 1))]
@@ -108,8 +112,10 @@ def _operands(node: ir.Node) -> _Operands | None:
     steps = steps.transpose(order)
     if (scales != first).any() or not _fits_bytes(steps):
         return in_float
-    integers = inputs_of(x.producer())[0]
-    return _Operands(integers, steps, first.ravel().astype(float) * own.scale, own.zero_point)
+    by_output = first.ravel().astype(float)
+    if own and own.dtype in BYTES:
+        return _Operands(inputs_of(x.producer())[0], steps, by_output * own.scale, own.zero_point)
+    return _Operands(x, steps, by_output) if _as_int8(steps)[1] is None else in_float
 
 
 def _stored_operands(node: ir.Node) -> _Operands | None:
@@ -139,12 +145,12 @@ def _sums(
     editor: Editor, operands: _Operands, windows: tuple[Window, ...] = (), groups: int = 1
 ) -> ir.Value:
     x, weights, zero_points = operands.x, operands.weights, None
-    is_integer, lead = operands.scales is not None, shape_of(x)[: -1 - len(windows)]
-    if is_integer:
+    is_integer, lead = operands.is_integer, shape_of(x)[: -1 - len(windows)]
+    if operands.scales is not None:
         weights, zero_points = _as_int8(weights)
     shape = [*lead, *(window.count for window in windows), len(weights)]
     if not windows or not groups == len(weights) == shape_of(x)[-1]:
-        product = Product(weights, windows, groups, operands.zero_point, zero_points)
+        product = Product(weights, windows, groups, is_integer, operands.zero_point, zero_points)
         return editor.add(product, [x], shape, _INT32 if is_integer else None)
     if is_integer:  # float32 holds a depthwise layer's few products, and their sum, exactly
         x = editor.formula("Dequantize", x, 1, operands.zero_point, dtype=ir.DataType.FLOAT)

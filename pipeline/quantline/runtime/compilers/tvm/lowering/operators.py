@@ -63,19 +63,16 @@ class Reshape:
 class Product:
     """A convolution of [..., *spatial, channels] or, with no windows, a matrix product.
 
-    With int8 weights it gives Σ (x − zero_point)(weight − weight_zero_point) in int32. With no
-    weights, a second input holds the matrices [..., channels, outputs].
+    If `is_integer`, it gives Σ (x − zero_point)(weight − weight_zero_point) in int32. A float one
+    may have int8 weights too. With no weights, a second input holds [..., channels, outputs].
     """
 
     weights: Array | None  # [outputs, *taps, channels of a group]
     windows: tuple[Window, ...] = ()
     groups: int = 1
+    is_integer: bool = False
     zero_point: int = 0
     weight_zero_points: Array | None = None  # by output; None if all are 0
-
-    @property
-    def is_integer(self) -> bool:
-        return self.weights is not None and self.weights.dtype == np.int8
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,0 +1,47 @@
+"""TVM's CUDA kernels against onnxruntime: on an emulated GPU, and on a real one if there is one."""
+
+import subprocess
+
+import onnx
+import pytest
+
+import quantline
+from compilers import compiled, needs_gpu, needs_no_gpu, needs_nvcc, needs_tvm
+from emulated_gpu import run_emulated
+from graphs import build
+from kernel_cases import float_layers, half_layers, integer_layers, other_operators
+from quantline.runtime.compilers.cuda import find_gpu
+
+pytestmark = [needs_tvm, needs_nvcc]
+CASES = [
+    (float_layers, "sm_80", 100, "fma.rn.f32"),
+    (other_operators, "sm_80", 100, "bar.sync"),
+    (integer_layers, "sm_90", 100, "m16n8k32.row.col.s32.u8.s8.s32"),
+    (integer_layers, "sm_75", 100, "dp4a.s32.s32"),
+    (half_layers, "sm_80", 55, "m16n8k16.row.col.f32.f16.f16.f32"),
+]
+
+
+@needs_no_gpu
+@pytest.mark.parametrize(("make", "arch", "least_db", "instruction"), CASES)
+def test_kernels_on_an_emulated_gpu(tmp_path, make, arch, least_db, instruction):
+    cases = make()
+    cases.compiled(tmp_path, arch)
+    assert cases.below(least_db, run_emulated(tmp_path, cases.feed, arch)) == {}
+    command = ["nvcc", "--ptx", "-w", f"-arch={arch}", "-o", "-", tmp_path / "kernels.cu"]
+    assert instruction in subprocess.check_output(command, text=True)
+
+
+@needs_gpu
+@pytest.mark.parametrize(("make", "arch", "least_db", "instruction"), CASES)
+def test_kernels_on_this_gpu(tmp_path, make, arch, least_db, instruction):
+    cases = make()
+    cases.compiled(tmp_path, arch if arch == "sm_75" else find_gpu().arch)
+    assert cases.below(least_db, quantline.load(tmp_path).run(cases.feed)) == {}
+
+
+def test_an_inputs_name_does_not_reach_the_source(tmp_path):
+    model = build('(float[4] "1/a) {") => (float[4] y) { y = Cos("1/a) {") }')
+    onnx.checker.check_model(model)
+    source = (compiled(tmp_path, model, "cuda").path / "kernels.cu").read_text()
+    assert ("cosf(" in source, "1/a" in source) == (True, False)
