@@ -62,14 +62,18 @@ class Traced:
 
 
 def slowest(traced: Traced) -> Iterator[str]:
-    calls: list[Call] = []
+    calls: list[tuple[float, str]] = []
+
+    def note(call: Call) -> None:  # a tensor that is kept could not be reused by the next run
+        sizes = ", ".join(f"{x.dtype}{list(x.shape)}" for x in call.arguments)
+        calls.append((1000 * call.seconds, f"{call.name}({sizes})"))
+
     for _ in range(RUNS):
-        traced.run(calls.append)
-    least = np.reshape([1000 * call.seconds for call in calls], (RUNS, -1)).min(0)
+        traced.run(note)
+    least = np.reshape([milliseconds for milliseconds, _ in calls], (RUNS, -1)).min(0)
     yield f"{len(least)} kernels take {least.sum():.2f} ms."
     for place in np.argsort(-least):
-        sizes = ", ".join(f"{x.dtype}{list(x.shape)}" for x in calls[place].arguments)
-        yield f"{least[place]:8.3f} ms  #{place} {calls[place].name}({sizes})"
+        yield f"{least[place]:8.3f} ms  #{place} {calls[place][1]}"
 
 
 def main() -> None:
