@@ -25,6 +25,7 @@ from quantline.signature import Array, Feed, sizes_of
 from quantline.workflow.runner import new_run
 
 QEMU, LINKER = "qemu-aarch64-static", "aarch64-linux-gnu-g++"
+WITH_SDOT, WITHOUT_SDOT = "cortex-a76", "cortex-a53"
 WHEELS = ("numpy", "onnxruntime", "apache-tvm", "apache-tvm-ffi", "typing-extensions")
 # onnxruntime picks its kernels by this file. These are a Cortex-A76's features.
 CPUINFO = """processor\t: {number}
@@ -91,13 +92,13 @@ def make_root(root: Path) -> None:
     (root / "proc" / "cpuinfo").write_text("".join(cores), encoding="ascii")
 
 
-def run_on_arm(root: Path, model: Path, feeds: list[Feed], scratch: Path) -> list[Array]:
+def run_on_arm(root: Path, cpu: str, model: Path, feeds: list[Feed], scratch: Path) -> list[Array]:
     """Return the first output for each feed."""
     paths = [scratch / f"{number}.npz" for number in range(len(feeds))]
     for path, feed in zip(paths, feeds, strict=True):
         np.savez(path, allow_pickle=False, **feed)
     guest = {"PYTHONHOME": str(root / "usr"), "PYTHONPATH": str(root / "wheels")}
-    command = [QEMU, "-cpu", "cortex-a76", "-L", root, root / "usr" / "bin" / "python3"]
+    command = [QEMU, "-cpu", cpu, "-L", root, root / "usr" / "bin" / "python3"]
     environment = {"PATH": os.environ["PATH"], "ORT_DISABLE_TELEMETRY": "1", **guest}
     subprocess.run([*map(str, command), "-c", GUEST, model, *paths], env=environment, check=True)
     return [np.load(f"{path}.npy") for path in paths]
@@ -132,8 +133,8 @@ def compare(config: Path, root: Path, count: int, tvm_count: int, scratch: Path)
     model, folder = run.files.quantized, scratch / "output" / "compiled"
     compile_model(model, "arm", scratch / "x86", arch="x86_64")
     cases = [
-        ("the model", model, scratch / "x86", feeds),
-        ("its onnxruntime folder", folder / "model.onnx", scratch / "x86", feeds),
+        ("the model", WITH_SDOT, model, scratch / "x86", feeds),
+        ("its onnxruntime folder", WITH_SDOT, folder / "model.onnx", scratch / "x86", feeds),
     ]
     if tvm_count:
         sizes = sizes_of(feeds[0])
@@ -141,12 +142,16 @@ def compare(config: Path, root: Path, count: int, tvm_count: int, scratch: Path)
             compile_model(model, "arm", scratch / arch, backend="tvm", arch=arch, shapes=sizes)
         alike = [feed for feed in feeds if sizes_of(feed) == sizes][:tvm_count]
         library = linked(scratch / "aarch64" / "model.tar")
-        cases.append(("its TVM folder", library, scratch / "x86_64", alike))
+        for cpu in (WITH_SDOT, WITHOUT_SDOT):
+            cases.append((f"its TVM folder on {cpu}", cpu, library, scratch / "x86_64", alike))
     is_same = True
-    for label, file, here, given in cases:
+    for label, cpu, file, here, given in cases:
         on_x86 = quantline.load(here)
         given = [{name: feed[name] for name in on_x86.input_names} for feed in given]
-        expected, actual = [on_x86.run(f)[0] for f in given], run_on_arm(root, file, given, scratch)
+        expected, actual = (
+            [on_x86.run(f)[0] for f in given],
+            run_on_arm(root, cpu, file, given, scratch),
+        )
         kept = np.equal(decisions(expected, given), decisions(actual, given))
         sqnr = sum(map(Energy.between, expected, actual), Energy()).sqnr_db
         print(f"{config.name}, {label}: {kept.sum()} of {kept.size} decisions, {sqnr:.1f} dB")
@@ -159,7 +164,7 @@ def main() -> int:
     parser.add_argument("configs", nargs="+", type=Path, help="of classifiers or text encoders")
     parser.add_argument("--root", type=Path, default=Path(".cache/arm64"), help="for Arm's files")
     parser.add_argument("--count", type=int, default=20, help="samples for onnxruntime")
-    parser.add_argument("--tvm-count", type=int, default=3, help="for TVM, which is far slower")
+    parser.add_argument("--tvm-count", type=int, default=3, help="samples for TVM")
     arguments = parser.parse_args()
     if missing := [name for name in (QEMU, LINKER, "apt-get") if not shutil.which(name)]:
         parser.error(f"{missing[0]} is not on PATH. --help names the packages to install.")

@@ -118,6 +118,12 @@ def _words(text):
     return text.translate(str.maketrans("(),", "   ")).split()
 
 
+@pytest.fixture(autouse=True)
+def no_trial_run(monkeypatch):
+    """These tests run each file themselves, which spares the build's two processes."""
+    monkeypatch.setattr("quantline.workflow.trial_run.TrialRun.run", lambda *_: None)
+
+
 @pytest.mark.parametrize("kind", BODIES | ONLY_IN_FLOAT)
 def test_a_float_file_computes_what_onnxruntime_does(tmp_path, kind):
     model = model_of((BODIES | ONLY_IN_FLOAT)[kind])

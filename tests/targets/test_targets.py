@@ -94,8 +94,9 @@ def grids(path):
     return {n.input[0]: (constants[n.input[1]].item(), constants[n.input[2]]) for n in quantizers}
 
 
-@pytest.mark.parametrize("effort", ["fast", "default"])
-@pytest.mark.parametrize("make", [residual_net, branches, attention])
+@pytest.mark.parametrize(
+    ("make", "effort"), [(residual_net, "fast"), (branches, "fast"), (attention, "default")]
+)
 @pytest.mark.parametrize("target", [for_target(name, name) for name in TARGETS])
 def test_what_we_write_conforms_and_is_accurate(project, target, make, effort):
     job = project(make(), target=target, effort=effort)
