@@ -53,7 +53,7 @@ def test_yolo_files_as_people_save_them(tmp_path, text, encoding):
     result = read_annotations(written(tmp_path / "other/a.TXT", text, encoding).parent, items, 2)
     truth = result.by_item["a.jpg"]
     assert (truth.corners.tolist(), truth.classes.tolist(), truth.size) == (CORNERS, [1, 0], None)
-    assert result.notes == []
+    assert [encoding in note for note in result.notes] == [True] * (encoding == "cp1252")
 
 
 @pytest.mark.parametrize(

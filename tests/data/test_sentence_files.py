@@ -64,7 +64,7 @@ def test_a_sentence_is_known_by_the_line_that_it_starts_on(tmp_path, name, conte
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("s.txt", b"a\ncaf\xe9s", "s.txt:2 is neither UTF-8 nor UTF-16"),
+        ("s.txt", b"a\n\x81 ", "s.txt is not text: it is not in UTF-8, UTF-16"),
         ("s.txt", " \n", "holds no sentences"),
         ("s.csv", "", "holds no sentences"),
         ("s.csv", "text,label\n", "holds no sentences"),

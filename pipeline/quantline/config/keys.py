@@ -5,11 +5,12 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from quantline.config.compat import horizon
-from quantline.config.reader import Entries, Entry, plain, read_text
+from quantline.config.reader import Entries, Entry, plain, read_yaml
 from quantline.config.schema import SECTION_OF, SECTIONS
 from quantline.config.values import is_unset
 from quantline.errors import QuantlineError, did_you_mean
 
+MOST_PROBLEMS = 20  # that are told one by one
 _ALL_SECTIONS = (*SECTIONS, *horizon.SECTIONS)
 
 
@@ -39,7 +40,7 @@ class Keys:
                 self.problems.append(f"--set {override}: write it as section.key=value.")
                 continue
             try:
-                value = read_text(text, f"--set {key}") if text.startswith(("[", "{")) else text
+                value = read_yaml(text, f"--set {key}") if text.startswith(("[", "{")) else text
             except QuantlineError as error:
                 self.problems.append(str(error))
                 continue
@@ -51,7 +52,7 @@ class Keys:
     def _add_section(self, name: str, entry: Entry) -> None:
         known = name in _ALL_SECTIONS
         if not known:
-            hint = did_you_mean(name, _ALL_SECTIONS) or f" Use one of: {', '.join(SECTIONS)}."
+            hint = self._hint(name, _ALL_SECTIONS) or f" Use one of: {', '.join(SECTIONS)}."
             self._complain(entry, f"unknown section.{hint}")
         if isinstance(entry.value, Entries):
             for inner in entry.value:
@@ -74,7 +75,7 @@ class Keys:
         elif key in _ALL_SECTIONS:
             self._complain(entry, "this is a section. Start it at the left margin.")
         elif key not in SECTION_OF:
-            hint = did_you_mean(key, [*SECTION_OF, *horizon.ALIASES, *_ALL_SECTIONS])
+            hint = self._hint(key, [*SECTION_OF, *horizon.ALIASES, *_ALL_SECTIONS])
             self._complain(entry, f"unknown key.{hint or ' Remove it.'}")
         else:
             if section not in (None, SECTION_OF[key]):
@@ -92,6 +93,10 @@ class Keys:
         first = self.origins.setdefault(key, entry.origin)
         if self.values.setdefault(key, value) != value:
             self._complain(entry, f"already set to another value at {first}. Keep one of the two.")
+
+    def _hint(self, name: str, known: Iterable[str]) -> str:
+        """The search is slow, so problems that will only be counted go without."""
+        return did_you_mean(name, known) if len(self.problems) < MOST_PROBLEMS else ""
 
     def _complain(self, entry: Entry, message: str) -> None:
         self.problems.append(f"{entry.origin}: {entry.key}: {message}")

@@ -1,7 +1,7 @@
 """Loading a `Config` from a YAML file or from options, with every problem reported at once."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,18 +9,22 @@ from pydantic import ValidationError
 
 from quantline.config.consistency import find_conflicts
 from quantline.config.ignored_keys import find_ignored_keys
-from quantline.config.keys import Keys
+from quantline.config.keys import MOST_PROBLEMS, Keys
 from quantline.config.reader import Entries, Entry, read_file
 from quantline.config.schema import SECTION_OF, SECTIONS, Config
+from quantline.config.values import decimal_comma
 from quantline.errors import QuantlineError
 from quantline.files import shown
 
 _FLAGS = {"input_name": "-c", "input_shape": "-m or -s"}
+_LONGEST_PROBLEM = 700  # characters
 
 
 def load_config(path: Path, overrides: Iterable[str] = ()) -> tuple[Config, list[str]]:
     """Return the config in a YAML file, and its warnings. Open no file but `path`."""
-    return _validate(read_file(path), overrides, shown(path), path.absolute().parent)
+    document, notes = read_file(path)
+    config, warnings = _validate(document, overrides, shown(path), path.absolute().parent)
+    return config, notes + warnings
 
 
 def config_from_options(
@@ -57,17 +61,31 @@ def _validate(
         if rejected.isdisjoint((conflict.key, *conflict.others))
     ]
     if problems:
-        raise QuantlineError("\n".join(sorted(dict.fromkeys(problems), key=_line_number)))
+        raise QuantlineError(_in_brief(sorted(dict.fromkeys(problems), key=_line_number), name))
 
     warnings = list(find_ignored_keys(config))
     if keys.without_effect:
-        listed = ", ".join(keys.without_effect)
+        listed = ", ".join(dict.fromkeys(keys.without_effect))
         is_passed = config.target_name == "bpu" and bool(keys.for_compiler)
         passed = " They are passed on to the config that is written for it." * is_passed
         warnings.append(
             f"{name}: no effect, as they steer the vendor's compiler: {listed}.{passed}"
         )
-    return config, warnings
+    return config, list(map(_shortened, warnings))
+
+
+def _in_brief(problems: Sequence[str], name: str) -> str:
+    lines = list(map(_shortened, problems[:MOST_PROBLEMS]))
+    if more := len(problems) - len(lines):
+        lines.append(f"{name}: and {more:,} more problem(s). Is this the right file?")
+    return "\n".join(lines)
+
+
+def _shortened(message: str) -> str:
+    """Cut out the middle of a long value. The key stands before it, and the remedy after."""
+    if len(message) <= _LONGEST_PROBLEM:
+        return message
+    return f"{message[:200]} … {message[-400:]}"
 
 
 def _build(values: Mapping[str, object], folder: Path) -> Config:
@@ -83,6 +101,8 @@ def _explain(detail: Mapping[str, Any]) -> str:
         return "missing. Add the path of the float model, as in `onnx_model: model.onnx`."
     if detail["type"] == "value_error":
         return str(detail["ctx"]["error"])
+    if detail["type"] == "float_parsing" and re.fullmatch(r"[-+]?\d+,\d\S*", detail["input"]):
+        return decimal_comma(detail["input"])
     wanted = detail["msg"].removeprefix("Input should be ").split(", unable")[0]
     wanted = wanted.replace("a valid boolean", "true or false").replace("a valid string", "a name")
     return f"{detail['input']!r} is not accepted. It must be {wanted}."

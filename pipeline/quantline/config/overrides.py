@@ -1,6 +1,7 @@
 """A config's overrides of the quantization, gathered from its overlapping keys."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 from pydantic import ValidationError
 
@@ -9,6 +10,7 @@ from quantline.config.rules import Rule, node_info_rules, optimization_rules
 from quantline.config.schema import CalibrationParameters, Config
 from quantline.errors import QuantlineError
 from quantline.targets.schema import bits_of
+from quantline.text import read_text
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,8 @@ def resolve_overrides(config: Config) -> tuple[Config, Overrides, list[str]]:
     if output == "float16":
         given.notes.append("no effect for model_output_type float16: the outputs stay float32.")
     warnings = [config.about("quant_config", note) for note in given.notes]
+    if (table := Path(config.target_name)).suffix.lower() in (".yaml", ".yml") and table.is_file():
+        warnings += read_text(table, "Check its permissions.").notes
     dtype = ours.activation_dtype
     if dtype and overrides.all_bits not in (None, bits_of(dtype)):
         warnings.append(config.about("activation_dtype", f"this wins over {every} for all nodes."))

@@ -9,10 +9,13 @@ from pathlib import Path
 import yaml
 
 from quantline.errors import QuantlineError
-from quantline.files import decode_text, shown, unreadable
+from quantline.files import shown, unreadable
+from quantline.text import decode
 
 MAX_BYTES = 1 << 20
-MAX_VALUES = 100_000  # after aliases are expanded
+# After aliases are expanded:
+MAX_VALUES = 100_000
+MAX_CHARACTERS = 2_000_000
 
 
 @dataclass(frozen=True)
@@ -40,7 +43,8 @@ def plain(value: object) -> object:
     return [plain(item) for item in value] if isinstance(value, list) else value
 
 
-def read_file(path: Path) -> Entries:
+def read_file(path: Path) -> tuple[Entries, list[str]]:
+    """Return the file's entries, and a warning if its encoding was guessed."""
     name = shown(path)
     try:
         with path.open("rb") as stream:
@@ -49,20 +53,18 @@ def read_file(path: Path) -> Entries:
         raise unreadable(path, error, "Give the path of a YAML file.") from error
     if len(content) > MAX_BYTES:
         raise QuantlineError(f"{name} is over 1 MB, so it is no config. Give a YAML file.")
-    if (text := decode_text(content)) is None:
-        raise QuantlineError(f"{name} is not text in UTF-8 or GBK. Save the YAML file as UTF-8.")
-    if path.suffix.lower() == ".json":  # JSON may be indented with tabs, and YAML may not
-        text = text.replace("\t", " ")
-    document = read_text(text, name)
+    text = decode(content, name)
+    is_json = path.suffix.lower() == ".json"  # JSON may be indented with tabs, and YAML may not
+    document = read_yaml(text.content.replace("\t", " ") if is_json else text.content, name)
     if not isinstance(document, Entries):
         raise QuantlineError(
             f"{name} holds no `key: value` lines. "
             "The least that converts is `onnx_model: model.onnx` and `cal_data_dir: samples`."
         )
-    return document
+    return document, text.notes
 
 
-def read_text(text: str, name: str) -> object:
+def read_yaml(text: str, name: str) -> object:
     try:
         return _Expander(name).expand(yaml.compose(text, yaml.SafeLoader))
     except yaml.MarkedYAMLError as error:
@@ -83,13 +85,15 @@ def read_text(text: str, name: str) -> object:
 class _Expander:
     def __init__(self, name: str) -> None:
         self.name = name
-        self.count = 0
+        self.count = self.characters = 0
 
     def expand(self, node: yaml.Node | None) -> object:
         self.count += 1
-        if self.count > MAX_VALUES:
+        self.characters += len(node.value) if isinstance(node, yaml.ScalarNode) else 0
+        if self.count > MAX_VALUES or self.characters > MAX_CHARACTERS:
             raise QuantlineError(
-                f"{self.name} expands to over {MAX_VALUES:,} values. Remove the nested aliases."
+                f"{self.name} expands to over {MAX_VALUES:,} values or {MAX_CHARACTERS:,} "
+                "characters. Remove repeated or nested aliases."
             )
         if node is None or node.tag.endswith(":null"):
             return None
@@ -108,8 +112,9 @@ class _Expander:
             else:
                 origin = f"{self.name}:{key.start_mark.line + 1}"
                 entries.append(Entry(str(self.expand(key)), self.expand(value), origin))
+        own = {entry.key for entry in entries}
         for source in map(self.expand, merged):
             if isinstance(source, Entries):
-                own = {entry.key for entry in entries}
                 entries += [entry for entry in source if entry.key not in own]
+                own.update(entry.key for entry in source)
         return entries

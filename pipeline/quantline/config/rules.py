@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from quantline.config.reader import plain, read_text
+from quantline.config.reader import plain, read_yaml
 from quantline.config.values import member_of, split_names, split_words
 from quantline.errors import QuantlineError, did_you_mean
 
@@ -55,7 +55,7 @@ def as_mapping(value: object, example: str) -> dict[str, object]:
     """Return the value as a map, even if it was written inside quotes."""
     if isinstance(value, str) and value.lstrip().startswith("{"):
         try:
-            value = plain(read_text(value, "the value"))
+            value = plain(read_yaml(value, "the value"))
         except QuantlineError as error:
             raise ValueError(str(error)) from error
     if not isinstance(value, dict):

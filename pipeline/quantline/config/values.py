@@ -11,6 +11,8 @@ from pydantic import BeforeValidator, GetCoreSchemaHandler, GetPydanticSchema, V
 
 from quantline.errors import did_you_mean
 
+_LONGEST_PATH = 4096  # Linux opens none that is longer
+
 
 def is_unset(value: object) -> bool:
     return value is None or value in ([], {}) or (isinstance(value, str) and not value.strip())
@@ -68,7 +70,23 @@ def split_words(value: object) -> list[str]:
     return list(filter(None, words))
 
 
+def decimal_comma(text: str) -> str:
+    pointed = re.sub(r"(?<=\d),(?=\d)", ".", text)
+    return f"{text!r} seems to have a decimal comma. Write a point, as in {pointed}."
+
+
+def _has_decimal_comma(text: str) -> bool:
+    """Tell `127,5` and `0,5 0,5 0,5` from lists such as `104,117,123` and `0,0`."""
+    words = text.strip("()[] ").replace(", ", " ").split()
+    pairs = [word.split(",") for word in words if re.fullmatch(r"[-+]?\d+,\d[-+\deE]*", word)]
+    return bool(pairs) and (len(words) > 1 or pairs[0][0] != pairs[0][1])
+
+
 def parse_numbers(value: object) -> tuple[float, ...]:
+    text = ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
+    # A leading zero gives a fraction away even in `[0,017]`, which YAML has cut in two.
+    if re.search(r"\d,0\d", text) or (isinstance(value, str) and _has_decimal_comma(value)):
+        raise ValueError(f"{decimal_comma(text)} Put spaces between the numbers of a list.")
     numbers = _tokens(value, ",，")  # noqa: RUF001 (the comma of Chinese keyboards)
     if not all(_is_number(number) and math.isfinite(float(number)) for number in numbers):
         raise ValueError(
@@ -102,7 +120,7 @@ def _in_any_case(literal: Any, handler: GetCoreSchemaHandler) -> Any:
 
 def resolve_path(value: object, info: ValidationInfo) -> Path:
     """Make a path absolute from the config's folder. Backslashes separate on any system."""
-    if not isinstance(value, str | Path) or "\0" in str(value):
+    if not isinstance(value, str | Path) or "\0" in str(value) or len(str(value)) > _LONGEST_PATH:
         raise ValueError(f"{value!r} is not a path. Give one file or folder.")
     text = value.strip().replace("\\", "/") if isinstance(value, str) else value
     folder: Path = (info.context or {}).get("folder", Path.cwd())

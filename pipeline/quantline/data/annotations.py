@@ -16,8 +16,9 @@ from quantline.data.labels import ItemFinder
 from quantline.data.listing import is_image
 from quantline.data.samples import Item
 from quantline.errors import QuantlineError
-from quantline.files import decode_text, shown, unreadable
+from quantline.files import shown
 from quantline.signature import Array
+from quantline.text import Text, read_text
 
 _REMEDY = "Set labels to a COCO instances .json file, or to a folder of YOLO .txt files."
 _ROW = "Write `class cx cy w h`, or a class and a polygon's x y pairs, as shares of the image."
@@ -60,16 +61,6 @@ def read_annotations(
             "so mAP is undefined. Add images that show labelled objects."
         )
     return result
-
-
-def _text(path: Path) -> str:
-    try:
-        content = path.read_bytes()
-    except OSError as error:
-        raise unreadable(path, error, _REMEDY) from error
-    if (text := decode_text(content, "cp1252")) is None:
-        raise QuantlineError(f"{shown(path)} is not text. {_REMEDY}")
-    return text.replace("\0", "").rstrip("\x1a")
 
 
 def _paired(path: Path, names: Sequence[str], items: Sequence[Item]) -> dict[str, int]:
@@ -141,30 +132,35 @@ def _nearby_files(items: Sequence[Item]) -> dict[str, Path]:
 def _read_yolo(
     files: Mapping[str, Path], items: Sequence[Item], class_count: int | None
 ) -> Annotations:
-    by_item = {}
+    by_item, guessed = {}, list[str]()
     for item in items:
         file = files.get(item.name)
+        text = read_text(file, _REMEDY) if file else Text("", [])
+        guessed = guessed or text.notes
         rows = [
             _yolo_row(line, f"{shown(file)}:{number}", class_count)
-            for number, line in enumerate(_text(file).splitlines() if file else (), start=1)
+            for number, line in enumerate(text.content.splitlines(), start=1)
             if file and line.strip(" \t\xa0,;") and not line.lstrip().startswith("#")
         ]
         table = np.array(rows, float).reshape(-1, 5)
         by_item[item.name] = Truth(table[:, 1:], table[:, 0].astype(int), np.zeros(len(rows), bool))
-    notes = []
+    names, notes = _yolo_names(min(files.values()).parent)
+    notes += guessed
     if missing := [item.name for item in items if item.name not in files]:
         notes.append(
             f"{len(missing)} of {len(items)} image(s) have no label file, first {missing[0]}. "
             "They count as showing no object."
         )
-    return Annotations(by_item, _yolo_names(min(files.values()).parent), notes)
+    return Annotations(by_item, names, notes)
 
 
-def _yolo_names(folder: Path) -> dict[int, str]:
+def _yolo_names(folder: Path) -> tuple[dict[int, str], list[str]]:
     for path in (*folder.glob("*"), *folder.parent.glob("*")):
         if path.name.lower() == _NAMES_FILE:
-            return dict(enumerate(filter(None, map(str.strip, _text(path).splitlines()))))
-    return {}
+            text = read_text(path, _REMEDY)
+            names = filter(None, map(str.strip, text.content.splitlines()))
+            return dict(enumerate(names)), text.notes
+    return {}, []
 
 
 def _yolo_row(line: str, origin: str, class_count: int | None) -> list[float]:
@@ -232,9 +228,9 @@ class _Instances(BaseModel):
     categories: list[_Category]
 
 
-def _instances(path: Path) -> _Instances:
+def _instances(path: Path, text: str) -> _Instances:
     try:
-        return _Instances.model_validate_json(_text(path))
+        return _Instances.model_validate_json(text)
     except ValidationError as error:
         first = error.errors(include_input=False)[0]
         where = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in first["loc"])
@@ -246,7 +242,8 @@ def _instances(path: Path) -> _Instances:
 
 
 def _read_coco(path: Path, items: Sequence[Item], class_count: int | None) -> Annotations:
-    file = _instances(path)
+    text = read_text(path, _REMEDY)
+    file = _instances(path, text.content)
     images = sorted(file.images, key=lambda image: (isinstance(image.id, str), image.id))
     if len({str(image.id) for image in images}) < len(images):
         raise QuantlineError(f"{shown(path)} gives two images one id. Give each its own.")
@@ -283,7 +280,7 @@ def _read_coco(path: Path, items: Sequence[Item], class_count: int | None) -> An
             "detection for a false one, and may give a lower mAP."
         )
     names = {class_of[c.id]: c.name for c in file.categories if c.name and c.id in class_of}
-    return Annotations(by_item, names, notes)
+    return Annotations(by_item, names, text.notes + notes)
 
 
 def _coco_truth(

@@ -16,7 +16,8 @@ from quantline.data.text_tables import (
     read_table,
 )
 from quantline.errors import QuantlineError
-from quantline.files import shown, unreadable
+from quantline.files import shown
+from quantline.text import read_text
 
 TEXT_SUFFIXES = frozenset({".txt", ".csv", ".tsv", ".jsonl"})
 
@@ -54,7 +55,8 @@ def sentences_at(places: Sequence[Path]) -> dict[Path, Sentence]:
 
 def read_sentences(path: Path) -> tuple[list[Sentence], list[str]]:
     """Return the file's sentences, and notes on how they were found."""
-    text, suffix, notes = _text(path), path.suffix.lower(), list[str]()
+    file = read_text(path, "In a config, a relative path starts at the config's own folder.")
+    text, suffix, notes = file.content, path.suffix.lower(), list[str]()
     if suffix == ".txt" and not has_tabbed_header(text):
         lines = enumerate(map(str.strip, text.split("\n")), 1)
         sentences = [Sentence(path, number, (line,)) for number, line in lines if line]
@@ -65,27 +67,7 @@ def read_sentences(path: Path) -> tuple[list[Sentence], list[str]]:
         raise QuantlineError(
             f"{shown(path)} holds no sentences. Write 20 to 100 there, one a line."
         )
-    return sentences, notes
-
-
-def _text(path: Path) -> str:
-    try:
-        content = path.read_bytes()
-        # Legacy code pages are refused: a wrong guess among them would change the tokens unseen.
-        text = content.decode(json.detect_encoding(content))
-    except OSError as error:
-        remedy = "In a config, a relative path starts at the config's own folder."
-        raise unreadable(path, error, remedy) from error
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise QuantlineError(
-            f"{shown(path)}:{line} is neither UTF-8 nor UTF-16 text. Save the file as UTF-8."
-        ) from error
-    text = text.rstrip("\0\x1a")
-    if "\0" in text:
-        raise QuantlineError(f"{shown(path)} holds zero bytes, so it is no text. Save it as UTF-8.")
-    # Files that were joined keep their byte order marks inside.
-    return text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n")
+    return sentences, file.notes + notes
 
 
 def _from_table(table: Table, path: Path) -> tuple[list[Sentence], list[str]]:

@@ -13,6 +13,7 @@ from quantline.data.sentences import Sentence
 from quantline.errors import QuantlineError
 from quantline.files import shown
 from quantline.signature import Array, InputSpec, shape_text
+from quantline.text import read_text
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -26,6 +27,10 @@ _NAMES: dict[Role, str] = {
     "positions": r"position|pos_?ids",
     "ids": r"(input|word|token)_?ids?|^(ids|tokens|text)\b",
 }
+_TOKENIZER_REMEDY = (
+    "Set tokenizer to the model's tokenizer.json, which `save_pretrained` of a fast tokenizer "
+    "writes."
+)
 _PAD_TOKENS = ("[PAD]", "<pad>", "<|pad|>", "<|endoftext|>", "</s>")
 _USUAL_LIMIT = 512  # if neither the model nor the tokenizer has one
 _TYPICAL_PERCENTILE, _LENGTH_STEP = 90, 8
@@ -101,7 +106,7 @@ def token_readers(
     inputs: Sequence[InputSpec], sentences: Mapping[Path, Sentence], path: Path, one_length: bool
 ) -> tuple[list[TokenReader], list[str]]:
     """Tokenize with the tokenizer at `path`. Return a reader for each input, and any notes."""
-    roles, tokenizer = token_roles(inputs), _load(path)
+    roles, (tokenizer, notes) = token_roles(inputs), _load(path)
     fixed = _common_size([_shape(spec)[-1] for spec in inputs], "length")
     batch = _common_size([(1, *_shape(spec))[-2] for spec in inputs], "batch") or 1
     padding, truncation = tokenizer.padding or {}, tokenizer.truncation or {}
@@ -122,7 +127,6 @@ def token_readers(
         (pad_id, padding.get("pad_type_id", 0)),
         pads_left=padding.get("direction") == "left",
     )
-    notes = []
     if cut := [place for place, (_, is_cut) in encoded.items() if is_cut]:
         notes.append(
             f"{len(cut)} of {len(counts)} sentences are cut to {limit} tokens, {reason}, "
@@ -146,16 +150,15 @@ def _common_size(sizes: Sequence[int | None], axis: str) -> int | None:
     return fixed[0] if fixed else None
 
 
-def _load(path: Path) -> "Tokenizer":
+def _load(path: Path) -> tuple["Tokenizer", list[str]]:
     package = import_extra("tokenizers", "text")
+    text = read_text(path, _TOKENIZER_REMEDY)
     try:
-        tokenizer: Tokenizer = package.Tokenizer.from_file(str(path))
+        return package.Tokenizer.from_str(text.content), text.notes
     except Exception as error:  # the package raises no narrower type
         raise QuantlineError(
-            f"Cannot read the tokenizer {shown(path)}: {error}. Set tokenizer to the model's "
-            "tokenizer.json, which `save_pretrained` of a fast tokenizer writes."
+            f"Cannot read the tokenizer {shown(path)}: {error}. {_TOKENIZER_REMEDY}"
         ) from error
-    return tokenizer
 
 
 def _limit(inputs: Mapping[Role, InputSpec], fixed: int | None, own: int | None) -> tuple[int, str]:

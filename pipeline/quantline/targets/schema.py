@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from quantline.errors import QuantlineError, did_you_mean
 from quantline.files import shown
+from quantline.text import decode
 
 ActivationType = Literal["uint8", "int8", "uint16", "int16"]
 WeightType = Literal["int8", "uint8", "int4", "int16"]
@@ -187,13 +188,13 @@ def built_in_targets() -> dict[str, Path]:
 
 
 @cache
-def _parsed(content: bytes) -> object:
+def _parsed(content: str) -> object:
     return yaml.safe_load(content)
 
 
 def _read_table(path: Path) -> object:
     """Read a table. `like: NAME` starts from a built-in one, whose fields are replaced whole."""
-    table = _parsed(path.read_bytes())
+    table = _parsed(decode(path.read_bytes(), shown(path)).content)
     if isinstance(table, dict) and (base := built_in_targets().get(str(table.get("like")))):
         inherited = _read_table(base)
         assert isinstance(inherited, dict)

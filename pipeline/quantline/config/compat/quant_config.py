@@ -30,9 +30,9 @@ class QuantConfig:
 
 def read_quant_config(source: Path | dict[str, object]) -> QuantConfig:
     """Parse a map or a file. Raise ValueError if it is bad, QuantlineError if unreadable."""
-    content = plain(read_file(source)) if isinstance(source, Path) else source
-    found = QuantConfig()
-    parts = _keys(content, KEY, _PARTS, found)
+    content, notes = read_file(source) if isinstance(source, Path) else (source, [])
+    found = QuantConfig(notes=notes)
+    parts = _keys(plain(content), KEY, _PARTS, found)
     model = _keys(parts.get("model_config", {}), "model_config", _MODEL_KEYS, found)
     for key in ("all_node_type", "model_output_type"):
         if key in model:

@@ -54,7 +54,8 @@ class Sequences(Decisions[list[Line]]):
         self._unit = "character" if name == "ctc" else "token"
         self._spell: Speller | None = None
         if path := task.config.evaluation_parameters.vocabulary:
-            self._spell = read_vocabulary(path, task.outputs[output].shape[-1], self._blank)
+            classes = task.outputs[output].shape[-1]
+            self._spell, self.notes = read_vocabulary(path, classes, self._blank)
         self.has_labels = bool(task.labels.by_item) and not task.labels.from_folders
         self.lead = _UNCHANGED if task.metric else SAME_POSITION
         if self.has_labels:

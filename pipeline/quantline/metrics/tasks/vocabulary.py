@@ -5,23 +5,21 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from quantline.errors import QuantlineError
-from quantline.files import decode_text, shown, unreadable
+from quantline.files import shown
+from quantline.text import read_text
 
 Speller = Callable[[Sequence[int]], str]
 _FORMS = "Give one symbol on each line, or a JSON file that maps symbols to indices."
 _WORD_GAPS = str.maketrans("|▁", "  ")  # as wav2vec 2.0 and SentencePiece write them
 
 
-def read_vocabulary(path: Path, classes: int, blank: int | None) -> Speller:
+def read_vocabulary(path: Path, classes: int, blank: int | None) -> tuple[Speller, list[str]]:
     """Read a list of symbols, which may leave out the CTC blank and a final space."""
-    try:
-        text = decode_text(path.read_bytes(), "cp1252") or ""
-    except OSError as error:
-        raise unreadable(path, error, _FORMS) from error
+    text = read_text(path, _FORMS)
     if path.suffix.lower() == ".json":
-        symbols = [symbol.translate(_WORD_GAPS) for symbol in _json_symbols(path, text)]
+        symbols = [symbol.translate(_WORD_GAPS) for symbol in _json_symbols(path, text.content)]
     else:
-        symbols = [line.replace("▁", " ") for line in text.splitlines() if line]
+        symbols = [line.replace("▁", " ") for line in text.content.split("\n") if line]
     if blank is not None and classes - len(symbols) in (1, 2):  # as PaddleOCR's lists do
         symbols += [" "] * (classes - len(symbols) - 1)
         symbols.insert(blank, "")
@@ -30,7 +28,7 @@ def read_vocabulary(path: Path, classes: int, blank: int | None) -> Speller:
             f"{shown(path)} has {len(symbols)} symbol(s), but the model has {classes} classes. "
             + _FORMS
         )
-    return lambda indices: "".join(symbols[index] for index in indices).strip()
+    return lambda indices: "".join(symbols[index] for index in indices).strip(), text.notes
 
 
 def _json_symbols(path: Path, text: str) -> list[str]:
