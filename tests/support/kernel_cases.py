@@ -126,6 +126,11 @@ def other_operators():
     backwards = c.hidden("Slice", image, [-1, 1], [0, 9], [3, 2], [-2, 3])
     c.add("enlarged", "Resize", backwards, '""', np.float32([1, 1, 2, 3]))
     c.add("shrunk", 'Resize<mode = "cubic">', image, '""', np.float32([1, 1, 0.5, 0.7]))
+    corners = 'Resize<mode = "linear", coordinate_transformation_mode = "align_corners">'
+    c.add(
+        "bilinear", corners, c.hidden("Conv", image, weight(8, 6, 1, 1)), '""', '""', [2, 8, 20, 17]
+    )
+    c.add("chosen", "Gather<axis = -1>", rows, [[3, -1, 0], [36, 5, 5]])
     left = c.add("_left, right", "Split<axis = 1>", image, [2, 4])
     joined = c.hidden("Concat<axis = 1>", c.hidden("Conv", "right", weight(4, 4, 1, 1)), left)
     turned = c.hidden(

@@ -18,7 +18,16 @@ from quantline.runtime.compilers.tvm.lowering.operators import (
     operator_of,
     shape_of,
 )
-from quantline.runtime.compilers.tvm.tir import Expr, Function, cast, dtype_name, flat_index, load
+from quantline.runtime.compilers.tvm.tir import (
+    Buffer,
+    Expr,
+    Function,
+    cast,
+    dtype_name,
+    flat_index,
+    load,
+)
+from quantline.signature import Array
 
 Index = Sequence[Expr]
 
@@ -29,6 +38,7 @@ class Elements:
     def __init__(self, kernel: Kernel) -> None:
         self.function, self.kernel = Function(kernel.output), kernel
         self._known: dict[tuple[ir.Value, tuple[int, ...]], tuple[Index, Expr]] = {}
+        self._tables: dict[tuple[int, ...], Array] = {}
         self._layer_result: Expr = None
 
     def at(self, value: ir.Value, index: Index, corner: Sequence[int] | None = None) -> Expr:
@@ -72,10 +82,15 @@ class Elements:
 
     def _viewed(self, view: View, source: ir.Value, index: Index) -> Expr:
         places = {
-            axis.source: (axis.start + axis.step * place) // axis.repeat
+            axis.source: load(self._table(axis.table), place)
+            if axis.table
+            else (axis.start + axis.step * place) // axis.repeat
             for axis, place in zip(view.axes, index, strict=True)
         }
         return self._element(source, [places[axis] for axis in sorted(places)], [0] * len(index))
+
+    def _table(self, places: tuple[int, ...]) -> Buffer:
+        return self.function.argument(self._tables.setdefault(places, np.array(places, np.int32)))
 
     def _joined(
         self, axis: int, sources: list[ir.Value], index: Index, corner: Sequence[int]

@@ -40,11 +40,12 @@ class Axis(NamedTuple):
     start: int = 0
     step: int = 1
     repeat: int = 1
+    table: tuple[int, ...] | None = None  # if given, it reads position table[i] instead
 
 
 @dataclass(frozen=True)
 class View:
-    """A transpose, a slice, or an enlargement by repeating."""
+    """A transpose, a slice, an enlargement by repeating, or a choice of positions."""
 
     axes: tuple[Axis, ...]
 

@@ -150,6 +150,17 @@ def _split(editor: Editor, node: ir.Node, x: ir.Value) -> list[ir.Value]:
     return parts
 
 
+def _gather(editor: Editor, node: ir.Node, x: ir.Value) -> list[ir.Value]:
+    places, shape = constant(operand(node, 1)), shape_of(x)
+    axis = attribute(node, "axis", 0) % len(shape)
+    if places is None or places.min() < -shape[axis] or places.max() >= shape[axis]:
+        return []
+    table = tuple((places.ravel() % shape[axis]).tolist())
+    axes = [Axis(a, table=table if a == axis else None) for a in range(len(shape))]
+    chosen = editor.view(x, axes, [*shape[:axis], len(table), *shape[axis + 1 :]])
+    return [editor.reshape(chosen, shape_of(node.outputs[0]))]
+
+
 def _concat(editor: Editor, node: ir.Node, x: ir.Value) -> list[ir.Value]:
     if not all(is_plain(value, _STORED) for value in node.inputs):
         return []
@@ -238,6 +249,7 @@ _RULES: dict[str, Rule] = {
     "Clip": _clip,
     "Concat": _concat,
     "DynamicQuantizeLinear": _dynamic_grid,
+    "Gather": _gather,
     "LayerNormalization": _layer_norm,
     "Pow": _power,
     "Resize": resize,
