@@ -4,11 +4,14 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
+from rich.console import Console
 
 from quantline.cli.shell import app
 from quantline.files import shown
-from quantline.report.console import NOT_GOOD_ENOUGH, print_labelled, terminal
+from quantline.report.console import fail, print_labelled, terminal
 from quantline.tools._command import axis_option, shape_option
+
+_MISMATCH = "the folder's results are too far from onnxruntime's. Do not ship it."
 
 
 @app.command("compile")
@@ -79,7 +82,7 @@ def compile_command(
     print_labelled(console, "Speed", "default", filter(None, [compiled.speed]))
     print_labelled(console, "Compiled", "default", [f"{shown(output)}, with {compiled.backend}"])
     if not compiled.ok:
-        raise typer.Exit(NOT_GOOD_ENOUGH)
+        fail(console, "Failed", [_MISMATCH])
 
 
 @app.command()
@@ -118,4 +121,4 @@ def bench(
     else:
         print_bench(progress.console, result)
     if result.matches is False:
-        raise typer.Exit(NOT_GOOD_ENOUGH)
+        fail(Console(stderr=True) if wants_json else progress.console, "Failed", [_MISMATCH])

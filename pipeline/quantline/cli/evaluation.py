@@ -8,7 +8,7 @@ import typer
 from quantline.cli.configs import ConfigFile, Overrides
 from quantline.cli.shell import app
 from quantline.files import shown
-from quantline.report.console import NOT_GOOD_ENOUGH, literal, print_labelled, terminal
+from quantline.report.console import fail, literal, print_labelled, terminal
 
 FloatOnly = Annotated[bool, typer.Option("--float", help="Run the float model alone.")]
 _SHOWN_WITH_DUMP = 3
@@ -70,9 +70,8 @@ def evaluate(
     console.print()
     print_labelled(console, "Warning", "yellow", result.warnings)
     print_labelled(console, "Evaluation", "default", [shown(result.path)])
-    print_labelled(console, "Limit missed", "red", result.missed_limits)
     if result.missed_limits:
-        raise typer.Exit(NOT_GOOD_ENOUGH)
+        fail(console, "Limit missed", result.missed_limits)
 
 
 @app.command()

@@ -1,13 +1,16 @@
 """Progress bars and messages in the terminal."""
 
+import errno
+import os
 import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import NoReturn
 
 import typer
 from rich import progress as bars
-from rich.console import Console
+from rich.console import Console, RenderableType
 from rich.text import Text
 
 from quantline.errors import QuantlineError
@@ -15,12 +18,37 @@ from quantline.progress import Item, Progress
 
 BAD_INPUT, NOT_GOOD_ENOUGH = 2, 3  # exit statuses
 _SECONDS_BETWEEN_LINES = 10
+_REMEDIES: dict[int | None, str] = {
+    **dict.fromkeys((errno.ENOSPC, errno.EDQUOT, errno.EFBIG), "Free some space on its disk."),
+    errno.EROFS: "Choose a folder that you may write to.",
+    errno.ENAMETOOLONG: "Choose a shorter name.",
+    errno.EIO: "Check the disk or the network share.",
+}
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def escaped(text: str) -> str:
+    """Spell out what a terminal would take for a command, and bytes that are not UTF-8."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def literal(text: str, style: str = "") -> Text:
     """Escape text, so that neither rich nor the terminal takes it for markup or a command."""
-    return Text(_CONTROL.sub(lambda match: ascii(match[0])[1:-1], text), style)
+    return Text(escaped(text), style)
+
+
+def print_block(console: Console, block: RenderableType) -> None:
+    """Print a table or a paragraph, without the spaces that rich pads its lines with."""
+    for segments in console.render_lines(block, pad=False):
+        line = Text.assemble(*((part.text, part.style or "") for part in segments))
+        line.rstrip()
+        console.print(line, soft_wrap=True)
+
+
+def fail(console: Console, label: str, lines: Iterable[str]) -> NoReturn:
+    """End with exit status 3, and with its reason as the last line."""
+    print_labelled(console, label, "red", lines)
+    raise typer.Exit(NOT_GOOD_ENOUGH)
 
 
 def print_labelled(console: Console, label: str, colour: str, lines: Iterable[str]) -> None:
@@ -100,12 +128,25 @@ def terminal() -> Iterator[ConsoleProgress]:
     progress = ConsoleProgress(Console(highlight=False))
     try:
         yield progress
-    except QuantlineError as error:
+    except (QuantlineError, OSError) as error:
         progress.close()
-        print_labelled(Console(stderr=True), "Error", "red", str(error).splitlines())
+        message = _about_path(error) if isinstance(error, OSError) else str(error)
+        if message is None:
+            raise
+        print_labelled(Console(stderr=True), "Error", "red", message.splitlines())
         raise typer.Exit(BAD_INPUT) from None
     finally:
         progress.close()
+
+
+def _about_path(error: OSError) -> str | None:
+    """Word a refusal by the file system. Any other error of the system is a bug of ours."""
+    paths = (error.filename, error.filename2)
+    names = [os.fsdecode(path) for path in paths if isinstance(path, str | bytes | os.PathLike)]
+    if not (names or error.errno in _REMEDIES):
+        return None
+    remedy = _REMEDIES.get(error.errno, "Check the path and its permissions.")
+    return f"Cannot use {' or '.join(names) or 'a file'}: {error.strerror}. {remedy}"
 
 
 def tolerate_any_encoding() -> None:

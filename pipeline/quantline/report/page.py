@@ -26,14 +26,19 @@ _ADVICE = {
 
 def render_page(report: Report) -> str:
     misses_limit = bool(report.missed_limits) and report.verdict != "broken"
+    tone, advice = str(report.verdict), _ADVICE[report.verdict]
+    if misses_limit:
+        tone, advice = "broken", "Do not ship: it misses a limit"
+    elif report.not_quantized and report.verdict == "good":
+        tone, advice = "degraded", "Accurate, but no gain over your float model"
     changed = report.evaluation.changed_most if report.evaluation else report.changed_samples
     return _render(
         "page.html",
         report=report,
         changed=[sample for sample in changed if sample.is_changed],
         task_text=task_text,
-        tone="broken" if misses_limit else report.verdict,
-        advice="Do not ship: it misses a limit" if misses_limit else _ADVICE[report.verdict],
+        tone=tone,
+        advice=advice,
         worst_output=min(
             (output for output in report.outputs if output.judged and output.compared),
             key=lambda output: output.worst_slice.sqnr_db,

@@ -150,7 +150,7 @@ def search(steps: Sequence[Step]) -> Plot | None:
 def tradeoff(found: Tradeoff) -> Plot:
     """Plot agreement against speed-up, or against the work in integers if nothing was timed."""
     points = found.points
-    speeds = [p.speedup if found.is_timed else 100 * p.integer_mac_share for p in points]
+    speeds = [p.speedup if found.is_timed else 100 * (p.integer_mac_share or 0) for p in points]
     estimates = [(at, p.estimate) for at, p in zip(speeds, points, strict=True) if p.estimate]
     x = Axis.close_around(speeds)
     shown = [100, 99, *(p.agreement for p in points), *(value for _, value in estimates)]

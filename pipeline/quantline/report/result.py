@@ -3,11 +3,10 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-import typer
 from rich.console import Console
 
 from quantline.files import shown
-from quantline.report.console import NOT_GOOD_ENOUGH, print_labelled
+from quantline.report.console import fail, print_labelled
 from quantline.report.evaluation import print_evaluation
 from quantline.report.schema import Report
 from quantline.report.terminal import print_findings, print_summary, print_verdict
@@ -47,5 +46,5 @@ def finish(console: Console, result: Result) -> None:
         print_labelled(console, "Report", "default", [shown(page)])
     if result.report:
         print_verdict(console, result.report)
-    if not result.ok:
-        raise typer.Exit(NOT_GOOD_ENOUGH)
+    if result.report and not result.ok:
+        fail(console, "Limit missed", result.report.missed_limits)  # or the verdict is the reason

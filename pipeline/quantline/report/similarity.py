@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.table import Table
 
 from quantline.metrics.similarity.folders import Comparison, Scores
-from quantline.report.console import literal, print_labelled
+from quantline.report.console import literal, print_block, print_labelled
 
 _COLUMNS = {
     "cosine": ("Cosine", ".6f"),
@@ -49,7 +49,7 @@ def print_comparison(console: Console, comparison: Comparison) -> None:
     table.add_row()
     table.add_row(f"Mean of {len(comparison.files)}", *_cells(comparison.mean), style="bold")
     table.add_row("Worst", *_cells(comparison.worst), style="bold")
-    console.print(table)
+    print_block(console, table)
     absent = Counter(item for pair in comparison.files for item in pair.absent.items())
     notes = [f"No {m.upper()} for {count} file(s), as {why}." for (m, why), count in absent.items()]
     identical = sum(pair.scores["psnr"] == math.inf for pair in comparison.files)

@@ -11,9 +11,9 @@ from rich.text import Text
 from quantline.metrics.figures import ChangedSample, Evaluation, TaskFigure
 from quantline.quantize.plan import NodePlan
 from quantline.report import task_text
-from quantline.report.console import literal, print_labelled
+from quantline.report.console import literal, print_block, print_labelled
 from quantline.report.device_text import checked_by, device_lines, versions_text
-from quantline.report.page_text import size
+from quantline.report.page_text import percent, size
 from quantline.report.schema import Report, most_sensitive
 from quantline.targets.schema import Target
 
@@ -24,6 +24,9 @@ _COLOURS = {"good": "green", "degraded": "yellow", "broken": "red", "unverified"
 
 
 def print_summary(console: Console, report: Report) -> None:
+    if found := report.not_quantized:
+        console.print()
+        print_labelled(console, found.title, "yellow", [found.detail])
     print_task(console, report.task, report.evaluation)
     changed = _changed(report.changed_samples)
     for table in (
@@ -44,19 +47,20 @@ def print_summary(console: Console, report: Report) -> None:
         f"{latency.runtime} on {latency.threads} thread of {latency.cpu}{elsewhere}. "
         f"{versions}{report.target_note}"
     )
-    console.print(Padding(literal(method.strip(), "dim"), (1, 0, 1, 2), expand=False))
+    print_block(console, Padding(literal(method.strip(), "dim"), (1, 0, 1, 2), expand=False))
 
 
 def print_task(console: Console, task: TaskFigure | None, evaluation: Evaluation | None) -> None:
     lines = [literal(task_text.kept(task), "bold")] if task else []
     lines += [literal(remark, "dim") for remark in task_text.remarks(task, evaluation)]
     if lines:
-        console.print(Padding(Text("\n").join(lines), (1, 0, 0, 2), expand=False))
+        print_block(console, Padding(Text("\n").join(lines), (1, 0, 0, 2), expand=False))
 
 
 def print_findings(console: Console, report: Report) -> str:
     """Print the first findings. Return their details, so that no warning is told twice."""
-    for finding in report.findings[:_FINDINGS]:
+    findings = [found for found in report.findings if found is not report.not_quantized][:_FINDINGS]
+    for finding in findings:
         print_labelled(console, "Finding", "magenta", [f"{finding.title}. {finding.detail}"])
         if finding.snippet:
             console.print(literal(f"  {finding.measured}"), soft_wrap=True)
@@ -67,16 +71,16 @@ def print_findings(console: Console, report: Report) -> str:
         if step.offer
     ]
     print_labelled(console, "A more accurate choice", "cyan", offers)
-    return " ".join(finding.detail for finding in report.findings[:_FINDINGS])
+    return " ".join(finding.detail for finding in findings)
 
 
 def print_verdict(console: Console, report: Report) -> None:
     if report.device_check:
         print_labelled(console, "Device check", "default", [checked_by(report.device_check)])
-    for limit in report.missed_limits:
-        console.print(Text("Limit missed: ", "bold red") + literal(limit))
-    verdict = Text(f"Verdict: {report.verdict}", f"bold {_COLOURS[report.verdict]}")
-    console.print(Text.assemble(verdict, literal(f" ({report.verdict_reason})")))
+    is_hollow = report.verdict == "good" and report.not_quantized
+    colour = "yellow" if is_hollow else _COLOURS[report.verdict]
+    verdict = Text(f"Verdict: {report.verdict}", f"bold {colour}")
+    console.print(Text.assemble(verdict, literal(f" ({report.verdict_reason})")), soft_wrap=True)
 
 
 def print_placement(console: Console, nodes: Mapping[str, NodePlan]) -> None:
@@ -90,11 +94,12 @@ def print_placement(console: Console, nodes: Mapping[str, NodePlan]) -> None:
         (op_type, precision, reason, _tail(names[0]), str(len(names)))
         for (precision, op_type, reason), names in ordered
     ]
-    console.print(make_table(("Type", "Precision", "Why", "First node", "Nodes"), rows, 4))
+    print_block(console, make_table(("Type", "Precision", "Why", "First node", "Nodes"), rows, 4))
     count = sum(node.precision != "float32" for node in nodes.values())
     console.print(
         f"\n{count} of {len(nodes)} nodes would be quantized, after clean-up. "
-        "A conversion may leave more in float, for accuracy or speed."
+        "A conversion may leave more in float, for accuracy or speed.",
+        soft_wrap=True,
     )
 
 
@@ -104,9 +109,12 @@ def print_targets(console: Console, targets: Sequence[Target]) -> None:
         rules, backend = target.activations, target.backend or "none"
         form = rules.dtype + " symmetric" * rules.symmetric + " 2ⁿ" * rules.power_of_two
         rows.append((target.name, target.description, form, target.weights.granularity, backend))
-    console.print(make_table(("Target", "For", "Activations", "Weights by", "Back end"), rows, 5))
+    print_block(
+        console, make_table(("Target", "For", "Activations", "Weights by", "Back end"), rows, 5)
+    )
     console.print(
-        "\nA target can also be the path of your own table. See docs/reference/targets.md."
+        "\nA target can also be the path of your own table. See docs/reference/targets.md.",
+        soft_wrap=True,
     )
 
 
@@ -125,7 +133,7 @@ def print_indented(console: Console, table: Table) -> None:
     """Print a table after a blank line, if it has rows."""
     if table.row_count:
         console.print()
-        console.print(Padding(table, (0, 0, 0, 2), expand=False))
+        print_block(console, Padding(table, (0, 0, 0, 2), expand=False))
 
 
 def _tail(name: str) -> str:
@@ -145,12 +153,21 @@ def _totals(report: Report) -> Table:
             for ends in [latency.speedup_spread]
             if ends
         ],
-        ("Work in integers", "", f"{report.integer_mac_share:.1%}", "of the MACs"),
     ]
+    if (share := report.integer_mac_share) is None:
+        rows.append(("Work in integers", "", "unknown", f"for {_tail(report.uncounted_nodes[0])}"))
+    else:
+        rows.append(("Work in integers", "", _share(share), "of the MACs"))
+    if (share := report.integer_weight_share) is not None:
+        rows.append(("Weights in 8 bits", "", _share(share), "of the weights"))
     if report.float_nodes is not None:
         first = "".join(f"first {_tail(name)}" for name in report.float_nodes[:1])
         rows.append(("Nodes in float", "", str(len(report.float_nodes)), first))
     return make_table(("", "Float", "Quantized", ""), rows, text_columns=1)
+
+
+def _share(share: float) -> str:
+    return f"{share:.1%}" if share in (0, 1) else percent(share)
 
 
 def _device(report: Report) -> Table:

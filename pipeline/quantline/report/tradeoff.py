@@ -21,7 +21,7 @@ class Point(BaseModel):
     verdict: Verdict
     speedup: float
     size_mb: float
-    integer_mac_share: float
+    integer_mac_share: float | None  # None if some work cannot be counted
 
 
 class Tradeoff(BaseModel):
@@ -50,7 +50,8 @@ def print_tradeoff(console: Console, tradeoff: Tradeoff) -> None:
                 f"{point.speedup:.2f}×",
             )
         )
-        size, share = f"{point.size_mb:.3g} MB", f"{point.integer_mac_share:.0%}"
+        size = f"{point.size_mb:.3g} MB"
+        share = "unknown" if point.integer_mac_share is None else f"{point.integer_mac_share:.0%}"
         contents.append((str(number), point.description, size, share))
     print_indented(console, make_table((*headers, "SQNR", "Speed-up"), figures, text_columns=1))
     print_indented(console, make_table(("Point", "What it has", "Size", "Integers"), contents, 2))

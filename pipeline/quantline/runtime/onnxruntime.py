@@ -1,15 +1,18 @@
 """Stock onnxruntime as a `Runtime`."""
 
+import json
 import re
 import tempfile
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 import onnx
 import onnxruntime
 
 from quantline.errors import QuantlineError, RuntimeRefusal
 from quantline.graph.io import runnable
+from quantline.graph.macs import INTEGER_PRODUCTS
 from quantline.parallel import CORES, WORKERS
 from quantline.runtime.protocol import Loadable, Session
 from quantline.runtime.timing import time_in_turns
@@ -18,10 +21,6 @@ from quantline.signature import Detached, Feed, Outputs
 _CUDA = "CUDAExecutionProvider"
 _LEVELS = onnxruntime.GraphOptimizationLevel
 _SAVED_WEIGHTS_KEY = "session.optimized_model_external_initializers_file_name"
-_INTEGER_PRODUCTS = (
-    *("ConvInteger", "DynamicQuantizeMatMul", "MatMulInteger", "MatMulIntegerToFloat"),
-    *("QGemm", "QLinearConv", "QLinearMatMul"),
-)
 
 
 class OnnxRuntime:
@@ -64,8 +63,21 @@ class OnnxRuntime:
             options.optimized_model_filepath = fused = str(Path(folder, "fused.onnx"))
             OnnxSession(_content(model), label, options, self._providers)
             nodes = onnx.load(fused, load_external_data=False).graph.node
-        products = (node for node in nodes if node.op_type in _INTEGER_PRODUCTS)
+        products = (node for node in nodes if node.op_type in INTEGER_PRODUCTS)
         return {name for node in products for name in (node.name, *node.input)}
+
+    def profile(self, model: Loadable, feed: Feed, optimize: bool) -> list[dict[str, Any]]:
+        """Return the profiler's events of one run."""
+        options = self._options(None)
+        # The last level pads channels for this CPU's vectors, and a packed weight has no shape.
+        level = _LEVELS.ORT_ENABLE_EXTENDED if optimize else _LEVELS.ORT_DISABLE_ALL
+        options.add_session_config_entry("session.disable_prepacking", "1")
+        options.graph_optimization_level, options.enable_profiling = level, True
+        with tempfile.TemporaryDirectory() as folder:
+            options.profile_file_prefix = str(Path(folder, "profile"))
+            session = OnnxSession(_content(model), "the quantized model", options, self._providers)
+            session.run(feed)
+            return list(json.loads(session.end_profiling().read_bytes()))
 
     def _options(self, threads: int | None) -> onnxruntime.SessionOptions:
         options = onnxruntime.SessionOptions()
@@ -123,6 +135,9 @@ class OnnxSession:
                 "Check that the samples and input_shape are what the model was built for."
             ) from error
         return dict(zip(names, results, strict=True))
+
+    def end_profiling(self) -> Path:
+        return Path(self._session.end_profiling())
 
     def _share_weights(self, model: Detached, options: onnxruntime.SessionOptions) -> bytes:
         """Hand the weights over. A large model's float ones become inputs, since onnxruntime copies

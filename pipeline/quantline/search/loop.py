@@ -9,6 +9,7 @@ from quantline.search.attention import try_integer_scores
 from quantline.search.bit_widths import narrow_weights, widen_for_litert, widen_tensors
 from quantline.search.fast_rules import by_structure, is_transformer
 from quantline.search.goal import Goal
+from quantline.search.missed_aim import record_if_missed
 from quantline.search.options import Options
 from quantline.search.per_token import try_per_token
 from quantline.search.ranking import try_mixed_ranges
@@ -174,7 +175,10 @@ class Search:
     def _give_up_speed(self, options: Options, choices: Choices) -> Choices:
         if self.quantizer.target.float_is_costly and not self.goal.is_required:
             return self._on_accelerator(options, choices)
-        return self._reach(options, choices, self.goal)
+        choices = self._reach(options, choices, self.goal)
+        if not self.goal.is_required:  # else the report has it as a missed limit
+            record_if_missed(options.precision, choices, self.goal)
+        return choices
 
     def _without_spare_muls(self, options: Options, choices: Choices) -> Choices:
         """Drop the Muls that the goal can spare. Below the default aim, that must save time."""

@@ -10,6 +10,7 @@ from quantline.search import thresholds
 from quantline.search.bisection import first_that
 from quantline.search.costs import Costs
 from quantline.search.fast_rules import find_heads
+from quantline.search.front_end import before_a_log
 from quantline.search.frontier import Frontier, Point
 from quantline.search.goal import Goal
 from quantline.search.ranking import weight_losses
@@ -121,11 +122,13 @@ class PrecisionSearch:
             best = trials.headroom(options[-1], goal)
             if best < (0 if goal.is_required else thresholds.NEAR_BEST_DB):
                 limit = "float" if goal.is_required else "float, within the size limit,"
+                reason = f"raised to float to come near {goal}"
                 most = f"even {limit} gives {trials.standing(options[-1], goal)}"
                 trials.record(f"reach {goal}", False, most)
                 goal = goal.shifted(best - thresholds.NEAR_BEST_DB)
                 if trials.meets(choices, goal):
                     return choices
+                options = [self._with_floats(choices, other.floats, reason) for other in further]
             found = trials.first_of_ladder(goal, options, guess)
         tie = sum(p.time <= further[found].time * thresholds.TIMING_NOISE for p in further) - 1
         is_open = tie > found and not goal.is_required
@@ -148,13 +151,20 @@ class PrecisionSearch:
     def in_float(self, choices: Choices, reason: str) -> Choices:
         return self._with_floats(choices.but(integer_scores=[]), self._movable, reason)
 
-    def weights_by_worth(self, ceiling: Choices, room: float) -> list[str]:
-        """List the layers that compute in float, by loss per weight, up to `room` weights."""
+    def weights_by_worth(
+        self, ceiling: Choices, room: float, exempt: Collection[str] = ()
+    ) -> list[str]:
+        """List the layers that compute in float, by loss per weight, up to `room` weights.
+
+        Those that are `exempt` take none of the room.
+        """
         losses, layers, allowed = weight_losses(self.trials, ceiling), self.quantizer.layers, []
         nodes = self.quantizer.place(ceiling)
         sizes = {name: layers[name].weight.size for name in losses if not nodes[name].is_integer}
         for name in sorted(sizes, key=lambda name: -losses[name] / sizes[name]):
-            if sizes[name] <= room:
+            if name in exempt:
+                allowed.append(name)
+            elif sizes[name] <= room:
                 allowed.append(name)
                 room -= sizes[name]
         return allowed
@@ -170,17 +180,24 @@ class PrecisionSearch:
         # An 8-bit weight takes 0.25 of its float size, and raising it adds the other 0.75.
         spare = rounded * (thresholds.MAX_SIZE_RATIO - 0.25) / 0.75
         room = min(math.inf if goal.is_required else spare, trials.spare_bytes(choices) / 3)
-        allowed = self.weights_by_worth(ceiling, room)
+        front_end = set() if trials.task.max_bytes else before_a_log(self.quantizer.model)
+        allowed = self.weights_by_worth(ceiling, room, front_end)
+
+        def first(count: int) -> list[str]:
+            """A front end goes as a whole: what half of it leaks depends too much on the data."""
+            names = allowed[:count]
+            rest = [name for name in allowed[count:] if name in front_end]
+            return names if front_end.isdisjoint(names) else names + rest
 
         def raised(base: Choices, count: int) -> Choices:
-            return with_float_weights(base, allowed[:count])
+            return with_float_weights(base, first(count))
 
         if (best := trials.headroom(raised(ceiling, len(allowed)), goal)) < 0:
             goal = goal.shifted(best - thresholds.NEAR_BEST_WEIGHTS_DB)
         count = trials.first_to_reach(goal, range(len(allowed) + 1), partial(raised, ceiling))
         if count:
             reason = f"with 8-bit weights everywhere, {trials.standing(ceiling, goal)} is the most"
-            trials.record(f"float32 weights for {count} layer(s)", True, reason)
+            trials.record(f"float32 weights for {len(first(count))} layer(s)", True, reason)
         return raised(choices, count)
 
     def predicted_time(self, choices: Choices) -> float:

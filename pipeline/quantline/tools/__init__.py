@@ -1,5 +1,13 @@
 """Converters. Each is a module with a function of the same name, and a command."""
 
+import sys
+
+from quantline.tools._telemetry import turn_telemetry_off
+
+# `python -m` imports this package before the tool, which imports onnxruntime.
+if sys.argv[:1] == ["-m"] and any(f"{__name__}." in word for word in sys.orig_argv):
+    turn_telemetry_off()
+
 NAMES = {
     "convert_fp32_to_bf16": "float32 to bfloat16",
     "convert_fp16_to_bf16": "float16 to bfloat16",

@@ -12,7 +12,7 @@ from rich.console import Console
 from quantline.errors import QuantlineError
 from quantline.files import shown
 from quantline.report.console import (
-    NOT_GOOD_ENOUGH,
+    fail,
     print_labelled,
     terminal,
     tolerate_any_encoding,
@@ -107,8 +107,7 @@ def _print_result(console: Console, result: "Converted") -> None:
     print_labelled(console, "Model", "default", [shown(result.path)])
     if any(verdict_for(drift.sqnr_db) == "broken" for drift in result.drift):
         far = "The outputs are far from the input model's. Check on real data before you use it."
-        print_labelled(console, "Warning", "red", [far])
-        raise typer.Exit(NOT_GOOD_ENOUGH)
+        fail(console, "Failed", [far])
 
 
 def new_app(no_args_is_help: bool = False) -> typer.Typer:

@@ -7,8 +7,8 @@ from typing import Any
 
 from quantline.errors import first_and_more
 from quantline.export.boundary import joined_parts
+from quantline.graph.editing import name_of
 from quantline.metrics.signal import DEGRADED_DB, GOOD_DB
-from quantline.quantize.plan import INTEGER_PRECISIONS
 from quantline.runtime.host import saturates
 from quantline.verify.attribution import NodeError, nodes_to_float
 from quantline.verify.layer_errors import node_results
@@ -16,8 +16,8 @@ from quantline.verify.model_pair import ModelPair
 from quantline.verify.nodes import Examination
 from quantline.verify.remedies import Remedies, Remedy
 from quantline.verify.results import Finding, Measurements, OutputReport
+from quantline.verify.unquantized import why_in_float
 
-_UNFUSED = "the runtime has no integer kernel for that form"
 _DEAD_DB = 3.0  # noise of half the signal's power
 _FEW, _DOMINANT_SHARE = 3, 0.6  # so few nodes with most of the error are worth excluding
 _HEAVY_CLIPPING, _NOTABLE_SHARE = 0.001, 0.1  # of a tensor's values; of the whole error
@@ -158,18 +158,21 @@ def _clipping(case: Case) -> Iterator[Finding]:
 
 def _speed(case: Case) -> Iterator[Finding]:
     measured, latency = case.measured, case.measured.latency
-    if not case.pair.expects_integers:
+    if not case.pair.expects_integers or measured.not_quantized:
         return
+    share = case.pair.work.counted_share
     floats = [node for node in measured.nodes if node.macs and not node.integer_kernel]
     is_slow = latency.is_target and latency.speedup < _NO_SPEEDUP
-    if floats and measured.integer_mac_share < _MOSTLY_INTEGER:
+    if floats and share < _MOSTLY_INTEGER:
+        sources = {name_of(node): node for node in case.pair.float_model.graph}
+        work = "counted work" if measured.uncounted_nodes else "work"
         reasons: Counter[str] = Counter()
         for node in floats:
-            reasons[_UNFUSED if node.precision in INTEGER_PRECISIONS else node.reason] += node.macs
+            reasons[why_in_float(node, sources[node.name])] += node.macs
         names = [node.name for node in sorted(floats, key=lambda node: -node.macs)]
         yield Finding(
             kind="float_nodes",
-            title=f"{1 - measured.integer_mac_share:.0%} of the work stays in float",
+            title=f"{1 - share:.0%} of the {work} stays in float",
             detail=f"That is {len(floats)} node(s), the largest {names[0]}. "
             f"The main reason: {reasons.most_common(1)[0][0]}.",
             nodes=names,
@@ -177,7 +180,7 @@ def _speed(case: Case) -> Iterator[Finding]:
     if is_slow:
         if latency.float_ms < 1:
             cause = "The model is so small that converting to and from integers outweighs the gain."
-        elif measured.integer_mac_share < _MOSTLY_INTEGER:
+        elif share < _MOSTLY_INTEGER or measured.uncounted_nodes:
             cause = "Too much of the work stays in float."
         elif saturates():
             cause = "This CPU has no VNNI, without which integer kernels gain little."

@@ -15,6 +15,7 @@ from quantline.metrics.tasks.decisions import Decisions, felt_by
 from quantline.quantize.plan import Plan
 from quantline.search.fake_quantization import StoredWeight
 from quantline.signature import InputSpec
+from quantline.verify.work import Work
 
 _INNER_TENSOR_MACS = 3e9  # an inner tensor has thousands of values, so few samples settle it
 
@@ -36,9 +37,11 @@ class ModelPair:
     plan: Plan
     weights: Mapping[str, StoredWeight]  # by layer
     integer_nodes: Collection[str]  # the products that really run in integers
+    work: Work  # of the shipped model
     # The quantized model with the float model's inputs, if inner tensors can be compared at all.
     load_quantized: Callable[[], ir.Model] | None
     integer_tensors: Mapping[str, str]  # a float tensor's name → that of its integer form there
+    is_ours: bool = False  # so the plan's reasons are known, and not recovered
     decisions: Decisions[Any] | None = None
     absorbed: Mapping[str, Sequence[str]] = field(default_factory=dict)
     removed: Collection[str] = ()  # the nodes that are left to the application

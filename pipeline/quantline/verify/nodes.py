@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+import onnx_ir as ir
+
 from quantline.graph.editing import name_of
 from quantline.search.fake_quantization import fake_quantizers
 from quantline.verify.attribution import NodeError, attribute_error
@@ -22,9 +24,16 @@ class Examination:
     noise: float  # of which each error is a share
 
 
+def _is_opaque(node: ir.Node) -> bool:
+    return bool(node.domain) or node.op_type in ("Attention", "DeformConv", "If", "Loop", "Scan")
+
+
 def examine(pair: ModelPair, budget: float, sqnr_db: float) -> Examination:
     """Measure each node's inherited error and its own. `sqnr_db` is that of the whole model."""
-    model, plan, macs = pair.float_model, pair.plan, pair.workload.macs
+    model, plan = pair.float_model, pair.plan
+    # Only a run of the file shows the work in a body, or in an operator of another domain.
+    macs = {name_of(n): pair.work.macs[name_of(n)] for n in model.graph if _is_opaque(n)}
+    macs = {name: count for name, count in macs.items() if count} | pair.workload.macs
     errors = compare_nodes(pair, pair.load_quantized()) if pair.load_quantized else {}
     fake_quant = fake_quantizers(model, plan)
     seen = sample_tensors(pair, fake_quant) if fake_quant else {}

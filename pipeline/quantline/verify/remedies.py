@@ -23,7 +23,7 @@ def least_db(config: Config) -> float:
 @dataclass(frozen=True)
 class Trial:
     sqnr_db: float  # of the worst slice, on the report's samples
-    integer_share: float
+    integer_share: Callable[[], float | None]  # counted, like the speed, only if it is shown
     speedup: Callable[[], float] | None  # timed only for the remedy that is shown
 
 
@@ -100,12 +100,13 @@ class Remedies:
     def _remedy(self, key: str, value: object, trial: Trial) -> Remedy:
         snippet = yaml.safe_dump({SECTION_OF[key]: {key: value}}, allow_unicode=True, width=1 << 20)
         now, verb = self.now, "Replace" if self.config.is_set(key) else "Add"
-        speed = ""
+        work = speed = ""
+        if None not in (shares := (now.integer_share(), trial.integer_share())):
+            work = ", {:.0%} to {:.0%} of the work in integers".format(*shares)
         if now.speedup and trial.speedup:
             speed = f", {now.speedup():.2f}× to {trial.speedup():.2f}× as fast as float"
         measured = (
             f"With the other choices unchanged, this went from {now.sqnr_db:.1f} to "
-            f"{trial.sqnr_db:.1f} dB, {now.integer_share:.0%} to {trial.integer_share:.0%} of the "
-            f"work in integers{speed}. {verb} {key}:"
+            f"{trial.sqnr_db:.1f} dB{work}{speed}. {verb} {key}:"
         )
         return Remedy(snippet.rstrip(), measured)

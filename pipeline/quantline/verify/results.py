@@ -62,6 +62,7 @@ class TensorReport(BaseModel):
 
 class Finding(BaseModel):
     kind: Literal[
+        "not_quantized",
         "dead_slice",
         "saturation",
         "dominant_nodes",
@@ -169,7 +170,9 @@ class Measurements(BaseModel):
     task: TaskFigure | None = None  # if the task is known, and there were decisions to count
     changed_samples: list[ChangedSample] = []  # those of the report whose decisions changed
     outputs: list[OutputReport]
-    integer_mac_share: float
+    integer_mac_share: float | None  # None if there are `uncounted_nodes`
+    integer_weight_share: float | None = None  # stored in 8 bits or fewer; None without weights
+    uncounted_nodes: list[str] = []  # they hold weights, but their operator's work is unknown
     float_nodes: list[str] | None = None  # only for a target on which they are costly
     device_check: DeviceCheck | None = None
     opset: int | None = None  # of the ONNX file
@@ -186,6 +189,10 @@ class Measurements(BaseModel):
     thumbnails: list[Thumbnail] = []
     model_inputs: list[Port] = []
     model_outputs: list[Port] = []
+
+    @property
+    def not_quantized(self) -> Finding | None:
+        return next((found for found in self.findings if found.kind == "not_quantized"), None)
 
 
 class Judgement(BaseModel):

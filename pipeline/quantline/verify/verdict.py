@@ -45,6 +45,8 @@ def judge(
     missed = [*missed_limits(measured, config), *missed_budgets(task, evaluation, config)]
     was_asked_for = bool(config.budgets) and not missed
     is_inaccurate = verdict_of(measured.outputs, task)[0] == verdict
+    if measured.not_quantized and verdict == "good":
+        reason = f"nearly nothing was quantized, which is why {reason}"
     return Judgement(
         verdict=verdict,
         verdict_reason=reason,
@@ -139,6 +141,11 @@ def _cautions(measured: Measurements, config: Config, is_external: bool) -> list
         cautions.append(
             "The report's samples hold no decision to count, so nothing checked min_agreement "
             "on new samples. Add data_dir, or more calibration samples."
+        )
+    if names := measured.uncounted_nodes:
+        cautions.append(
+            f"The work of {first_and_more(names)} cannot be counted, as Quantline does not know "
+            "the operator. The share of the work in integers is therefore unknown."
         )
     if not config.is_integer:
         cautions.append(_FLOAT_FORMAT_NOTES[config.quantization_parameters.precision])

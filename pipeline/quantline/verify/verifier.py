@@ -41,6 +41,7 @@ from quantline.verify.results import (
     Sizes,
     SliceReport,
 )
+from quantline.verify.unquantized import nearly_nothing
 from quantline.verify.verdict import verdict_of
 
 _SHARE_IF_GOOD = 0.2  # of the budget for tracing the error, which then explains no fault
@@ -69,14 +70,18 @@ class Verifier:
         float_bytes, quantized_bytes = model_bytes(pair.float_path), model_bytes(pair.path)
         model_inputs, model_outputs = ports(pair.path, pair.inputs, self.config.removes_nodes)
         shown = () if self.config.uses_random_data else samples.fit or samples.report
-        integer_macs = sum(node.macs for node in examination.nodes if node.integer_kernel)
+        ours = pair.float_model if pair.is_ours else None
+        unquantized = nearly_nothing(pair.work, examination.nodes, ours)
         written = open_model(pair.path)
         check, left_out = self._device_check(written, worst_db(outputs))
         measured = Measurements(
             task=kept.task if kept else None,
             changed_samples=[s for s in kept.changed_most if s.is_changed] if kept else [],
             outputs=outputs,
-            integer_mac_share=integer_macs / (sum(node.macs for node in examination.nodes) or 1),
+            integer_mac_share=pair.work.integer_share,
+            integer_weight_share=pair.work.weight_share(8),
+            uncounted_nodes=pair.work.uncounted,
+            findings=unquantized if self.config.is_integer else [],
             sizes=Sizes(
                 float_bytes=float_bytes,
                 quantized_bytes=quantized_bytes,
@@ -141,7 +146,7 @@ class Verifier:
                 self.outputs(replace(self.pair.shipped, optimize=False, runtime=None))
             )
         case = Case(self.pair, examination, measured, remedies, unfused_db)
-        return measured.model_copy(update={"findings": find(case)})
+        return measured.model_copy(update={"findings": [*measured.findings, *find(case)]})
 
     def outputs(self, candidate: Candidate) -> list[OutputReport]:
         """Compare a model's outputs with the float model's, on the report's samples."""

@@ -36,6 +36,7 @@ from quantline.workflow.prepare import Prepared
 from quantline.workflow.quantize import earlier_plan, job_digest, make_trials, open_quantizer
 from quantline.workflow.request import Context, Request
 from quantline.workflow.task import EXAMPLES, TaskFinder, metric_for
+from quantline.workflow.work import work_of
 
 
 def explore(
@@ -106,14 +107,16 @@ class _Surveyor:
         prepared: Prepared,
         trials: Trials,
     ) -> None:
-        self._prepared, self._trials = prepared, trials
+        self._request, self._prepared, self._trials = request, prepared, trials
         self._evaluator = Evaluator(request.runtime, float_reference(request), context.progress)
         self._decisions = finder.task.for_calibration_samples
         self._evaluate = self._evaluation(context, request)
 
     def measure(self, choices: Choices, is_chosen: bool) -> tuple[Point, Evaluation]:
         prepared, trials, decisions = self._prepared, self._trials, self._decisions
-        content = runnable(trials.model_of(choices))
+        model, nodes = trials.model_of(choices), trials.quantizer.place(choices)
+        content, integer_nodes = runnable(model), {n for n in nodes if nodes[n].is_integer}
+        work = work_of(self._request, model, prepared.workload.feed, integer_nodes)
         candidate = Candidate(lambda: content, key=choices.key, is_ours=True)
         metric = OutputErrors(find_selections(prepared.model), felt_by(decisions))
         errors = self._evaluator.score(
@@ -142,7 +145,7 @@ class _Surveyor:
             verdict=verdict_of(outputs, task)[0],
             speedup=timing.speedup,
             size_mb=trials.size_bytes(choices) / 1e6,
-            integer_mac_share=trials.integer_share(choices),
+            integer_mac_share=work.integer_share,
         )
         return point, evaluation
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from quantline.errors import QuantlineError
 from quantline.files import unwritable
+from quantline.report.console import escaped
 
 _LOGGERS = ("quantline", "onnx_ir", "onnxscript")
 
@@ -22,6 +23,14 @@ class _QuietHandler(logging.FileHandler):
             super().close()
 
 
+class _PlainFormatter(logging.Formatter):
+    """A log is read in a terminal, which would obey the escapes in a node's name."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        # Indented, so that a line break in a name cannot pass for a new entry.
+        return escaped(super().format(record)).replace("\n", "\n    ")
+
+
 @contextmanager
 def logging_to(path: Path | None, level_name: str) -> Iterator[None]:
     """Append to the log, so that a failed run leaves the account of earlier ones."""
@@ -29,10 +38,10 @@ def logging_to(path: Path | None, level_name: str) -> Iterator[None]:
     if path is not None:
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            handler = _QuietHandler(path, encoding="utf-8", errors="backslashreplace")
+            handler = _QuietHandler(path, encoding="utf-8")
         except OSError as error:
             raise unwritable(path, error) from error
-    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    handler.setFormatter(_PlainFormatter("%(asctime)s %(levelname)s %(message)s"))
     own = logging.getLogger(_LOGGERS[0])
     level = own.level
     own.setLevel(level_name.upper())

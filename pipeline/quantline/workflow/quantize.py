@@ -23,6 +23,7 @@ from quantline.search.equalization import equalize_all
 from quantline.search.fast import fast_choices
 from quantline.search.fast_rules import apply_structural_rules
 from quantline.search.loop import Search
+from quantline.search.missed_aim import MISSED_AIM
 from quantline.search.thresholds import EFFORTS
 from quantline.search.trials import Steering, Trials
 from quantline.targets.schema import load_target
@@ -196,6 +197,7 @@ def _quantize(
     for name, node in graph.plan.nodes.items():
         _LOG.debug("%s: %s, as %s", name, node.precision, node.reason)
     warnings = write_model(request, prepared, graph, exported)
+    warnings += [step.reason for step in decided.steps if step.choice == MISSED_AIM]
     if request.config.imports_qat:
         warnings += _qat_warnings(prepared, graph.plan)
     counts = Counter(graph.plan.nodes[name].precision for name in find_layers(prepared.model))

@@ -28,12 +28,13 @@ from quantline.verify.verifier import Verifier, worst_db
 from quantline.workflow.cache import Outcome
 from quantline.workflow.calibrate import Calibrated
 from quantline.workflow.device import in_own_runtime, installed_compilers, named_in
-from quantline.workflow.export import float_reference, plain_model, shipped_model
+from quantline.workflow.export import float_reference, plain_model, shipped_feed, shipped_model
 from quantline.workflow.interface import removed_nodes
 from quantline.workflow.prepare import Prepared
 from quantline.workflow.quantize import Quantized, open_quantizer
 from quantline.workflow.request import Context, Request
 from quantline.workflow.task import TaskFinder
+from quantline.workflow.work import work_of
 
 _UNPACKED = (
     "To save memory, the float model ran without packed weights. That is slower than in "
@@ -112,6 +113,7 @@ def _verifier(
     reference, settings = float_reference(request), config.model_parameters
     shipped = shipped_model(request, prepared)
     shipped, refusal = in_own_runtime(request, shipped, graph.model, prepared.workload.feed)
+    integer_nodes = _integer_nodes(request, shipped, graph, quantized)
     pair = ModelPair(
         evaluator=Evaluator(
             request.runtime, reference, context.progress, 0 if is_large(graph.model) else 2
@@ -128,7 +130,11 @@ def _verifier(
         # A random model's own noise would be blamed on its nodes.
         weights={} if prepared.is_random else graph.weights,
         load_quantized=None if prepared.is_random else lambda: load_model(plain_model(request)),
-        integer_nodes=_integer_nodes(request, shipped, graph, quantized),
+        integer_nodes=integer_nodes,
+        work=work_of(
+            request, load_model(files.quantized), shipped_feed(request, prepared), integer_nodes
+        ),
+        is_ours=True,
         integer_tensors=quantized.integer_tensors,
         decisions=decisions,
         absorbed=prepared.absorbed,
@@ -162,23 +168,21 @@ def _remedies(
 ) -> Remedies | None:
     if not request.config.is_integer or request.saved_plan:
         return None  # the keys that a remedy sets would have no effect
-    is_timed, macs = measured.latency.is_target, verifier.pair.workload.macs
-    exporter = OnnxExporter()
+    is_timed, exporter, pair = measured.latency.is_target, OnnxExporter(), verifier.pair
 
     def attempt(choices: Choices) -> Trial:
         graph = quantizer().build(choices)
-        content = runnable(exporter.export(graph).model)
+        model, integer_nodes = exporter.export(graph).model, graph.plan.integer_nodes
+        content = runnable(model)
         candidate = Candidate(lambda: content, is_ours=True, runtime=verifier.pair.shipped.runtime)
-        integer = sum(macs.get(name, 0) for name in graph.plan.integer_nodes)
         return Trial(
             worst_db(verifier.outputs(candidate)),
-            integer / (sum(macs.values()) or 1),
+            lambda: work_of(request, model, pair.workload.feed, integer_nodes).integer_share,
             (lambda: verifier.latency(candidate).speedup) if is_timed else None,
         )
 
     speedup = (lambda: measured.latency.speedup) if is_timed else None
-    now = Trial(worst_db(measured.outputs), measured.integer_mac_share, speedup)
-    pair = verifier.pair
+    now = Trial(worst_db(measured.outputs), lambda: measured.integer_mac_share, speedup)
     attempts = affordable(budget, pair.workload.total * len(pair.samples.report), 1)
     return Remedies(
         request.config,

@@ -24,6 +24,7 @@ from quantline.workflow.device import in_own_runtime, named_in
 from quantline.workflow.preprocess import Preprocessed
 from quantline.workflow.request import Context, Request
 from quantline.workflow.task import TaskFinder
+from quantline.workflow.work import work_of
 
 _ATTRIBUTION_MACS = 6e11  # there is no search, so tracing the error may take that time
 
@@ -82,6 +83,7 @@ def _model_pair(
         }
     fed = ports.to_inputs(workload.feed)
     same_feed = all(n in fed and fed[n].dtype == array.dtype for n, array in workload.feed.items())
+    every_node = set(map(name_of, quantized.graph.all_nodes()))
     reference = Candidate(lambda: source.runnable, shown(float_path))
     return ModelPair(
         evaluator=Evaluator(request.runtime, reference, context.progress),
@@ -96,6 +98,7 @@ def _model_pair(
         plan=plan,
         weights=weights,
         integer_nodes=integer_nodes,
+        work=work_of(request, quantized, fed, integer_nodes if shipped.runtime else every_node),
         load_quantized=(lambda: quantized) if same_feed else None,
         integer_tensors=integer_tensors,
     ), refusal

@@ -18,7 +18,9 @@ from quantline.verify.findings import with_sample_finding
 from quantline.verify.micro import check_micro
 from quantline.verify.ports import thumbnails
 from quantline.verify.results import DeviceCheck, Measurements, NodeReport, Sizes
+from quantline.verify.unquantized import nearly_nothing
 from quantline.verify.verifier import worst_db
+from quantline.verify.work import tflite_work
 from quantline.workflow.cache import Outcome
 from quantline.workflow.request import Context, Request
 from quantline.workflow.task import TaskFinder
@@ -48,15 +50,19 @@ def verify_tflite(
     facts = facts_of(subgraph)
     facts.micro = check_micro(path, feed, session.run(feed))
     float_bytes, size = model_bytes(float_path), path.stat().st_size
+    work, nodes = tflite_work(subgraph), list(map(_as_node, subgraph.operators))
     measured = Measurements(
         **dict(accuracy),
-        integer_mac_share=subgraph.integer_mac_share,
+        integer_mac_share=work.integer_share,
+        integer_weight_share=work.weight_share(8),
+        uncounted_nodes=work.uncounted,
+        findings=nearly_nothing(work, nodes, None),
         float_nodes=facts.float_nodes,
         sizes=Sizes(float_bytes=float_bytes, quantized_bytes=size, ratio=size / float_bytes),
         latency=in_litert(timing.other_ms, timing.own_ms),
         violations=[],
         search=[],
-        nodes=list(map(_as_node, subgraph.operators)),
+        nodes=nodes,
         thumbnails=list(thumbnails(data.inputs, samples.report)),
         device_check=DeviceCheck(
             runtime="LiteRT",

@@ -79,11 +79,6 @@ class Subgraph:
     def float_operators(self) -> list[Operator]:
         return [operator for operator in self.operators if operator.is_float]
 
-    @property
-    def integer_mac_share(self) -> float:
-        total = sum(operator.macs for operator in self.operators)
-        return (total - sum(operator.macs for operator in self.float_operators)) / (total or 1)
-
     def layout_of(self, port: Tensor) -> str | None:
         """Tell where a 4-D port has its channels, from the convolution nearest to it."""
         is_input, tensor, is_transposed = port in self.inputs, port, False
