@@ -1,13 +1,14 @@
 """Atomic writes, content hashes, text decoding, and paths in messages."""
 
 import codecs
+import errno
 import hashlib
 import json
 import os
 import re
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import lru_cache
 from pathlib import Path
@@ -16,7 +17,21 @@ from quantline.errors import QuantlineError
 
 TFLITE_IDENTIFIER = b"TFL3"
 STAGES_FOLDER = ".stages"  # in each working folder
+# What follows the prefix in the names that `workflow/files.py` gives.
+_OUTPUT_ENDINGS = (
+    r"\.log|_(plan|evaluation)\.json|_statistics\.npz|_calibration_data|_compiled"
+    r"|_report\.(json|html)|_tradeoff(\.json|\.html)?"
+    r"|_((original|optimized)_float_model|quantized_model|(in|out)put_steps)\.onnx(\.data)?"
+)
+RECORDS_ENDING = "_records"
 _REMEMBERED_BYTES = 2**25  # writing this much takes longer than one tick of any file clock
+_NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_REMEDIES = {
+    errno.ENAMETOOLONG: "Choose a shorter name.",
+    errno.ENOTDIR: "A file is where a folder should be. Choose another path, or move that file.",
+    errno.EEXIST: "A file is where a folder should be. Choose another path, or move that file.",
+    errno.EISDIR: "A folder is where a file should be. Choose another path, or move that folder.",
+}
 
 
 @contextmanager
@@ -54,6 +69,17 @@ def remove_leftovers(path: Path) -> None:
             shutil.rmtree(item) if item.is_dir() else item.unlink()
 
 
+def without_outputs(folder: Path, paths: Iterable[Path]) -> list[Path]:
+    """Leave out our own outputs from a folder's entries, if it is a working folder too."""
+    records = (folder / STAGES_FOLDER).glob(f"*{RECORDS_ENDING}")
+    prefixes = "|".join(re.escape(path.name.removesuffix(RECORDS_ENDING)) for path in records)
+    if not prefixes:
+        return list(paths)
+    ours = re.compile(f"({prefixes})({_OUTPUT_ENDINGS})")
+    built = folder / "compiled" if (folder / "compiled" / "manifest.json").is_file() else None
+    return [path for path in paths if path != built and not ours.fullmatch(path.name)]
+
+
 def lock_for(path: Path) -> Path:
     """Return a lock file in the temporary folder, as the user's should hold no file of ours."""
     return Path(tempfile.gettempdir(), f"quantline-{digest(path.resolve())[:16]}.lock")
@@ -64,10 +90,27 @@ def unreadable(path: Path, error: OSError, remedy: str) -> QuantlineError:
 
 
 def unwritable(path: Path, error: OSError) -> QuantlineError:
-    return QuantlineError(
-        f"Cannot write {path}: {error.strerror}. "
-        "Choose a folder that you may write to and that has free space."
-    )
+    usual = "Choose a folder that you may write to and that has free space."
+    remedy = _REMEDIES.get(error.errno or 0, usual)
+    return QuantlineError(f"Cannot write {path}: {error.strerror or error}. {remedy}")
+
+
+@contextmanager
+def naming_paths() -> Iterator[None]:
+    """Tell the operating system's refusal of a path as bad input. It also decorates a function."""
+    try:
+        yield
+    except OSError as error:
+        name = error.filename2 or error.filename
+        is_named = isinstance(name, str | bytes | os.PathLike)
+        if error.errno in _NO_SPACE:  # a write names no file, and those to outputs are told apart
+            path = Path(os.fsdecode(name) if is_named else tempfile.gettempdir())
+            raise unwritable(path, error) from error
+        if not is_named:
+            raise
+        usual = "Check the path, and the permissions of the file and its folder."
+        remedy, path = _REMEDIES.get(error.errno or 0, usual), Path(os.fsdecode(name))
+        raise QuantlineError(f"Cannot use {shown(path)}: {error.strerror}. {remedy}") from error
 
 
 def write_atomically(path: Path, content: bytes | str) -> None:

@@ -6,6 +6,8 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from quantline.errors import QuantlineError
+
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # as malloc.h numbers them
 _WORTH_FREEING_BYTES = 2**25
 
@@ -34,6 +36,18 @@ def reuse_freed_memory() -> None:
     if sys.platform == "linux" and (configure := getattr(ctypes.CDLL(None), "mallopt", None)):
         configure(_MMAP_THRESHOLD, 2**24)
         configure(_TRIM_THRESHOLD, 2**26)
+
+
+@contextmanager
+def within_memory() -> Iterator[None]:
+    """Tell a job that this machine's memory cannot hold as bad input."""
+    try:
+        yield
+    except MemoryError as error:
+        raise QuantlineError(
+            f"There is not enough memory. {str(error).rstrip('.') or 'An allocation failed'}. "
+            "Use a smaller input shape or batch, or a machine with more memory."
+        ) from error
 
 
 @contextmanager

@@ -1,15 +1,15 @@
 """Conversions, from a YAML file or from options."""
 
 import os
-import tempfile
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
 from quantline.config.load import config_from_options, load_config
 from quantline.config.schema import Config
+from quantline.data.scratch import scratch_folder
 from quantline.errors import QuantlineError
-from quantline.files import is_tflite, lock_for
+from quantline.files import is_tflite, lock_for, naming_paths
 from quantline.progress import Progress
 from quantline.report.result import Result
 from quantline.workflow.files import OutputFiles
@@ -34,6 +34,7 @@ def convert(
     return convert_config(Path(config), overrides, until, force, Progress())
 
 
+@naming_paths()
 def convert_config(
     path: Path, overrides: Iterable[str], until: str, force: bool, progress: Progress
 ) -> Result:
@@ -47,7 +48,7 @@ def check_config(path: Path, overrides: Iterable[str], progress: Progress) -> li
     if config.preprocess_parameters.src_dir:
         config = config.reading_images_directly()
     with new_run(config, warnings, progress) as run:
-        return list(run.until("preprocess").warnings)
+        return run.validate("preprocess")
 
 
 def write_samples(
@@ -61,6 +62,7 @@ def write_samples(
         return list(run.until("preprocess").warnings)
 
 
+@naming_paths()
 def convert_options(
     options: Mapping[str, object],
     output: Path,
@@ -71,9 +73,9 @@ def convert_options(
     """Convert from flat config keys, keeping only the model, its plan and its report."""
     config, warnings = config_without_folder(options, overrides)
     beside = OutputFiles.under(output.absolute().parent, output.stem)
-    with tempfile.TemporaryDirectory() as scratch:
+    with scratch_folder() as scratch:
         files = replace(
-            OutputFiles.under(Path(scratch), "model"),
+            OutputFiles.under(scratch, "model"),
             quantized=output.absolute(),
             lock=lock_for(output),
             plan=beside.plan,

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from quantline.config.load import load_config
 from quantline.config.plugins import is_reference
+from quantline.config.schema import TASK_BUDGETS
 from quantline.data.dataset import datasets_of
 from quantline.data.samples import Item
 from quantline.errors import QuantlineError
@@ -78,15 +79,13 @@ def infer_files(
         *config.calibration_parameters.cal_data_dir,
         *config.evaluation_parameters.data_dir,
     ]
-    is_own = is_reference(config.evaluation_parameters.metric or "")
-    if not (
-        is_own or "max_accuracy_drop" in config.budgets
-    ):  # then the model does not depend on it
-        config = config.but(data_dir=())
-    with new_run(config, warnings, progress) as run:
+    written, is_own = config, is_reference(config.evaluation_parameters.metric or "")
+    if not is_own and set(TASK_BUDGETS).isdisjoint(config.budgets):
+        config = config.but(data_dir=())  # the model does not depend on it
+    with new_run(config, warnings, progress, as_written=written) as run:
         # The files are opened before a conversion, which may take minutes.
         with new_run(config, warnings, Progress()) as silent:
-            silent.until("check")
+            silent.validate("check")
         request, archives = silent.request, run.context.archives
         # Sentences and sounds must be padded to the length that such a target fixes.
         inputs = run.preprocessed.inputs if request.target.static_graph else request.inputs

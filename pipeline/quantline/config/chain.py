@@ -1,6 +1,7 @@
 """The `transformers` list: names and parameters, checked and turned into objects."""
 
 import inspect
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, get_origin, get_type_hints
@@ -8,6 +9,7 @@ from typing import Any, Literal, get_origin, get_type_hints
 from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
 
 from quantline.config.plugins import is_reference, load_object
+from quantline.data.limits import MAX_VALUES
 from quantline.errors import QuantlineError, did_you_mean
 from quantline_transformers.base import REGISTRY, Transformer
 
@@ -109,7 +111,7 @@ def _typed_parameters(transformer: type[Transformer], given: object) -> dict[str
         if parameter.default is parameter.empty and key not in given:
             raise ValueError(f"{key} is missing. Add it, as {{{key}: …}}.")
     hints = get_type_hints(transformer.__init__)
-    typed = {}
+    typed: dict[str, Any] = {}
     for key, value in given.items():
         # Constructors check their own enumerations, in any letter case.
         hint = str if get_origin(hints[key]) is Literal else hints[key]
@@ -117,4 +119,15 @@ def _typed_parameters(transformer: type[Transformer], given: object) -> dict[str
             typed[key] = TypeAdapter(hint).validate_python(value)
         except ValidationError as error:
             raise ValueError(f"{key} is {value!r}. {error.errors()[0]['msg']}.") from error
+        if key.endswith(("size", "shape", "divisor", "_pad")):
+            _require_image_size(key, typed[key])
     return typed
+
+
+def _require_image_size(key: str, size: int | Sequence[int]) -> None:
+    sides = [size] if isinstance(size, int) else size
+    if sides and min(sides) > 0 and 3 * sides[0] * sides[-1] > MAX_VALUES:
+        raise ValueError(
+            f"{key} makes an image of {sides[0]}x{sides[-1]} pixels, and a sample may hold "
+            f"{MAX_VALUES:,} values. Give the size that the model takes."
+        )

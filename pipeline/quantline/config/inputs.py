@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from quantline.config.consistency import item_for
 from quantline.config.schema import Config
+from quantline.data.limits import require_affordable, require_batch
 from quantline.errors import QuantlineError, did_you_mean
 from quantline.signature import InputSpec, Shape, fits, layout_of, shape_text
 
@@ -25,7 +26,22 @@ def resolve_inputs(config: Config, declared: Sequence[InputSpec]) -> list[InputS
             problems.append(config.about(*mismatch.args))
     if problems:
         raise QuantlineError("\n".join(problems))
+    _check_sizes(config, resolved)
     return resolved
+
+
+def _check_sizes(config: Config, inputs: Sequence[InputSpec]) -> None:
+    batch, reading = config.input_parameters.input_batch, config.preprocess_parameters
+    joins_files = config.reads_images or reading.tokenizer or reading.sample_rate
+    for spec in inputs:
+        with config.blaming("input_shape" if config.is_set("input_shape") else "onnx_model"):
+            require_affordable(spec.name, spec.shape)
+            if joins_files and spec.shape and len(spec.shape) > 1:
+                require_batch(spec.shape[0] or 1)
+        with config.blaming("input_batch"):
+            require_batch(batch)
+            if batch > 1 and spec.shape:
+                require_affordable(spec.name, (batch, *spec.shape[1:]))
 
 
 def _in_config_order(config: Config, declared: Sequence[InputSpec]) -> list[InputSpec]:

@@ -1,11 +1,12 @@
 """Data sets that come as a zip file."""
 
 import shutil
-import tempfile
 import zipfile
 import zlib
+from contextlib import ExitStack
 from pathlib import Path, PureWindowsPath
 
+from quantline.data.scratch import remove_abandoned, scratch_folder
 from quantline.errors import QuantlineError
 from quantline.files import shown
 
@@ -14,35 +15,32 @@ class Archives:
     """Zip files, each unpacked once into a folder that lasts until the `with` block ends."""
 
     def __init__(self) -> None:
-        self._unpacked: dict[Path, tempfile.TemporaryDirectory[str]] = {}
+        self._unpacked: dict[Path, Path] = {}
+        self._folders = ExitStack()
 
     def folder(self, path: Path) -> Path:
         """Return where a zip, or a path such as `data.zip/input`, is unpacked; else `path`."""
         for archive in (path, *path.parents):
             if archive.suffix.lower() == ".zip" and archive.is_file():
                 if archive not in self._unpacked:
-                    self._unpacked[archive] = tempfile.TemporaryDirectory(prefix="quantline-")
-                    try:
-                        _unpack(archive, Path(self._unpacked[archive].name))
-                    except QuantlineError:
-                        self._unpacked.pop(archive).cleanup()
-                        raise
-                return Path(self._unpacked[archive].name) / path.relative_to(archive)
+                    _unpack(archive, folder := self._folders.enter_context(scratch_folder()))
+                    self._unpacked[archive] = folder
+                return self._unpacked[archive] / path.relative_to(archive)
         return path
 
     def as_named(self, text: str) -> str:
         """Put each zip's own path in place of its temporary folder in a message."""
         for archive, folder in self._unpacked.items():
-            for spelling in (folder.name, shown(Path(folder.name))):
+            for spelling in (str(folder), shown(folder)):
                 text = text.replace(spelling, shown(archive))
         return text
 
     def __enter__(self) -> "Archives":
+        remove_abandoned()
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        for folder in self._unpacked.values():
-            folder.cleanup()
+        self._folders.close()
         if isinstance(error, QuantlineError):
             error.args = (self.as_named(str(error)),)
 

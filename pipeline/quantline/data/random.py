@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from quantline.data.limits import require_affordable
 from quantline.data.samples import Sample, Sources
 from quantline.signature import Array, InputSpec, Shapes, layout_of
 
@@ -38,6 +39,7 @@ class RandomReader:
 
     def read(self, paths: Sequence[Path]) -> Array:
         spec, shape = self.spec, random_shape(self.spec)
+        require_affordable(spec.name, shape)
         number = int(paths[0].name.rpartition("-")[2])
         random = np.random.default_rng([SEED, self.stream, number])
         if spec.is_image:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+from quantline.data.limits import require_affordable
 from quantline.errors import QuantlineError
 from quantline.graph.float_form import float_form
 from quantline.graph.interface import is_quantized
@@ -40,6 +41,8 @@ def build_folder(
 
     It is timed beside `float_model`, which takes the same inputs, or else beside its float form.
     """
+    for spec in input_specs(model):
+        require_affordable(spec.name, (shapes or {}).get(spec.name, spec.shape))
     notes = _require_conformance(model, recipe)
     model = model.clone()
     standardize(model)
@@ -49,7 +52,7 @@ def build_folder(
         set_shapes(model, shapes)
     float_model = float_model or float_form(model)  # before the back end changes the model
     with staging(folder, force, source) as aside:
-        recipe = replace(recipe, earlier_build=folder)
+        recipe = replace(recipe, earlier_build=recipe.earlier_build or folder)
         built = backend_named(recipe.backend).build(model, recipe, aside)
         manifest = _manifest(model, recipe, built, aside, source)
         manifest.notes += notes

@@ -11,7 +11,7 @@ from pydantic import BaseModel, ValidationError
 
 import quantline_transformers
 from quantline.files import digest, file_digest, write_atomically
-from quantline.graph.io import output_digest
+from quantline.graph.io import data_file, output_digest, weight_files
 
 _LIBRARIES = ("quantline", "onnx", "onnxruntime", "onnx-ir", "onnxscript", "numpy")
 
@@ -58,10 +58,14 @@ class StageCache:
     folder: Path
     force: bool
     libraries: Sequence[Path] = ()
+    also_reads: object = None  # what every key holds, besides a stage's own `reads`
 
     def environment(self) -> str:
         """Hash all the code that runs: ours, and the user's operator libraries."""
         return digest(code_digest(), list(map(file_digest, self.libraries)))
+
+    def record(self, stage: str) -> Path:
+        return self.folder / f"{stage}.json"
 
     def run(
         self,
@@ -73,7 +77,7 @@ class StageCache:
         still_holds: Callable[[_Outcome], bool] = lambda _: True,
     ) -> _Outcome:
         """Return the recorded outcome if `reads` and `writes` still match it. Else `compute`."""
-        key, path = digest(self.environment(), reads), self.folder / f"{stage}.json"
+        key, path = digest(self.environment(), reads, self.also_reads), self.record(stage)
         if not self.force and path.is_file() and all(file.is_file() for file in writes):
             try:
                 record = _Record.model_validate_json(path.read_bytes())
@@ -84,6 +88,9 @@ class StageCache:
             except ValidationError:
                 pass  # a damaged record only costs a rerun
         outcome = compute()
+        for file in writes if path.is_file() else ():
+            if data_file(file).is_file() and not weight_files(file):  # of an earlier, larger model
+                data_file(file).unlink()
         files = [output_digest(file) for file in writes]
         record = _Record(key=key, files=files, outcome=outcome.model_dump(mode="json"))
         write_atomically(path, record.model_dump_json())

@@ -58,7 +58,7 @@ def calibrate(context: Context, request: Request, prepared: Prepared) -> tuple[C
     require_writable(request, prepared)
     require_integers(request, prepared, choices)
     if config.model_parameters.debug_mode:
-        dump_samples(samples, files.fed_samples)
+        dump_samples(samples, files.fed_samples, files.fed_index)
     if config.is_integer:
         tensors = tensors_to_observe(prepared.model, request.target, choices)
     else:

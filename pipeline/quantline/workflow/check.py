@@ -11,7 +11,6 @@ from quantline.data.listing import Listing
 from quantline.errors import QuantlineError
 from quantline.files import shown
 from quantline.graph.interface import declared_inputs
-from quantline.graph.io import weight_files
 from quantline.graph.standardize import opset_of
 from quantline.quantize.saved_plan import read_plan
 from quantline.runtime.registry import get_runtime
@@ -22,6 +21,7 @@ from quantline.workflow.cache import Outcome
 from quantline.workflow.compile import check_compiler
 from quantline.workflow.evaluate import check_evaluation
 from quantline.workflow.files import OutputFiles
+from quantline.workflow.inputs import endangered, given_paths
 from quantline.workflow.preprocess import list_samples
 from quantline.workflow.request import Context, Request
 from quantline.workflow.source import load_source, unknown_names
@@ -69,7 +69,10 @@ def check(
         message = f"it needs opset {plan.least_opset}, above the cap. Remove it to search again."
         problems.append(given.about("plan", message))
     if not is_external:
-        problems += _overwritten_inputs(config, files, bool(source))
+        problems += endangered(config, files, given_paths(given, with_weights=bool(source)))
+        if files.quantized.suffix.lower() != ".onnx" and files.quantized.exists():
+            output = shown(files.quantized)
+            problems.append(f"{output} exists and is no .onnx file. Choose another output.")
     elif path.resolve() == files.quantized.resolve():
         problems += [f"Both models are {shown(path)}. Give the float one, then the quantized one."]
     if problems or not (source and target):
@@ -101,21 +104,6 @@ def check(
     takes = "; ".join(map(_describe, inputs))
     summary = f"{path.name}, opset {opset_of(source.model)}, takes {takes}"
     return request, Outcome(summary=summary, warnings=warnings)
-
-
-def _overwritten_inputs(
-    config: Config, files: OutputFiles, model_is_readable: bool
-) -> Iterator[str]:
-    path = config.model_parameters.onnx_model
-    given = [path, *(weight_files(path) if model_is_readable else ())]
-    calibration = config.calibration_parameters
-    others = (config.value("labels"), calibration.quant_config, *calibration.cal_data_dir)
-    outputs = {output.resolve() for output in files.all()}
-    for item in (*given, *others):
-        if isinstance(item, Path) and item.resolve() in outputs:
-            yield f"An output would replace {shown(item)}. Write it under another name."
-    if files.quantized.suffix.lower() != ".onnx" and files.quantized.exists():
-        yield f"{shown(files.quantized)} exists and is no .onnx file. Choose another output."
 
 
 def _describe(spec: InputSpec) -> str:

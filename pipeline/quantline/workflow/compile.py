@@ -1,6 +1,5 @@
 """The compile stage: builds the deployable folder, with the target's back end or the config's."""
 
-import tempfile
 from collections.abc import Callable
 from dataclasses import replace
 from itertools import islice
@@ -10,6 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from quantline.config.schema import Config
+from quantline.data.scratch import scratch_folder
 from quantline.errors import QuantlineError, RuntimeRefusal
 from quantline.files import shown
 from quantline.graph.float_form import float_form
@@ -28,12 +28,14 @@ from quantline.targets.schema import TFLITE_BACKENDS, Target
 from quantline.verify.device import DeviceFindings
 from quantline.verify.results import DeviceCheck
 from quantline.workflow.building import build_folder
+from quantline.workflow.builds import TUNING, remove_builds
 from quantline.workflow.cache import Outcome
 from quantline.workflow.comparing import SAMPLES
 from quantline.workflow.device import RUNTIME_NAMES, check_folder, installed_compilers
 from quantline.workflow.export import shipped_feed, shipped_model
 from quantline.workflow.handoff import hand_over
 from quantline.workflow.prepare import Prepared
+from quantline.workflow.preprocess import sample_names
 from quantline.workflow.request import Context, Request
 from quantline.workflow.task import TaskFinder
 from quantline.workflow.tflite import check_tflite
@@ -70,7 +72,8 @@ def compile(
         if is_requested:
             raise
         # Nobody asked for this build, so its failure must not cost the report.
-        warnings = [f"Not compiled: {' '.join(str(error).splitlines())}", *_stale(folder)]
+        remove_builds(request.files)
+        warnings = [f"Not compiled: {' '.join(str(error).splitlines())}"]
         return _failed(request, error), Outcome(summary="skipped", warnings=warnings)
     if target.is_for_tflite and not done.device:
         reason = "No .tflite file was written, as the config asks."
@@ -104,8 +107,8 @@ def _check_aside(
 ) -> DeviceFindings | None:
     """Build a .tflite file only to measure it, for a door that writes none."""
     try:
-        with tempfile.TemporaryDirectory() as scratch:
-            recipe, folder = make_recipe(request.target, "litert"), Path(scratch, "compiled")
+        with scratch_folder() as scratch:
+            recipe, folder = make_recipe(request.target, "litert"), scratch / "compiled"
             manifest = _build(request, prepared, recipe, folder)
             return check_tflite(context, request, finder, prepared, folder / FILE, manifest)
     except QuantlineError as error:
@@ -116,18 +119,11 @@ def _check_aside(
 
 def _folder(request: Request, shared: Path) -> Path:
     """Return `compiled/`, unless that holds another prefix's build or the user's own files."""
-    name = request.files.quantized.name
-    own = shared.with_name(f"{request.config.model_parameters.output_model_file_prefix}_compiled")
+    name, own = request.files.quantized.name, request.files.compiled_apart
     if own_manifest(own):
         return own
     manifest = own_manifest(shared)
     return shared if is_vacant(shared) or (manifest and manifest.source == name) else own
-
-
-def _stale(folder: Path) -> list[str]:
-    if not own_manifest(folder):
-        return []
-    return [f"{shown(folder)} is from an earlier run, and may hold another model."]
 
 
 def _cached(
@@ -146,11 +142,14 @@ def _cached(
         (cpu_name(), gpu and gpu.arch, recipe.c_array, recipe.signed_pixels),
         installed_compilers(),
         [sample.digest for sample in prepared.samples.all()],
-        finder.key if is_measured else None,
+        (finder.key, sample_names(prepared.data.samples)) if is_measured else None,
     )
 
     def compute() -> _Record:
-        manifest = _build(request, prepared, recipe, folder)
+        set_aside = files.records / TUNING
+        earlier = set_aside.parent if set_aside.is_file() and not own_manifest(folder) else None
+        manifest = _build(request, prepared, replace(recipe, earlier_build=earlier), folder)
+        set_aside.unlink(missing_ok=True)
         facts = filter(None, (check_text(manifest), recorded_speed_text(manifest)))
         summary = f"{shown(folder)}, with {recipe.backend}: {'; '.join(facts)}"
         done = _Record(summary=summary, warnings=list(manifest.notes))

@@ -2,8 +2,7 @@
 
 from collections.abc import Sequence
 
-from quantline.config.plugins import is_reference, source_digest
-from quantline.config.schema import Config
+from quantline.config.plugins import is_reference
 from quantline.data.dataset import Dataset
 from quantline.files import file_digest, shown
 from quantline.graph.io import output_digest
@@ -15,7 +14,7 @@ from quantline.workflow.cache import Outcome
 from quantline.workflow.evaluation_data import EvaluationData, open_evaluation_data
 from quantline.workflow.export import float_reference
 from quantline.workflow.prepare import Prepared
-from quantline.workflow.preprocess import read_options
+from quantline.workflow.preprocess import preprocessing_key, read_options
 from quantline.workflow.request import Context, Request
 from quantline.workflow.source import Source
 from quantline.workflow.task import EXAMPLES, deciding_key, items_digest, metric_for, run_original
@@ -69,7 +68,7 @@ def evaluate(
             {name: label.words for name, label in data.truth.labels.by_item.items()},
             settings.vocabulary and file_digest(settings.vocabulary),
             (settings, config.quantization_parameters.max_accuracy_drop),
-            (prepared.data.inputs, config.calibration_parameters, _preprocessing(config)),
+            (prepared.data.inputs, config.calibration_parameters, preprocessing_key(config)),
             [sample.digest for sample in prepared.data.samples.all()],
         )
         name = "evaluate_float" if float_only else "evaluate"
@@ -102,9 +101,3 @@ def _score(
             )
     evaluation.warnings += map(context.archives.as_named, dataset.brightness_warnings())
     return evaluation
-
-
-def _preprocessing(config: Config) -> object:
-    images = config.preprocess_parameters
-    own = [step.name for step in images.transformers if is_reference(step.name)]
-    return images.model_dump(mode="json"), [source_digest(name, config.folder) for name in own]

@@ -56,7 +56,7 @@ def write_model(
         onnx.checker.check_model(b"".join(file_pieces(exported.model)))
     request.runtime.open(exported.model, "the quantized model", is_ours=True)
     files.remove_report()
-    for path in (files.input_steps, files.output_steps):
+    for path in (files.input_steps, files.output_steps, files.with_port_nodes):
         path.unlink(missing_ok=True)
     for path, model in (models | {files.quantized: exported.model}).items():
         save_model(model, path)

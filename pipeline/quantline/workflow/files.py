@@ -1,9 +1,10 @@
 """Where a conversion's files go."""
 
+import re
 from dataclasses import astuple, dataclass
 from pathlib import Path
 
-from quantline.files import STAGES_FOLDER
+from quantline.files import RECORDS_ENDING, STAGES_FOLDER
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class OutputFiles:
     tflite: Path  # for `evaluate` and `infer`, which compile nothing
     fed_samples: Path  # a folder
     compiled: Path | None  # a folder; None skips compiling
+    compiled_apart: Path  # in its place, if that holds something else
     report: Path
     evaluation: Path
     tradeoff: Path
@@ -38,12 +40,26 @@ class OutputFiles:
     def tradeoff_page(self) -> Path:
         return self.tradeoff.with_suffix(".html")
 
-    def tradeoff_plan(self, number: int | str) -> Path:
+    @property
+    def fed_index(self) -> Path:
+        """The list of our files in `fed_samples`."""
+        return self.records / "fed_samples.json"
+
+    @property
+    def in_working_dir(self) -> bool:
+        """False for a door that writes beside the user's files, from a scratch folder."""
+        return self.compiled is not None and self.compiled.parent == self.quantized.parent
+
+    def tradeoff_plan(self, number: int) -> Path:
         return self.tradeoff.with_suffix("") / f"point_{number}_plan.json"
 
+    def tradeoff_files(self) -> list[Path]:
+        found = self.tradeoff_plan(1).parent.glob("*")
+        plans = [path for path in found if re.fullmatch(r"point_\d+_plan\.json", path.name)]
+        return [self.tradeoff_page, self.tradeoff, *plans]
+
     def remove_tradeoff(self) -> None:
-        plans = self.tradeoff_plan("*")
-        for path in (self.tradeoff_page, self.tradeoff, *plans.parent.glob(plans.name)):
+        for path in self.tradeoff_files():
             path.unlink(missing_ok=True)
 
     def all(self) -> list[Path]:
@@ -75,10 +91,11 @@ class OutputFiles:
             tflite=folder / STAGES_FOLDER / f"{prefix}.tflite",
             fed_samples=folder / f"{prefix}_calibration_data",
             compiled=folder / "compiled",
+            compiled_apart=folder / f"{prefix}_compiled",
             report=folder / f"{prefix}_report.json",
             evaluation=folder / f"{prefix}_evaluation.json",
             tradeoff=folder / f"{prefix}_tradeoff.json",
             lock=folder / STAGES_FOLDER / "lock",  # one for all prefixes, as they share compiled/
             log=folder / f"{prefix}.log",
-            records=folder / STAGES_FOLDER / f"{prefix}_records",
+            records=folder / STAGES_FOLDER / f"{prefix}{RECORDS_ENDING}",
         )

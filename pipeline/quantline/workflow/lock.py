@@ -25,8 +25,11 @@ def holding(files: OutputFiles, progress: Progress) -> Iterator[None]:
             lock.acquire()
             progress.stage_finished("wait", time.perf_counter() - start, "for another run", False)
     except OSError as error:
-        raise unwritable(files.lock, error) from error
+        raise unwritable(
+            files.quantized.parent if files.in_working_dir else files.lock, error
+        ) from error
     try:
+        files.records.mkdir(parents=True, exist_ok=True)  # it tells a listing which files are ours
         for path in files.all():
             remove_leftovers(path)
         yield

@@ -5,11 +5,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from quantline.config.consistency import item_for
-from quantline.config.plugins import source_digest
+from quantline.config.plugins import is_reference, source_digest
 from quantline.config.schema import Config
 from quantline.data.archive import Archives
 from quantline.data.checks import check_samples
 from quantline.data.dataset import STRETCHED, Dataset, ReadOptions
+from quantline.data.limits import require_affordable
 from quantline.data.listing import Listing, input_folders, list_images, list_sequences, list_tensors
 from quantline.data.random import random_shape, random_sources
 from quantline.data.samples import Sample, Split, batches, in_batches, split_samples, typical_first
@@ -41,6 +42,9 @@ def preprocess(context: Context, request: Request) -> tuple[Preprocessed, Outcom
                 "as in the samples. Set input_shape to confirm that."
             )
     if (batch := request.config.input_parameters.input_batch) > 1:
+        with request.config.blaming("input_batch"):  # only a sample tells the dynamic sizes
+            for name, array in split.fit[0].feed().items():
+                require_affordable(name, (batch, *array.shape[1:]))
         split = in_batches(split, batch)
     return Preprocessed(tuple(inputs), split, tuple(notes)), outcome
 
@@ -57,6 +61,18 @@ def list_samples(config: Config, inputs: Sequence[InputSpec], archives: Archives
     if config.reads_images:
         return [list_images(folder, images.max_samples) for folder in folders]
     return [list_tensors(folder) for folder in folders]
+
+
+def sample_names(split: Split) -> list[object]:
+    """Return all that a report may call the samples by. Their digests hold only their values."""
+    return [(s.path.name, [(item.name, item.text) for item in s.items]) for s in split.all()]
+
+
+def preprocessing_key(config: Config) -> object:
+    """Return all that decides how a file becomes a sample, for data that is not read ahead."""
+    settings = config.preprocess_parameters
+    own = [step.name for step in settings.transformers if is_reference(step.name)]
+    return settings.model_dump(mode="json"), [source_digest(name, config.folder) for name in own]
 
 
 def read_options(request: Request, for_calibration: bool = False) -> ReadOptions:

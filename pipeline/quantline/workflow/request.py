@@ -41,8 +41,7 @@ class Request:
     @property
     def keeps_folder(self) -> bool:
         """Whether there is a working folder to compile into, and not just a scratch one."""
-        compiled = self.files.compiled
-        return compiled is not None and compiled.parent == self.files.quantized.parent
+        return self.files.in_working_dir
 
     @property
     def backend(self) -> BackendName | None:

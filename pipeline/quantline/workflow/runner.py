@@ -1,20 +1,19 @@
 """Runs the stages in order, and times and logs each. All three doors come through here."""
 
-import errno
 import logging
-import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import replace
 from functools import cached_property
-from pathlib import Path
 from typing import Concatenate, ParamSpec, TypeVar
 
+from quantline.config.plugins import forget_modules
 from quantline.config.schema import Config
 from quantline.data.archive import Archives
 from quantline.errors import QuantlineError, did_you_mean
-from quantline.files import is_tflite, unwritable
-from quantline.memory import release_memory
+from quantline.files import is_tflite, naming_paths, shown
+from quantline.memory import release_memory, within_memory
 from quantline.parallel import sharing_cores
 from quantline.progress import Progress
 from quantline.report.result import Result
@@ -29,10 +28,11 @@ from quantline.workflow.files import OutputFiles
 from quantline.workflow.lock import holding
 from quantline.workflow.log import logging_to
 from quantline.workflow.prepare import Prepared, prepare
-from quantline.workflow.preprocess import Preprocessed
+from quantline.workflow.preprocess import Preprocessed, sample_names
 from quantline.workflow.quantize import Quantized, quantize
 from quantline.workflow.report import report
 from quantline.workflow.request import Context, Request
+from quantline.workflow.stale import Ledger
 from quantline.workflow.task import TaskFinder, preprocess_for_task
 from quantline.workflow.verify import verify
 from quantline.workflow.verify_external import verify_external
@@ -66,10 +66,18 @@ class Run:
         warnings: Iterable[str],
         files: OutputFiles,
         is_external: bool,
+        ledger: Ledger | None,
     ) -> None:
         self.context, self.warnings = context, list(warnings)
         self.times: dict[str, StageTime] = {}
         self._config, self.files, self._is_external = config, files, is_external
+        self._ledger = ledger
+
+    def validate(self, last: str) -> list[str]:
+        """Run `check`, or `preprocess` too, and return the warnings. No output is touched."""
+        with logging_to(None, self._config.model_parameters.log_level):
+            self._reach(last)
+        return self.warnings
 
     def until(self, last: str) -> Result:
         """Run the stages up to `last`, holding the working folder's lock and writing its log."""
@@ -78,7 +86,9 @@ class Run:
                 f"There is no stage {last!r}.{did_you_mean(last, STAGES)} "
                 f"Use one of: {', '.join(STAGES)}."
             )
-        files, writes = self.files, last not in _NEED_NO_WORKING_DIR and not self._is_external
+        files = self.files
+        has_earlier = self._ledger is not None and files.records.is_dir()
+        writes = (has_earlier or last not in _NEED_NO_WORKING_DIR) and not self._is_external
         with (
             holding(files, self.context.progress) if writes else nullcontext(),
             logging_to(files.log if writes else None, self._config.model_parameters.log_level),
@@ -86,13 +96,34 @@ class Run:
             _LOG.info("Config: %s", self._config.model_dump_json(exclude_defaults=True))
             for warning in self.warnings:
                 _LOG.warning("%s", warning)
-            for name in list(STAGES)[: list(STAGES).index(last) + 1]:
-                if name in _FOR_EXTERNAL_MODELS or not self._is_external:
-                    getattr(self, STAGES[name])
+            try:
+                self._reach(last)
+            except BaseException:
+                # Input that is refused before any work leaves the earlier outputs as they are.
+                if writes and "preprocess" in self.times:
+                    with suppress(OSError, QuantlineError):  # the first error is the one to tell
+                        self._remove_stale(after_failure=True)
+                raise
+            if writes:
+                self._remove_stale()
             if written := self.report if last == "report" else None:
                 _LOG.info("Verdict: %s (%s)", written.verdict, written.verdict_reason)
         model_path = files.quantized if "quantize" in self.times else None
         return Result(model_path, files.report if written else None, written, tuple(self.warnings))
+
+    def _reach(self, last: str) -> None:
+        for name in list(STAGES)[: list(STAGES).index(last) + 1]:
+            if name in _FOR_EXTERNAL_MODELS or not self._is_external:
+                getattr(self, STAGES[name])
+
+    def _remove_stale(self, after_failure: bool = False) -> None:
+        removed = self._ledger.remove_stale(after_failure) if self._ledger else []
+        folder = self.files.quantized.parent
+        names = dict.fromkeys(path.relative_to(folder).parts[0] for path in removed)
+        if listed := ", ".join(name for name in names if not name.startswith(".")):
+            note = f"Removed from {shown(folder)}, as made from other inputs or settings: {listed}."
+            _LOG.info("%s", note)
+            self.context.progress.note(note)
 
     @cached_property
     def request(self) -> Request:
@@ -100,7 +131,10 @@ class Run:
 
     @cached_property
     def task(self) -> TaskFinder:
-        return self.stage("preprocess", preprocess_for_task, self.request)
+        finder = self.stage("preprocess", preprocess_for_task, self.request)
+        if self._ledger:
+            self._ledger.samples = finder.data.samples
+        return finder
 
     @property
     def preprocessed(self) -> Preprocessed:
@@ -155,18 +189,19 @@ class Run:
         **named: _Given.kwargs,
     ) -> _Value:
         """Run one stage, tell the user of its outcome, and return its value."""
-        progress, archives = self.context.progress, self.context.archives
+        context, progress, archives = self.context, self.context.progress, self.context.archives
+        if name == "verify":  # its findings name samples
+            names = sample_names(self.preprocessed.samples)
+            context = replace(context, cache=replace(context.cache, also_reads=names))
         progress.stage_started(name)
         start = time.perf_counter()
         try:
-            with sharing_cores():
-                value, outcome = function(self.context, *given, **named)
+            with naming_paths(), within_memory(), sharing_cores():
+                value, outcome = function(context, *given, **named)
         except QuantlineError as error:
             raise QuantlineError(archives.as_named(str(error))) from error
-        except OSError as error:
-            if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-                raise
-            raise unwritable(Path(error.filename or tempfile.gettempdir()), error) from error
+        if self._ledger:
+            self._ledger.confirm(name)
         if time.perf_counter() - start > 1:  # a quick stage left too little to pay for this
             release_memory()
         seconds = time.perf_counter() - start
@@ -188,10 +223,20 @@ def new_run(
     *,
     force: bool = False,
     is_external: bool = False,
+    as_written: Config | None = None,
 ) -> Iterator[Run]:
-    """Start a run, by default in the config's working folder. Zips stay unpacked for the block."""
+    """Start a run, by default in the config's working folder. Zips stay unpacked for the block.
+
+    A command that drops keys from the user's config also passes it `as_written`.
+    """
     settings = config.model_parameters
     files = files or OutputFiles.under(settings.working_dir, settings.output_model_file_prefix)
-    with Archives() as archives:
+    forget_modules()
+    with Archives() as archives, naming_paths(), within_memory():
+        plan = config.quantization_parameters.plan
+        if plan and plan.resolve() == files.plan.resolve():  # an input is never replaced
+            files = replace(files, plan=files.records / "replayed_plan.json")
         cache = StageCache(files.records, force, settings.custom_op_library)
-        yield Run(Context(progress, cache, archives), config, warnings, files, is_external)
+        is_kept = files.in_working_dir and not is_external
+        ledger = Ledger(as_written or config, files, cache) if is_kept else None
+        yield Run(Context(progress, cache, archives), config, warnings, files, is_external, ledger)

@@ -27,7 +27,7 @@ from quantline.workflow.evaluation_data import (
     needs_labelled_samples,
     open_evaluation_data,
 )
-from quantline.workflow.preprocess import Preprocessed, preprocess
+from quantline.workflow.preprocess import Preprocessed, preprocess, preprocessing_key
 from quantline.workflow.request import Context, Request
 
 EXAMPLES = 4  # samples; enough to see what the outputs hold
@@ -77,8 +77,10 @@ class TaskFinder:
         own = [source_digest(name, config.folder) for name in named if is_reference(name)]
         if (data := self._evaluation_data) is None:
             return digest(named, own, settings.score_threshold)
-        labels = [data.truth.labels.by_item.get(item.name) for item in data.choosing or data.items]
-        return digest(settings, own, len(data.items), items_digest(data.choosing), labels)
+        items = data.choosing or data.items
+        labels = [data.truth.labels.by_item.get(item.name) for item in items]
+        read = items_digest(items), preprocessing_key(config), config.value("cal_data_type")
+        return digest(settings, own, len(data.items), read, labels)
 
     @cached_property
     def task(self) -> KnownTask:
