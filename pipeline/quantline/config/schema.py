@@ -11,6 +11,7 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    PlainSerializer,
     PrivateAttr,
     ValidationInfo,
     field_validator,
@@ -33,6 +34,7 @@ from quantline.config.values import (
 from quantline.errors import QuantlineError, did_you_mean
 from quantline.signature import Layout, RuntimeType, TrainType
 from quantline.targets.schema import LEAST_OPSET, ActivationType, BackendName, WeightType
+from quantline.text import printable
 
 NormType = Literal["no_preprocess", "data_mean", "data_scale", "data_mean_and_scale"]
 RawType = Literal["float32", "float16", "float64", "uint8", "int8", "int16", "int32", "int64"]
@@ -58,7 +60,8 @@ BoundaryType = Literal["float32", "int8", "uint8", "int16"]
 Removable = Literal["Quantize", "Dequantize", "Transpose", "Cast", "Reshape", "Softmax"]
 Device = Literal["cpu", "cuda"]
 
-ConfigPath = Annotated[Path, PATH]
+_AS_TEXT = PlainSerializer(lambda path: printable(str(path)), str, when_used="json")
+ConfigPath = Annotated[Path, PATH, _AS_TEXT]
 _Members = TypeVar("_Members")
 ChoicePerInput = Annotated[tuple[Choice[_Members] | None, ...], PER_INPUT]
 ChannelValues = Annotated[tuple[tuple[float, ...] | None, ...], CHANNEL_VALUES]

@@ -29,7 +29,7 @@ _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 def escaped(text: str) -> str:
     """Spell out what a terminal would take for a command, and bytes that are not UTF-8."""
-    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1].replace("udc", "x"), text)
 
 
 def literal(text: str, style: str = "") -> Text:

@@ -11,12 +11,13 @@ import onnx
 import onnxruntime
 
 from quantline.errors import QuantlineError, RuntimeRefusal
-from quantline.graph.io import runnable
+from quantline.graph.io import load_model, runnable
 from quantline.graph.macs import INTEGER_PRODUCTS
 from quantline.parallel import CORES, WORKERS
 from quantline.runtime.protocol import Loadable, Session
 from quantline.runtime.timing import time_in_turns
 from quantline.signature import Detached, Feed, Outputs
+from quantline.text import printable
 
 _CUDA = "CUDAExecutionProvider"
 _LEVELS = onnxruntime.GraphOptimizationLevel
@@ -165,6 +166,8 @@ def _with_inputs_for(graph: bytes, weights: Feed) -> bytes:
 
 
 def _content(model: Loadable, expose: Iterable[str] = ()) -> bytes | Path | Detached:
+    if isinstance(model, Path) and printable(str(model)) != str(model):
+        model = load_model(model)  # onnxruntime takes no path that is not UTF-8
     return model if isinstance(model, bytes | Path | Detached) else runnable(model, expose)
 
 

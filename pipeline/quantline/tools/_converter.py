@@ -32,6 +32,7 @@ from quantline.metrics.outputs import is_numeric
 from quantline.metrics.slices import OutputError
 from quantline.runtime.registry import get_runtime
 from quantline.signature import Array, Detached, Feed, Outputs, Shapes
+from quantline.text import printable
 
 PathLike = str | os.PathLike[str]
 _INVALID = (onnx.checker.ValidationError, onnx.shape_inference.InferenceError)
@@ -155,12 +156,17 @@ def _reference(
     ]
 
 
+def _checkable(path: Path) -> Path | bytes:
+    """onnx takes no path that is not UTF-8."""
+    return path if printable(str(path)) == str(path) else serialize(load_model(path))
+
+
 def _require_valid(staged: Path, source: Path) -> None:
     try:
-        onnx.checker.check_model(staged, full_check=True)
+        onnx.checker.check_model(_checkable(staged), full_check=True)
     except _INVALID as error:
         try:
-            onnx.checker.check_model(source, full_check=True)
+            onnx.checker.check_model(_checkable(source), full_check=True)
         except _INVALID as own:
             raise QuantlineError(
                 f"{shown(source)} is not valid ONNX, so neither is the result: "

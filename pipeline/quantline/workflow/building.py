@@ -22,6 +22,7 @@ from quantline.runtime.protocol import Runtime
 from quantline.signature import Feed, Shapes, fits
 from quantline.targets.conformance import broken_rules
 from quantline.targets.schema import TFLITE_BACKENDS, Target, load_target
+from quantline.text import printable
 from quantline.workflow.trial_run import TrialRun
 
 
@@ -101,7 +102,7 @@ def _manifest(
         )
     return Manifest(
         generator="quantline",
-        source=source.name if source else None,
+        source=printable(source.name) if source else None,
         target=recipe.target.name,
         backend=recipe.backend,
         device=recipe.device,

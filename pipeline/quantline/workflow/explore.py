@@ -25,6 +25,7 @@ from quantline.runtime.host import cpu_name
 from quantline.search.loop import Search
 from quantline.search.tradeoff import tradeoff_plans
 from quantline.search.trials import Trials
+from quantline.text import printable
 from quantline.verify.decisions import held_out_decisions
 from quantline.verify.verdict import verdict_of
 from quantline.verify.verifier import output_report, worst_db
@@ -82,13 +83,14 @@ def _explore(
     evaluation = found[0][2]
     figure = evaluation.task
     measure = f"{figure.decisions} kept" if figure else _first_figure_name(evaluation)
+    notes = _notes(request, evaluation, measure, is_timed, files.tradeoff_plan(1))
     tradeoff = Tradeoff(
-        model=request.config.model_parameters.onnx_model.name,
+        model=printable(request.config.model_parameters.onnx_model.name),
         target=request.target.name,
         metric=figure.metric if figure else None,
         measure=measure,
         is_timed=is_timed,
-        notes=_notes(request, evaluation, measure, is_timed, files.tradeoff_plan(1)),
+        notes=list(map(printable, notes)),
         points=[point for _, point, _ in found],
     )
     write_atomically(files.tradeoff, tradeoff.model_dump_json(indent=1))

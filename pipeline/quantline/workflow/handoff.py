@@ -23,6 +23,7 @@ from quantline.runtime.compilers.manifest import MANIFEST, Manifest
 from quantline.runtime.compilers.shapes import describe, set_shapes
 from quantline.signature import Shapes
 from quantline.targets.schema import LEAST_OPSET, PER_AXIS_OPSET, Target
+from quantline.text import printable
 from quantline.workflow.cleanup import SAME_DB, ExpectedOutputs, cleaned_up
 from quantline.workflow.prepare import Prepared
 from quantline.workflow.request import Request
@@ -42,7 +43,7 @@ def write_folder(
         notes = add_files(aside)
         manifest = Manifest(
             generator="quantline",
-            source=source.name if source else None,
+            source=printable(source.name) if source else None,
             target=target.name,
             backend="none",
             device="cpu",

@@ -27,6 +27,7 @@ from quantline.search.missed_aim import MISSED_AIM
 from quantline.search.thresholds import EFFORTS
 from quantline.search.trials import Steering, Trials
 from quantline.targets.schema import load_target
+from quantline.text import printable
 from quantline.workflow.cache import Outcome
 from quantline.workflow.calibrate import Calibrated
 from quantline.workflow.export import float_reference, write_model, written_files
@@ -203,7 +204,7 @@ def _quantize(
     counts = Counter(graph.plan.nodes[name].precision for name in find_layers(prepared.model))
     layers = ", ".join(f"{count} {precision}" for precision, count in counts.most_common())
     return graph, _Record(
-        summary=f"layers: {layers or 'none'}; {decided.how}",
+        summary=printable(f"layers: {layers or 'none'}; {decided.how}"),
         warnings=warnings,
         integer_tensors=exported.integer_tensors,
         integer_weights=exported.integer_weights,
