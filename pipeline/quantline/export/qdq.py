@@ -104,6 +104,7 @@ class _Emitter:
             elif precision == "int4_weights":
                 writer.for_block_kernel(layer, weights[name])
                 self.guards.keep_fusable(layer)
+        writer.share_tables()
         scores, limit = set(plan.score_products), key_limit(plan.choices.limit_pairs)
         for node in list(graph):
             self._write_body_weights(node, weights, writer)

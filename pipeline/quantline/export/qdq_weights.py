@@ -5,7 +5,7 @@ import hashlib
 import numpy as np
 import onnx_ir as ir
 
-from quantline.graph.editing import Builder, name_of, take_over
+from quantline.graph.editing import Builder, constant, is_op, name_of, take_over
 from quantline.graph.layers import Layer
 from quantline.quantize.grid import MIN_SCALE
 from quantline.quantize.weights import BLOCK, RoundedWeight
@@ -15,7 +15,8 @@ from quantline.signature import Array
 class WeightWriter:
     def __init__(self, builder: Builder, unsigned: bool) -> None:
         self.builder, self.unsigned = builder, unsigned
-        self._stored: dict[object, ir.Value] = {}
+        self._stored: dict[tuple[object, ...], ir.Value] = {}
+        self._tables: list[ir.Value] = []
         self._dynamic: dict[tuple[ir.Value, bool], list[ir.Value]] = {}
 
     def for_integer_kernel(
@@ -60,7 +61,7 @@ class WeightWriter:
             scale = scale.reshape(-1, *[1] * (layer.weight.ndim - layer.axis - 1))
         factor = self.builder.constant(f"{layer.name}_weight_scale", scale)
         if node.op_type == "Gather":
-            self._scale_after_lookup(layer, stored, factor, per_row=bool(scale.ndim))
+            self._scale_after_lookup(layer, stored, factor, bool(scale.ndim), weight.columns)
             return
         real = self._times(stored, factor, f"{layer.name}_weight")
         node.replace_input_with(layer.weight_index, real)
@@ -73,7 +74,7 @@ class WeightWriter:
             self._dynamic[layer.input, per_row] = self._quantize_at_run_time(layer.input, per_row)
         integers, input_scale, zero_point, *row_peaks = self._dynamic[layer.input, per_row]
         rows, middle = self._as_stored(weight)
-        stored = self._store(name, rows.T)
+        stored = self._store(name, layer.from_rows(rows) if layer.is_stack else rows.T)
         zeros = builder.constant(f"{name}_weight_zero_point", middle)
         sums = builder.op("MatMulInteger", [integers, stored, zero_point, zeros], f"{name}_sums")
         scales = [input_scale, builder.constant(f"{name}_weight_scale", weight.scale)]
@@ -110,6 +111,18 @@ class WeightWriter:
         take_over(node.outputs[0], self._times(sums, scale, name))
         return name_of(signed)
 
+    def share_tables(self) -> None:
+        """Read a table from a layer that stores it transposed. Loading folds the Transpose."""
+        for table in dict.fromkeys(self._tables):
+            array = constant(table)
+            if array is None or not any(key[0] == array.shape[::-1] for key in self._stored):
+                continue
+            twin = self._stored.get(_key(np.ascontiguousarray(array.T)))
+            if twin not in (None, table) and all(is_op(n, "Gather") for n in table.consumers()):
+                rows = self.builder.op("Transpose", [twin], f"{table.name}_shared")
+                rows.type, rows.shape = table.type, table.shape
+                table.replace_all_uses_with(rows)
+
     def _quantize_at_run_time(self, source: ir.Value, per_row: bool) -> list[ir.Value]:
         """Return the integers, their scale and zero point, and any per-token divisors."""
         builder, name = self.builder, name_of(source)
@@ -129,7 +142,7 @@ class WeightWriter:
         return [*builder.node("DynamicQuantizeLinear", [source], *outputs).outputs, *peaks]
 
     def _scale_after_lookup(
-        self, layer: Layer, table: ir.Value, factor: ir.Value, per_row: bool
+        self, layer: Layer, table: ir.Value, factor: ir.Value, per_row: bool, columns: Array | None
     ) -> None:
         """Dequantize only the rows that are looked up, so the table stays small in memory."""
         node, rows = layer.node, layer.node.outputs[0]
@@ -137,7 +150,12 @@ class WeightWriter:
             factor = self.builder.op("Gather", [factor, layer.input], f"{layer.name}_row_scales")
         node.replace_input_with(0, table)
         cast = self.builder.node("Cast", [None], f"{layer.name}_float", to=ir.DataType.FLOAT)
-        take_over(rows, self.builder.op("Mul", [cast.outputs[0], factor], f"{layer.name}_rows"))
+        real = self.builder.op("Mul", [cast.outputs[0], factor], f"{layer.name}_rows")
+        if columns is not None:
+            factors = self.builder.float32(f"{layer.name}_column_scales", columns)
+            real = self.builder.op("Mul", [real, factors], f"{layer.name}_rescaled")
+        take_over(rows, real)
+        self._tables.append(table)
         rows.type = table.type
         cast.replace_input_with(0, rows)
 
@@ -161,9 +179,7 @@ class WeightWriter:
     def _store(self, name: str, weight: Array) -> ir.Value:
         """Add the integer weight, once for all layers that share it and round it alike."""
         array = np.ascontiguousarray(weight)
-        digest = hashlib.sha1(array.view(np.uint8).data, usedforsecurity=False).digest()
-        key = (array.shape, array.dtype, digest)
-        if key not in self._stored:
+        if (key := _key(array)) not in self._stored:
             self._stored[key] = self.builder.constant(f"{name}_weight_quantized", array)
         return self._stored[key]
 
@@ -176,3 +192,8 @@ class WeightWriter:
         ]
         attributes = {"axis": axis} if scale.ndim else {}
         return self.builder.op("DequantizeLinear", inputs, f"{name}_dequantized", **attributes)
+
+
+def _key(array: Array) -> tuple[object, ...]:
+    digest = hashlib.sha1(array.view(np.uint8).data, usedforsecurity=False).digest()
+    return array.shape, array.dtype, digest

@@ -15,6 +15,8 @@ from quantline.files import digest, file_digest, replacing, shown, staging
 from quantline.graph import large
 from quantline.graph.editing import all_initializers
 from quantline.graph.large import is_heavy, is_large, put_back, weight_bytes, without_weights
+from quantline.graph.maps import attach_maps, detach_maps, has_maps
+from quantline.graph.sparse import densify
 from quantline.graph.streaming import file_pieces
 from quantline.signature import Detached
 
@@ -106,6 +108,10 @@ def staged_model(model: ir.Model, path: Path, external: bool) -> Iterator[Path]:
         staged = folder / path.name
         data = data_file(staged)
         ir.save(model, staged, format="protobuf", external_data=data.name if external else None)
+        if has_maps(model):
+            proto = onnx.load(staged, format="protobuf", load_external_data=False)
+            attach_maps(proto)
+            staged.write_bytes(proto.SerializeToString())
         yield staged
         if data.exists():
             path.unlink(missing_ok=True)  # it must never meet the weights of another model
@@ -130,13 +136,24 @@ def open_model(path: Path) -> ir.Model:
     """Read a model's graph, leaving external weights unread until they are used."""
     remedy = "Export the model to ONNX again, or download it again if it was cut short."
     try:
-        model = ir.load(path, format="protobuf")
+        proto = onnx.load(path, format="protobuf", load_external_data=False)
+        densify(proto.graph)
+        detach_maps(proto)
+        model = ir.from_proto(proto)
     except OSError as error:
         raise QuantlineError(
             f"Cannot read the model {shown(path)}: {error.strerror}. Give the path of an .onnx "
             "file; in a config, a relative path starts at the config's own folder."
         ) from error
-    except (DecodeError, ValueError, ir.serde.SerdeError) as error:
+    except (DecodeError, ValueError, NotImplementedError, ir.serde.SerdeError) as error:
+        cause: BaseException = error
+        while cause.__cause__:
+            cause = cause.__cause__
+        if isinstance(cause, NotImplementedError):
+            raise QuantlineError(
+                f"{shown(path)} may well be valid, but has something that Quantline cannot read: "
+                f"{str(cause).split('. ')[0]}. Export it with plain tensors in that place."
+            ) from error
         raise QuantlineError(f"{shown(path)} is not a valid ONNX model. {remedy}") from error
     if not model.graph.outputs:
         raise QuantlineError(f"{shown(path)} holds no ONNX graph. {remedy}")

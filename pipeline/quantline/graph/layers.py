@@ -16,6 +16,7 @@ from quantline.graph.editing import (
     operand,
     sole_consumer,
 )
+from quantline.graph.large import is_heavy
 from quantline.signature import Array
 
 # Smaller tables tend to hold exact values, such as anchors, and save next to nothing.
@@ -96,10 +97,24 @@ class Layer:
         return any(attribute(self.node, "pads", ())) or (same and max(self.weight.shape[2:]) > 1)
 
     @property
+    def is_stack(self) -> bool:
+        """Whether it multiplies an activation by a batch of matrices."""
+        return self.node.op_type == "MatMul" and self.weight.ndim > 2
+
+    @property
+    def is_tied(self) -> bool:
+        """Whether other products have its large weight, which fitting it to each would copy."""
+        stored = self.node.inputs[self.weight_index]
+        readers = stored.consumers() if stored and is_heavy(self.weight) else ()
+        return sum(is_op(node, "Conv", "Gemm", "MatMul") for node in readers) > 1
+
+    @property
     def is_plain_product(self) -> bool:
         """Whether `rows` multiply vectors of an activation, as GPTQ and equalization need."""
         is_transposed = self.node.op_type == "ConvTranspose"
-        return self.regular and not is_transposed and self.input.const_value is None
+        return (
+            self.regular and not (is_transposed or self.is_tied) and self.input.const_value is None
+        )
 
     @property
     def channel_axis(self) -> int:

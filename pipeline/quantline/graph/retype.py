@@ -7,7 +7,14 @@ import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
-from quantline.graph.editing import Builder, all_initializers, constant, is_op, remove_if_unused
+from quantline.graph.editing import (
+    Builder,
+    all_initializers,
+    attribute,
+    constant,
+    is_op,
+    remove_if_unused,
+)
 from quantline.graph.operands import accepts, float_types, schema_of, subgraphs_of
 from quantline.graph.standardize import infer_shapes, opset_of
 from quantline.signature import Array
@@ -162,8 +169,18 @@ def _with_element(kind: ir.TypeProtocol | None, dtype: ir.DataType) -> ir.TypePr
 
 
 def widen_float16(model: ir.Model, keep_interface: bool = True) -> bool:
-    """Convert an fp16 model to float32 in place, and tell whether it was one."""
-    is_fp16 = ir.DataType.FLOAT16 in float_types(model)
+    """Convert all that a model stores or computes in fp16, in place, and tell if there was any."""
+    is_fp16 = ir.DataType.FLOAT16 in float_types(model) or _has_float16_parts(model)
     if is_fp16:
         retype(model, ir.DataType.FLOAT16, ir.DataType.FLOAT, keep_interface=keep_interface)
     return is_fp16
+
+
+def _has_float16_parts(model: ir.Model) -> bool:
+    """A mere Cast at an input or an output is no such part."""
+    half, nodes = ir.DataType.FLOAT16, list(model.graph.all_nodes())
+    casts = (node for node in nodes if is_op(node, "Cast") and attribute(node, "to") == half)
+    read = (value for node in nodes if not is_op(node, "Cast") for value in node.inputs)
+    return any(cast.outputs[0].uses() for cast in casts) or any(
+        value is not None and value.dtype == half for value in (*read, *all_initializers(model))
+    )

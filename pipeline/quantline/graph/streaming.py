@@ -7,6 +7,7 @@ import onnx
 import onnx_ir as ir
 
 from quantline.graph.large import without_weights
+from quantline.graph.maps import attach_maps
 
 _LENGTH_DELIMITED = 2  # protobuf's wire type for bytes and messages
 
@@ -15,6 +16,7 @@ def file_pieces(model: ir.Model) -> Iterator[bytes | memoryview]:
     """Yield the bytes of the model's file. A message's fields may come in any order."""
     with without_weights(model) as weights:
         proto = ir.to_proto(model)
+    attach_maps(proto)
     initializers: list[bytes | memoryview] = []
     for tensor in proto.graph.initializer:
         data: list[bytes | memoryview] = []

@@ -1,6 +1,7 @@
 """The clean-up passes, in order."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
+from functools import partial
 
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
@@ -14,7 +15,36 @@ from quantline.prepare.passes.constants import fold_constants
 from quantline.prepare.passes.fusions import with_fusions
 from quantline.prepare.passes.padding import fold_padding
 from quantline.prepare.passes.primitives import spell_out, tables_as_operands
+from quantline.prepare.passes.products import weights_as_matrices
 from quantline.prepare.passes.shuffles import remove_shuffles
+from quantline.prepare.unfusing.rewrite import unfuse
+
+# It returns a new model, or changes the given one. Then it may return whether shapes went stale.
+Pass = Callable[[ir.Model], ir.Model | bool | None]
+
+
+def passes_for(
+    max_opset: int, rearranges_channels: bool, integer_operators: Collection[str] | None
+) -> dict[str, Pass]:
+    """Return the passes in order, by the names that a warning gives them."""
+    chosen: dict[str, Pass] = {
+        "spelling out onnxruntime's operators": lambda model: unfuse(model).model,
+        "folding constants": _fold_constants,
+        "fusing activations and norms": partial(_fused, max_opset=max_opset),
+        "folding padding": fold_padding,
+        "removing needless masks": drop_needless_masking,
+        "making weights matrices": weights_as_matrices,
+        "folding factors and shifts": _fold_affine,
+    }
+    if integer_operators is not None:
+        keep = {*integer_operators} - {"MatMul", "Pow"}
+        chosen["spelling out composite operators"] = partial(spell_out, keep=keep)
+        chosen["making tables operands"] = tables_as_operands
+        chosen["bounding masks"] = bound_masks
+    if rearranges_channels:
+        chosen["removing channel shuffles"] = remove_shuffles
+        chosen["widening depthwise layers"] = widen_depthwise
+    return chosen
 
 
 def simplified(
@@ -23,31 +53,45 @@ def simplified(
     keep: Iterable[str] = (),
     rearranges_channels: bool = False,
     integer_operators: Collection[str] | None = None,
+    only: str | None = None,
 ) -> ir.Model:
     """Return a cleaned-up copy. A fused node keeps the name of its main part.
 
     The tensors in `keep` hold the same values under the same names afterwards. With
     `rearranges_channels`, others may get more channels or another order, as suits onnxruntime.
     With `integer_operators`, the composite operators that are not among them are spelled out.
+    `only` names the one pass to run.
     """
     model, output_count = model.clone(), len(model.graph.outputs)
     expose(model, keep)
-    fold_constants(model)
-    infer_shapes(model)
-    model = with_fusions(model, max_opset)
-    infer_shapes(model)
-    fold_padding(model)
-    drop_needless_masking(model)
-    passes.RemoveUnusedNodesPass()(model)
-    fold_affine(model)
-    if integer_operators is not None:
-        spell_out(model, keep={*integer_operators} - {"MatMul", "Pow"})
-        tables_as_operands(model)
-        bound_masks(model)
-    if rearranges_channels and any([remove_shuffles(model), widen_depthwise(model)]):
+    if only:
+        infer_shapes(model)
+    is_stale = False
+    for name, run in passes_for(max_opset, rearranges_channels, integer_operators).items():
+        result = run(model) if only in (None, name) else None
+        if isinstance(result, ir.Model):
+            model = result
+        is_stale = is_stale or result is True
+    if is_stale:
         passes.RemoveUnusedNodesPass()(model)
         infer_shapes(model)
     del model.graph.outputs[output_count:]
     model.graph.sort()
     passes.RemoveUnusedNodesPass()(model)
     return model
+
+
+def _fold_constants(model: ir.Model) -> None:
+    fold_constants(model)
+    infer_shapes(model)
+
+
+def _fused(model: ir.Model, max_opset: int) -> ir.Model:
+    model = with_fusions(model, max_opset)
+    infer_shapes(model)
+    return model
+
+
+def _fold_affine(model: ir.Model) -> None:
+    passes.RemoveUnusedNodesPass()(model)  # an unused reader would keep a layer from folding
+    fold_affine(model)

@@ -115,7 +115,8 @@ class _Placer:
         if adds_axes and self.target.backend == "openvino":
             return "float32", "with 8-bit weights, OpenVINO would drop an axis of its result"
         is_3d = self.target.is_for_tflite and layer.weight.ndim > 4
-        if not layer.regular or constant(layer.input) is not None or is_3d:
+        has_kernel = layer.regular or (layer.is_stack and self.target.runs_in_onnxruntime)
+        if not has_kernel or constant(layer.input) is not None or is_3d:
             return "int8_weights", "the integer kernel does not take operands of this form"
         if bits == 4:
             return "int4_weights", "its weights have 4 bits, to make the file smaller"

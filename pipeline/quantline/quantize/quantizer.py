@@ -19,6 +19,7 @@ from quantline.quantize.plan import STATIC_PRECISIONS, Choices, NodePlan, Plan
 from quantline.quantize.planner import make_plan
 from quantline.quantize.quantized_graph import QuantizedGraph
 from quantline.quantize.rounding import Hessians, WeightRounder
+from quantline.quantize.tied import tied_tables
 from quantline.quantize.weights import RoundedWeight, WeightFormat, round_nearest
 from quantline.targets.schema import Target
 from quantline.targets.shifts import feeds_leaky_relu
@@ -70,6 +71,8 @@ class Quantizer:
                     self.target,
                     feeds_leaky_relu(layer.output),
                 )
+        if self.target.runs_in_onnxruntime and not choices.unsigned_weights:
+            weights |= tied_tables(draft.layers, weights)
         # Nothing is known of the tensors in a body, so its weights are rounded to nearest.
         form = WeightFormat(per_channel=choices.per_channel)
         for node in draft.model.graph:

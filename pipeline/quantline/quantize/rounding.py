@@ -134,11 +134,14 @@ def _format(layer: Layer, plan: Plan, target: Target) -> WeightFormat:
     bits = 8 if node.precision == "int8_weights" else choices.weight_bits.get(layer.name, 8)
     # Depthwise kernels widen to 16 bits before they multiply.
     can_saturate = node.precision in ("int8", "dynamic") and bits == 8 and not layer.is_depthwise
+    is_stack = layer.is_stack and node.is_integer  # the kernel takes one scale for a stack
+    has_odd_rows = layer.input_channels % 2 == 1
     return WeightFormat(
         bits,
-        per_channel=choices.per_channel,
+        per_channel=choices.per_channel and not is_stack,
         limit_pairs=choices.limit_pairs and can_saturate,
         power_of_two=target.weights.power_of_two and node.is_integer,
         # OpenVINO pads an odd number of channels, which shifts the pairs of every other tap.
-        either_pairing=target.backend == "openvino" and layer.input_channels % 2 == 1,
+        # In a stack, each matrix starts its pairs anew.
+        either_pairing=has_odd_rows and (target.backend == "openvino" or is_stack),
     )

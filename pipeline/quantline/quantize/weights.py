@@ -25,6 +25,7 @@ class RoundedWeight:
     scale: Array  # one for all, one for each row, or [rows, blocks]
     bias: Array | None  # in float, with any bias correction
     integer_bias: IntegerBias | None = None  # for a kernel that takes it so
+    columns: Array | None = None  # a factor for each, in a table with another layer's integers
 
     def real_bias(self) -> Array | None:
         stored = self.integer_bias
@@ -32,7 +33,8 @@ class RoundedWeight:
 
     def real_rows(self, which: slice = ALL_ROWS) -> Array:
         scale = np.broadcast_to(spread_scale(self.scale, self.rows.shape[1]), self.rows.shape)
-        return np.asarray(self.rows[which] * scale[which], np.float32)
+        real = np.asarray(self.rows[which] * scale[which], np.float32)
+        return real if self.columns is None else real * self.columns
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
 import onnxruntime
 
@@ -135,7 +136,7 @@ class OnnxSession:
                 f"onnxruntime cannot run {self._label}: {_cause(error)} "
                 "Check that the samples and input_shape are what the model was built for."
             ) from error
-        return dict(zip(names, results, strict=True))
+        return dict(zip(names, map(_as_tensor, results), strict=True))
 
     def end_profiling(self) -> Path:
         return Path(self._session.end_profiling())
@@ -150,6 +151,13 @@ class OnnxSession:
         if names:
             options.add_external_initializers(names, self._weights)
         return _with_inputs_for(model.graph, self._fed) if self._fed else model.graph
+
+
+def _as_tensor(result: Any) -> Any:
+    """Turn a list of maps from classes to scores into the tensor that stands for it in a graph."""
+    if isinstance(result, list) and result and isinstance(result[0], dict):
+        return np.array([[row[label] for label in sorted(row)] for row in result], np.float32)
+    return result
 
 
 def _with_inputs_for(graph: bytes, weights: Feed) -> bytes:

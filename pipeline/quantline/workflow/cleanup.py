@@ -1,7 +1,8 @@
-"""Graph clean-up that is kept only if the model's outputs stay the same. Every door uses it."""
+"""Graph clean-up, of which a pass is kept only if the outputs stay the same. Every door uses it."""
 
 import logging
-from collections.abc import Collection, Iterable, Sequence
+import textwrap
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,12 +16,13 @@ from quantline.graph.standardize import opset_of
 from quantline.metrics.outputs import OutputErrors, is_numeric
 from quantline.metrics.signal import LIMIT_DB
 from quantline.parallel import CORES
-from quantline.prepare.simplify import simplified
+from quantline.prepare.simplify import passes_for, simplified
 from quantline.runtime.protocol import Loadable, Runtime, Session
 from quantline.signature import Outputs
 
 _LOG = logging.getLogger(__name__)
 SAME_DB = 60.0  # folding reorders float32 sums, which costs far less than this
+_CAUSE_LENGTH = 400
 _CHECKED_SAMPLES = 2  # a wrong rewrite is wrong on nearly every input
 
 
@@ -49,9 +51,9 @@ class ExpectedOutputs:
         self.repeat_db = self._worst_db([again])  # how well two runs on one sample agree
         self.is_random = self.repeat_db < SAME_DB
 
-    def agreement(self, model: ir.Model) -> float:
+    def agreement(self, model: ir.Model, is_ours: bool = False) -> float:
         """Return the SQNR of the model's worst slice. Of a random model, only that it runs."""
-        session = self._runtime.open(model, "the prepared model", threads=CORES)
+        session = self._runtime.open(model, "the prepared model", threads=CORES, is_ours=is_ours)
         actual = [
             session.run(sample.feed()) if self._has_adapter else _as_trained(session, sample)
             for sample in self._samples
@@ -71,19 +73,39 @@ def cleaned_up(
     model: ir.Model,
     max_opset: int,
     expected: ExpectedOutputs,
-    keep: Iterable[str] = (),
+    keep: Collection[str] = (),
     rearranges_channels: bool = False,
     integer_operators: Collection[str] | None = None,
 ) -> tuple[ir.Model, float, list[str]]:
-    """Return the cleaned model or else the given one, its agreement in dB, and any warning."""
-    try:
-        cleaned = simplified(model, max_opset, keep, rearranges_channels, integer_operators)
-        if (agreement := expected.agreement(cleaned)) >= SAME_DB:
-            return cleaned, agreement, []
-    except Exception:  # no clean-up is worth a failed conversion
-        _LOG.info("Clean-up failed", exc_info=True)
-    warning = "Graph clean-up failed or changed the outputs, and was skipped."
-    return model, expected.agreement(model), [warning]
+    """Return the model after its sound passes, its agreement in dB, and a warning for the rest."""
+
+    def attempt(start: ir.Model, only: str | None) -> tuple[ir.Model, float] | str:
+        """Return the result and its agreement, or what went wrong."""
+        try:
+            result = simplified(
+                start, max_opset, keep, rearranges_channels, integer_operators, only
+            )
+            agreement = expected.agreement(result, is_ours=True)
+        except Exception as error:  # no clean-up is worth a failed conversion
+            _LOG.info("Clean-up failed", exc_info=True)
+            return textwrap.shorten(f"{type(error).__name__}: {error}", _CAUSE_LENGTH)
+        if agreement >= SAME_DB:
+            return result, agreement
+        return f"they agreed to only {agreement:.0f} dB"
+
+    if not isinstance(outcome := attempt(model, None), str):
+        return *outcome, []
+    agreement, warnings = expected.agreement(model), []
+    names = passes_for(max_opset, rearranges_channels, integer_operators)
+    for name in names if agreement >= SAME_DB else ():  # otherwise no pass is to blame
+        if isinstance(outcome := attempt(model, name), str):
+            warnings.append(
+                f'Graph clean-up failed or changed the outputs in the pass "{name}", which alone '
+                f"was left out: {outcome.rstrip('.')}."
+            )
+        else:
+            model, agreement = outcome
+    return model, agreement, warnings
 
 
 def cleaned_up_alone(

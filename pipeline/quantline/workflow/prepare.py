@@ -40,6 +40,7 @@ from quantline.workflow.cache import Outcome
 from quantline.workflow.cleanup import SAME_DB, ExpectedOutputs, cleaned_up
 from quantline.workflow.preprocess import Preprocessed
 from quantline.workflow.request import Context, Request
+from quantline.workflow.source import Source
 
 _JUDGEABLE_DB = 35.0  # between two runs; below it, their own noise would hide that of quantizing
 _RANDOM_OPERATORS = ("Random", "Bernoulli", "Multinomial")
@@ -136,6 +137,11 @@ def _prepare(request: Request, data: Preprocessed) -> tuple[ir.Model, _Record]:
         request.rearranges_channels,
         _integer_operators(request),
     )
+    if agreement < SAME_DB and source.wholes:
+        raise QuantlineError(
+            f"{label} gives other outputs with standard operators in place of onnxruntime's fused "
+            "ones. Give the model from before onnxruntime's optimizer."
+        )
     if agreement < SAME_DB:
         raise QuantlineError(
             f"{label} gives other outputs at opset {opset_of(original)}. "
@@ -165,13 +171,20 @@ def _prepare(request: Request, data: Preprocessed) -> tuple[ir.Model, _Record]:
     checked = "unchecked" if expected.is_random else f"match to {agreement:.0f} dB"
     return optimized, _Record(
         summary=f"{source.node_count} nodes to {len(optimized.graph)}; outputs {checked}",
-        warnings=warnings,
-        absorbed={name_of(n): names for n in optimized.graph if (names := absorbed_names(n))},
+        warnings=[*source.warnings, *warnings],
+        absorbed={name_of(n): names for n in optimized.graph if (names := _known_as(n, source))},
         is_random=expected.repeat_db < _JUDGEABLE_DB,
         is_fused=is_fused,
         qat_tensors=qat_tensors,
         qat_weights=source.qat.weight_scales(optimized) if source.qat else {},
     )
+
+
+def _known_as(node: ir.Node, source: Source) -> list[str]:
+    """Return the names of the nodes that this one took in, and of those that it is a part of."""
+    names = absorbed_names(node)
+    wholes = (source.wholes.get(name) for name in (name_of(node), *names))
+    return list(dict.fromkeys([*names, *filter(None, wholes)]))
 
 
 def within_caps(request: Request, model: ir.Model) -> ir.Model:

@@ -1,6 +1,6 @@
-"""Loads the user's model: standardized, in float32, and cut where the config says."""
+"""Loads the user's model: in standard operators and float32, and cut where the config says."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,6 +19,7 @@ from quantline.graph.retype import widen_float16
 from quantline.graph.selection import matches
 from quantline.graph.standardize import as_runnable, standardize
 from quantline.prepare.qat_import import QatScales, import_qat
+from quantline.prepare.unfusing.rewrite import require_plain_layout, unfuse
 from quantline.signature import Detached
 
 
@@ -32,6 +33,8 @@ class Source:
     tensor_names: frozenset[str]
     qat: QatScales | None
     with_pairs: ir.Model | None  # as it was trained, under `calibration_type: load`
+    wholes: Mapping[str, str]  # for each part of one of onnxruntime's fused nodes, that node's name
+    warnings: Sequence[str]
 
 
 def load_source(config: Config) -> Source:
@@ -42,6 +45,7 @@ def load_source(config: Config) -> Source:
             f"{shown(path)} has no Q/DQ pairs whose scales calibration_type: load could keep. "
             "Give the model that quantization-aware training exported, or remove that key."
         )
+    require_plain_layout(model, path)
     content, node_count = as_runnable(model, path), len(model.graph)
     standardize(model)
     nodes = list(model.graph.all_nodes())
@@ -54,18 +58,25 @@ def load_source(config: Config) -> Source:
     ]
     if cuts:
         cut_at(model, cuts)
+    if cuts or is_half:  # still fused, so that onnxruntime's own operators check their formulas
+        content = runnable(model)
+    unfused = unfuse(model)
+    model = unfused.model
+    nodes += model.graph.all_nodes()
     with_pairs = model.clone() if config.imports_qat else None
     qat = import_qat(model) if config.imports_qat else None
     require_float32(model, path)
     return Source(
         model,
-        runnable(model) if cuts or qat or is_half else content,
+        runnable(model) if qat else content,
         node_count,
         frozenset(map(name_of, nodes)),
         frozenset(node.op_type for node in nodes),
         tensors,
         qat,
         with_pairs,
+        unfused.wholes,
+        unfused.warnings,
     )
 
 

@@ -12,13 +12,13 @@ from quantline.graph.editing import attribute, operand
 from quantline.prepare.passes.formula import Formula
 
 
-def _gelu(f: Formula) -> ir.Value:
-    if attribute(f.node, "approximate", "none") == "none":
-        gate = f("Add", f("Erf", f("Div", f.x, math.sqrt(2))), 1)
-        return f("Mul", f("Mul", f.x, gate), 0.5)
-    cubic = f("Add", f.x, f("Mul", f("Pow", f.x, 3), 0.044715))
+def gelu(f: Formula, x: ir.Value | None, is_exact: bool) -> ir.Value:
+    if is_exact:
+        gate = f("Add", f("Erf", f("Div", x, math.sqrt(2))), 1)
+        return f("Mul", f("Mul", x, gate), 0.5)
+    cubic = f("Add", x, f("Mul", f("Pow", x, 3), 0.044715))
     gate = f("Add", f("Tanh", f("Mul", cubic, math.sqrt(2 / math.pi))), 1)
-    return f("Mul", f("Mul", f.x, 0.5), gate)
+    return f("Mul", f("Mul", x, 0.5), gate)
 
 
 def _normalized_axes(f: Formula) -> list[int] | None:
@@ -84,7 +84,7 @@ def _or_equal(op_type: str) -> Callable[[Formula], ir.Value]:
 # These compute in float32. The others keep their operands' types.
 ARITHMETIC: dict[str, Callable[[Formula], ir.Value | None]] = {
     "Celu": _celu,
-    "Gelu": _gelu,
+    "Gelu": lambda f: gelu(f, f.x, attribute(f.node, "approximate", "none") == "none"),
     "GroupNormalization": _group_norm,
     "HardSwish": lambda f: f("Mul", f.x, f("HardSigmoid", f.x, alpha=1 / 6, beta=0.5)),
     "LayerNormalization": _layer_norm,

@@ -5,16 +5,19 @@ import math
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
-from quantline.graph.editing import is_op
-from quantline.graph.standardize import name_nodes
+from quantline.graph.editing import attribute, is_op, operand
+from quantline.graph.qdq import known
+from quantline.graph.standardize import name_nodes, opset_of
 
 _SIZE_LIMIT = 2**28  # the default leaves operations on weights unfolded
 _MAX_BROADCAST = 4096
+_ATTRIBUTES_BEFORE_13 = {"Split": "split", "Squeeze": "axes", "Unsqueeze": "axes"}
 
 
 def fold_constants(model: ir.Model) -> None:
     from onnxscript import optimizer
 
+    _share_transposes(model)
     for _ in range(4):  # a folded shape can make further shapes known
         folded = optimizer.fold_constants_ir(
             model,
@@ -23,6 +26,7 @@ def fold_constants(model: ir.Model) -> None:
             output_size_limit=_SIZE_LIMIT,
             should_fold=_unless_it_grows,
         )
+        _back_to_own_opset(model)
         passes.RemoveUnusedNodesPass()(model)
         if not folded.modified:
             break
@@ -34,6 +38,35 @@ def fold_constants(model: ir.Model) -> None:
     passes.NameFixPass()(model)
     for value in model.graph.initializers.values():
         value.metadata_props.pop(optimizer.FOLDED_FROM_KEY, None)
+
+
+def _share_transposes(model: ir.Model) -> None:
+    """Transpose a weight once for all the layers that share it, so that they still do."""
+    for weight in model.graph.initializers.values():
+        first: dict[tuple[int, ...], ir.Value] = {}
+        for node in weight.consumers():
+            result = node.outputs[0]
+            if (
+                is_op(node, "Transpose")
+                and node.graph is model.graph
+                and not result.is_graph_output()
+            ):
+                same = first.setdefault(tuple(attribute(node, "perm", ())), result)
+                if same is not result:
+                    result.replace_all_uses_with(same)
+    model.graph.sort()
+
+
+def _back_to_own_opset(model: ir.Model) -> None:
+    """The library replaces sequences by the newest Split and Squeeze, whatever the opset."""
+    opset = opset_of(model)
+    for node in model.graph.all_nodes() if opset < 18 else ():
+        if is_op(node, "Split"):
+            node.attributes.pop("num_outputs", None)  # the parts are equal
+        key = _ATTRIBUTES_BEFORE_13.get(node.op_type) if opset < 13 else None
+        if key and (numbers := known(operand(node, 1))) is not None:
+            node.attributes[key] = ir.AttrInt64s(key, numbers.ravel().tolist())
+            node.resize_inputs(1)
 
 
 def _unless_it_grows(node: ir.Node) -> bool | None:

@@ -62,6 +62,14 @@ class Formula:
             return self("ReduceMean", x, self.ints(axes))
         return self("ReduceMean", x, axes=list(axes))
 
+    def over(
+        self, op_type: str, x: ir.Value | None, axes: Sequence[int], **attributes: Any
+    ) -> ir.Value:
+        """Add a Squeeze, Unsqueeze or ReduceSum, whose axes became an input in opset 13."""
+        if self.opset >= 13:
+            return self(op_type, x, self.ints(axes), **attributes)
+        return self(op_type, x, axes=list(axes), **attributes)
+
     def total(self, x: Operand) -> ir.Value:
         """Sum over the axes that the node reduces."""
         axes = attribute(self.node, "axes")

@@ -20,6 +20,7 @@ from quantline.graph.qdq import real_constant
 from quantline.graph.standardize import infer_shapes, opset_of
 from quantline.prepare.passes.formula import Formula
 from quantline.prepare.passes.matching import scalar
+from quantline.prepare.passes.products import with_matrix
 
 
 def spell_out(model: ir.Model, keep: Collection[str] = ()) -> None:
@@ -121,12 +122,7 @@ def _product(f: Formula) -> ir.Value | None:
     if left is not None and left.ndim == 2 and right is None and rank > 1:
         swap = [*range(rank - 2), rank - 1, rank - 2]
         return f("Transpose", f("MatMul", f("Transpose", other, perm=swap), left.T), perm=swap)
-    if right is None or left is not None:
-        return None
-    if right.ndim == 1:
-        return f("Squeeze", f("MatMul", other, right[:, None]), f.ints([-1]))
-    is_padded = 2 < right.ndim <= rank and set(right.shape[:-2]) == {1}
-    return f("MatMul", other, right.reshape(right.shape[-2:])) if is_padded else None
+    return with_matrix(f)
 
 
 def _gemm(f: Formula) -> ir.Value | None:

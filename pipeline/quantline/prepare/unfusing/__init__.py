@@ -1,0 +1,1 @@
+"""Writing the fused operators of onnxruntime's optimizers as standard ones."""
