@@ -25,7 +25,6 @@ from quantline.runtime.host import cpu_name, saturates
 from quantline.signature import sizes_of
 from quantline.targets.conformance import violations
 from quantline.targets.schema import Target
-from quantline.text import printable
 from quantline.verify.decisions import held_out_decisions
 from quantline.verify.findings import Case, find
 from quantline.verify.model_pair import ModelPair
@@ -124,7 +123,7 @@ class Verifier:
             accepted=True,
             sqnr_db=sqnr_db,
             reason="That was on this machine's CPU, which is no Arm." if is_elsewhere else None,
-            file=printable(self.pair.path.name),
+            file=self.pair.path.name,
         ), []
 
     def _runtime_of(self, candidate: Candidate) -> str:

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from quantline.files import shown, write_atomically
 from quantline.report.page import render_page
 from quantline.report.schema import Report, StageTime
-from quantline.text import printable
 from quantline.verify.results import Measurements
 from quantline.verify.verdict import judge
 from quantline.workflow.cache import Outcome, versions
 from quantline.workflow.evaluate import evaluate
 from quantline.workflow.prepare import Prepared
 from quantline.workflow.request import Context, Request
+from quantline.workflow.spelling import spelled_out
 
 
 def report(
@@ -47,16 +47,7 @@ def report(
         versions=versions() | {"python": platform.python_version()},
         config=config.model_dump(mode="json"),
     )
-    written = Report.model_validate(_spelled_out(written.model_dump()))
+    written = spelled_out(written)
     write_atomically(files.report, written.model_dump_json(indent=1))
     write_atomically(files.page, render_page(written))
     return written, Outcome(summary=f"{shown(files.report)} and .html", warnings=added)
-
-
-def _spelled_out(value: object) -> object:
-    """A file's name need not be UTF-8, and it may stand in any text of the report."""
-    if isinstance(value, dict):
-        return {key: _spelled_out(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return list(map(_spelled_out, value))
-    return printable(value) if isinstance(value, str) else value

@@ -33,6 +33,7 @@ from quantline.workflow.interface import removed_nodes
 from quantline.workflow.prepare import Prepared
 from quantline.workflow.quantize import Quantized, open_quantizer
 from quantline.workflow.request import Context, Request
+from quantline.workflow.spelling import spelled_out
 from quantline.workflow.task import TaskFinder
 from quantline.workflow.work import work_of
 
@@ -81,7 +82,7 @@ def verify(
                 remedies = _remedies(request, verifier, quantizer, measured, budget)
                 measured = verifier.explain(measured, examination, remedies)
         summary = f"{len(samples.report)} samples in {measured.latency.runtime}"
-        warnings = [_UNPACKED] * is_large(prepared.model)
+        warnings, measured = [_UNPACKED] * is_large(prepared.model), spelled_out(measured)
         return _Record(
             summary=summary, warnings=warnings, measurements=measured, advice=advice(measured)
         )
