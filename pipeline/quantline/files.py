@@ -111,6 +111,10 @@ def naming_paths() -> Iterator[None]:
         usual = "Check the path, and the permissions of the file and its folder."
         remedy, path = _REMEDIES.get(error.errno or 0, usual), Path(os.fsdecode(name))
         raise QuantlineError(f"Cannot use {shown(path)}: {error.strerror}. {remedy}") from error
+    except RuntimeError as error:  # as which `Path.resolve` raises a loop of links
+        if getattr(error.__context__, "errno", None) != errno.ELOOP:
+            raise
+        raise QuantlineError(f"{error}. Repair the link, or choose another path.") from error
 
 
 def write_atomically(path: Path, content: bytes | str) -> None:

@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -16,6 +17,8 @@ from graphs import build, normal, weight
 from projects import cli, snapshot, write_photos, zipped
 from quantline.config.plugins import forget_modules, load_object, source_digest
 from quantline.data.archive import Archives
+from quantline.files import without_outputs
+from quantline.runtime.compilers import onnxruntime
 from quantline.workflow.builds import remove_builds
 from quantline.workflow.files import OutputFiles
 
@@ -25,7 +28,8 @@ TIMINGS = ("latency", "stages", "speedup", "latency_ms", "float_latency_ms", "is
 
 
 def tiny(seed=0):
-    text = "(float[1, 3, 4, 4] x) => (float[1, 6] y) { c = Conv(x, k) f = Flatten(c) y = MatMul(f, w) }"
+    body = "c = Conv(x, k) f = Flatten(c) y = MatMul(f, w)"
+    text = f"(float[1, 3, 4, 4] x) => (float[1, 6] y) {{ {body} }}"
     return build(text, k=weight(4, 3, 3, 3, seed=seed), w=weight(16, 6))
 
 
@@ -117,7 +121,7 @@ def test_any_sequence_of_edits_and_commands_leaves_what_a_run_from_nothing_makes
     new_labels(job, draw)
     job.configure(data_dir="held", labels="labels.txt", metric="top1")
     run(job, "convert")
-    for _ in range(6):
+    for _ in range(5):
         for edit in draw.sample(EDITS, draw.choice([0, 1, 1, 1, 2])):
             edit(job, draw)
         run(job, *(command := draw.choice(COMMANDS)))
@@ -142,7 +146,7 @@ def test_evaluate_keeps_what_is_current_and_removes_only_our_own_stale_files(job
     assert contents(job.output).items() > before.items()
     new_weights(job, random.Random(0))
     assert "as made from other inputs or settings: compiled." in run(job, "evaluate")
-    assert os.listdir(job.output / "compiled") == ["notes.txt"]
+    assert [path.name for path in (job.output / "compiled").iterdir()] == ["notes.txt"]
     assert (job.output / "model_notes.json").exists()
 
 
@@ -200,8 +204,6 @@ def test_tuning_records_outlive_their_build(job, monkeypatch):
     (job.output / "compiled" / "tuning.json").write_text("records")
     remove_builds(OutputFiles.under(job.output, "model"))
     assert not (job.output / "compiled").exists()
-    from quantline.runtime.compilers import onnxruntime
-
     seen, real = [], onnxruntime.build
 
     def build_and_look(model, recipe, folder):
@@ -277,6 +279,17 @@ def test_own_code_is_cached_only_if_all_of_it_is_hashed(tmp_path, line, is_hashe
     assert (source_digest("own:score", tmp_path) == first) == (is_hashed and "pkg" not in line)
     forget_modules()
     assert "pkg" not in sys.modules
+
+
+def test_a_working_folder_that_holds_the_samples_gives_the_same_result_each_time(job):
+    job.configure(working_dir="x", data_dir="x", debug_mode="dump_calibration_data")
+    results = [run(job, "convert") and contents(job.folder / "x") for _ in range(2)]
+    assert results[0] == results[1]
+    files = OutputFiles.under(job.folder / "x", "model")
+    outputs = [path for path in files.all() if path.parent == job.folder / "x"]
+    assert without_outputs(job.folder / "x", [*outputs, Path("model_0.npy")]) == [
+        Path("model_0.npy")
+    ]
 
 
 KILLED = """

@@ -9,9 +9,11 @@ import onnx_ir as ir
 from quantline.config.compat.onnx2quant import shape_options
 from quantline.config.values import parse_shape
 from quantline.errors import QuantlineError
+from quantline.files import naming_paths
 from quantline.graph.interface import is_quantized
 from quantline.graph.io import load_model
 from quantline.graph.standardize import standardize
+from quantline.memory import within_memory
 from quantline.report.bench import Bench
 from quantline.report.folder_text import check_text, recorded_speed_text
 from quantline.runtime.compilers.folder import replaceable_files
@@ -42,6 +44,8 @@ class Compiled:
     warning: str | None = None  # the one of `notes` that says it is slower than the float model
 
 
+@naming_paths()
+@within_memory()
 def compile_model(
     model: ir.Model | Path,
     target: str,
@@ -110,6 +114,7 @@ def _for_vendor(
     return Compiled(output, "no back end", tuple(notes), check, True)
 
 
+@naming_paths()
 def load(folder: str | os.PathLike[str], *, threads: int | None = None) -> CompiledModel:
     """Open a folder that `compile` wrote. It may hold machine code, so load only one you trust.
 
@@ -118,6 +123,8 @@ def load(folder: str | os.PathLike[str], *, threads: int | None = None) -> Compi
     return load_folder(Path(folder), threads)
 
 
+@naming_paths()
+@within_memory()
 def bench_folder(
     folder: Path, threads: int | None = None, model: Path | None = None, data: Path | None = None
 ) -> Bench:

@@ -23,7 +23,7 @@ from quantline.config.compat.forge import ignored_options, parse_target
 from quantline.data.in_memory import save_dataset
 from quantline.data.samples import Sample
 from quantline.errors import QuantlineError
-from quantline.files import shown, write_atomically
+from quantline.files import naming_paths, shown, write_atomically
 from quantline.graph.interface import declared_inputs, quantized_node
 from quantline.graph.io import load_model, save_model
 from quantline.graph.standardize import opset_of, standardize
@@ -71,6 +71,7 @@ class _State:
         return "tensorrt" if self.for_tensorrt else "cpu"
 
 
+@naming_paths()
 def from_onnx(model: onnx.ModelProto | _Path) -> "Model":
     """Take a model, or its file. Later changes to either do not reach the result."""
     source, origin = _Stored(), None
@@ -198,7 +199,9 @@ class Model:
 
     def save(self, path: _Path) -> None:
         """Write the model as it is now. The file that it came from is never replaced."""
-        if Path(path).resolve() == self._state.origin:
+        with naming_paths():
+            is_source = Path(path).resolve() == self._state.origin
+        if is_source:
             raise QuantlineError(f"{shown(Path(path))} is the model's source. Choose another name.")
         graph, notes = self._graph()
         save_model(graph, Path(path))

@@ -13,7 +13,7 @@ from quantline.data.random import trial_samples
 from quantline.errors import QuantlineError, RuntimeRefusal
 from quantline.export.float_functions import PAIR_NAMES
 from quantline.export.stamp import stamp
-from quantline.files import shown
+from quantline.files import naming_paths, shown
 from quantline.graph.editing import name_of
 from quantline.graph.interface import declared_inputs
 from quantline.graph.io import (
@@ -28,6 +28,7 @@ from quantline.graph.io import (
 )
 from quantline.graph.standardize import inline_functions
 from quantline.io_quant import STAMP_KEY
+from quantline.memory import within_memory
 from quantline.metrics.outputs import is_numeric
 from quantline.metrics.slices import OutputError
 from quantline.runtime.registry import get_runtime
@@ -74,6 +75,8 @@ class Change:
     run: Callable[[Path, Feed], Outputs] = run_converted  # another, if onnxruntime cannot
 
 
+@naming_paths()
+@within_memory()
 def convert_file(
     source: PathLike,
     output: PathLike,
@@ -101,6 +104,7 @@ def convert_file(
     return Converted(output, (*inlined, *done.changes), tuple(drift), (*done.notes, *notes))
 
 
+@naming_paths()
 def require_apart(source: Path, output: Path) -> None:
     """Refuse an output that would replace `source`."""
     if os.path.isdir(output):  # noqa: PTH112 (never raises)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import zip_longest
 from pathlib import Path
 
 import onnx_ir as ir
@@ -43,7 +44,8 @@ def build_folder(
     It is timed beside `float_model`, which takes the same inputs, or else beside its float form.
     """
     for spec in input_specs(model):
-        require_affordable(spec.name, (shapes or {}).get(spec.name, spec.shape))
+        asked = zip_longest((shapes or {}).get(spec.name, ()), spec.shape or ())
+        require_affordable(spec.name, [size or declared for size, declared in asked])
     notes = _require_conformance(model, recipe)
     model = model.clone()
     standardize(model)

@@ -10,7 +10,7 @@ from quantline.config.schema import Config
 from quantline.data.archive import Archives
 from quantline.data.checks import check_samples
 from quantline.data.dataset import STRETCHED, Dataset, ReadOptions
-from quantline.data.limits import require_affordable
+from quantline.data.limits import require_affordable, require_batch
 from quantline.data.listing import Listing, input_folders, list_images, list_sequences, list_tensors
 from quantline.data.random import random_shape, random_sources
 from quantline.data.samples import Sample, Split, batches, in_batches, split_samples, typical_first
@@ -132,7 +132,10 @@ def _read_samples(context: Context, request: Request) -> tuple[Split, list[str],
             warnings.append(f"{others} other file(s) in cal_data_dir are kept, but not used.")
         warnings += [STRETCHED] * (not images.transformers)
     dataset = Dataset(request.inputs, columns, options)
-    checked = check_samples(dataset.calibration_samples(), context.progress)
+    samples = dataset.calibration_samples()
+    with request.config.blaming("cal_data_dir"):  # only the files tell whether they are gathered
+        require_batch(max(len(paths) for _, paths in samples[0].parts[0]))
+    checked = check_samples(samples, context.progress)
     split = split_samples(checked.samples)
     if dataset.has_sequences:
         split, folders = typical_first(split, checked.sizes), folders[:1]
