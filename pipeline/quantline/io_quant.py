@@ -432,7 +432,10 @@ class _Tracer:
                     continue
                 scales, zeros = np.broadcast_arrays(scale, zero)
                 axes = [a - scales.ndim for a, size in enumerate(scales.shape) if size > 1]
-                if len(axes) <= 1:
+                sizes = self._flat.shapes.get(start) or self._flat.shapes.get(cast.operand(0))
+                # A product that makes more values of each, as a colour matrix does, is no scale.
+                spreads = sizes and any(-a > len(sizes) or sizes[a] == 1 for a in axes)
+                if len(axes) <= 1 and not spreads:
                     grid = _made_grid(dtype, scales, zeros, axes[0] if axes else 0, None)
                     yield node.outputs[0], grid
 

@@ -347,3 +347,11 @@ def test_bad_input_and_odd_names_in_the_terminal(tmp_path):
     model.graph.input[0].name = model.graph.node[0].input[0] = "[red]\x1b[2J"
     onnx.save(model, tmp_path / "odd.onnx")
     assert r"Input: [red]\x1b[2J  float32 [N]" in cli("inspect", tmp_path / "odd.onnx").output
+
+
+def test_a_product_that_spreads_a_plane_over_the_colours_is_no_scale():
+    body = "f = Cast<to = 1>(x) y = Mul(f, colours)"
+    colours = np.float32([1, 2, 3]).reshape(3, 1, 1)
+    for planes, scale in ((1, None), (3, [1, 2, 3])):
+        text = f"(uint8[1, {planes}, 4, 4] x) => (float[1, 3, 4, 4] y) {{ {body} }}"
+        assert traced(text, colours=colours).inputs[0].scale == scale

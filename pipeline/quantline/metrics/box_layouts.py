@@ -33,6 +33,7 @@ class Layout(ABC):
     least_score = LEAST_SCORE
     suppresses = True  # whether its boxes still need non-maximum suppression
     is_listed = False  # whether they are selected already, so that their order means nothing
+    is_plain = True  # whether other outputs would hardly look like this by chance
     class_count: int | None = None
     in_shares = False  # of the input's sides, and not in its pixels
 
@@ -186,6 +187,9 @@ def _complete(layout: Separate, examples: Sequence[Outputs], is_table: bool) -> 
     if not are_shares(scores):
         # Under a sigmoid, a box that holds nothing has no positive logit.
         layout.activation = "softmax" if ends and np.median(scores[:, ends[0]]) > 0 else "sigmoid"
+        # Any table of numbers could be logits, so a name or the boxes' range must speak for it.
+        is_named = "box" in layout.boxes.lower() or is_named_as_scores(layout.scores)
+        layout.is_plain = is_named or are_shares(rows[:, :4]) or not layout.has_centres
     if classes > 1 and ends and (layout.activation == "softmax" or sums_to_one(scores, 1)):
         layout.background = ends[0]
         layout.class_count -= ends[0] > 0

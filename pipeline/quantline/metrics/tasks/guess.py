@@ -25,7 +25,7 @@ def guess_task(task: Task) -> Guess | None:
     if task.config.evaluation_parameters.decoder:
         return Guess(for_boxes, "the config names a decoder")
     if layout := find_layout([outputs for _, outputs in task.examples], is_named=False):
-        return Guess(for_boxes, layout.description)
+        return Guess(for_boxes, layout.description, layout.is_plain)
     if task.labels.by_item:  # labels are class indices wherever an output could have classes
         for name, kind in task.kinds.items():
             is_flat = class_scores(task.outputs[name]) is not None
