@@ -174,7 +174,7 @@ def test_single_coloured_samples_are_named(project):
     assert "blank.npy" in warning
 
 
-def test_batched_samples_are_written_whole_and_single_items_are_refused(project):
+def test_batched_samples_are_written_whole_and_another_type_is_refused(project):
     job = project(residual_net(), count=0, input_shape="8x3x16x16", input_type_train="rgb", **NORM)
     write_photos(job.folder / "photos", 20)
     job.configure(src_dir="photos", cal_data_dir="data", cal_data_type="uint8")
@@ -182,7 +182,7 @@ def test_batched_samples_are_written_whole_and_single_items_are_refused(project)
     assert [path.stat().st_size for path in (job.folder / "data").glob("*.bin")] == [8 * 768] * 3
     pixels(0).tofile(job.folder / "data" / "one.bin")
     job.configure(src_dir=None)
-    with pytest.raises(QuantlineError, match=r"one.bin holds 3,072 bytes.*whole batch of 8"):
+    with pytest.raises(QuantlineError, match=r"one.bin holds 3,072 bytes.*it fits float32"):
         job.convert()
 
 

@@ -5,9 +5,21 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+from quantline.config.schema import PreprocessParameters
 from quantline.config.starter import StarterData, starter_config
 from quantline.data.archive import Archives
-from quantline.data.listing import holds_images, list_sequences, text_files
+from quantline.data.checks import check_samples
+from quantline.data.dataset import Dataset, ReadOptions
+from quantline.data.decoding import read_rgb
+from quantline.data.listing import (
+    holds_images,
+    input_folders,
+    list_images,
+    list_sequences,
+    list_tensors,
+    text_files,
+)
+from quantline.data.numpy_files import form_of
 from quantline.data.sentences import is_place
 from quantline.data.sounds import sound_roles, usual_rate
 from quantline.data.tokens import token_roles
@@ -17,7 +29,9 @@ from quantline.graph.interface import declared_inputs, fix_shapes, is_quantized,
 from quantline.graph.io import load_model
 from quantline.graph.retype import widen_float16
 from quantline.graph.standardize import as_runnable, standardize, with_opset
+from quantline.parallel import ordered_map
 from quantline.prepare.simplify import simplified
+from quantline.progress import Progress
 from quantline.quantize.placement import place
 from quantline.quantize.plan import Choices, NodePlan
 from quantline.runtime.registry import get_runtime, own_runtime
@@ -40,8 +54,13 @@ def write_starter_config(model_path: Path, data: Path | None, output: Path) -> l
             f"{shown(data or output)} holds images, but {shown(model_path)} does not take one "
             "image of 1 or 3 channels. Give a folder of .npy files."
         )
+    needs_sizes = False
+    if data and not (found.tokenizer or found.sample_rate):
+        needs_sizes = not _try_samples(data, inputs, found.has_images)
     write_atomically(output, text)
     steps = [] if data else ["Put 20 to 100 samples in calibration_data, or change cal_data_dir."]
+    if needs_sizes:
+        steps.append("Put sizes in place of ? in input_shape: raw files do not state theirs.")
     if found.has_images:
         steps.append("Check input_type_train, mean_value and std_value: they are guesses.")
     if found.tokenizer and not found.tokenizer.is_file():
@@ -72,6 +91,24 @@ def _examined(data: Path, model_path: Path, inputs: Sequence[InputSpec]) -> Star
     near = [path.absolute().parent for path in (model_path, data)]
     places = [folder / "tokenizer.json" for folder in (*near, *(f.parent for f in near))]
     return StarterData(data, tokenizer=next(filter(Path.is_file, places), places[0]))
+
+
+def _try_samples(data: Path, inputs: Sequence[InputSpec], has_images: bool) -> bool:
+    """Refuse the files that `check` would. Return False if they need `input_shape` to be read."""
+    with Archives() as archives:
+        folder = archives.folder(data)
+        if has_images:
+            images = list_images(folder, PreprocessParameters().max_samples).files
+            list(ordered_map(lambda path: read_rgb(path).size, images))
+            return True
+        folders = input_folders(folder, [spec.name for spec in inputs])
+        columns = [list_tensors(folder).files for folder in folders]
+        for spec, files in zip(inputs, columns, strict=True):
+            if (spec.shape is None or None in spec.shape[1:]) and form_of(files[0]) == "raw":
+                return False
+        dataset = Dataset(inputs, columns, ReadOptions("", list, [None] * len(inputs)))
+        check_samples(dataset.calibration_samples(), Progress())
+    return True
 
 
 def _likely_metric(model: ir.Model, data: StarterData) -> str:

@@ -16,7 +16,7 @@ _DECIDED_BY_A_PLAN = (
 _READ_BY = {
     "decoder": ("detections", "map"),
     "score_threshold": ("binary", "masks", "detections", "map"),
-    "vocabulary": ("ctc", "tokens"),
+    "vocabulary": ("ctc", "tokens", "top1", "top5"),
 }
 
 

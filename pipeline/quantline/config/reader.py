@@ -3,6 +3,7 @@
 Scalars stay text, so that the schema decides what `ON`, `1e-3` or `007` means.
 """
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,6 +17,8 @@ MAX_BYTES = 1 << 20
 # After aliases are expanded:
 MAX_VALUES = 100_000
 MAX_CHARACTERS = 2_000_000
+# Web pages and Chinese keyboards give other spaces, which YAML would take for letters.
+_ODD_SPACES = re.compile(r"(^|(?<=[:-]))[ \xa0\u3000]+|[\xa0\u3000](?=#)", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -55,7 +58,8 @@ def read_file(path: Path) -> tuple[Entries, list[str]]:
         raise QuantlineError(f"{name} is over 1 MB, so it is no config. Give a YAML file.")
     text = decode(content, name)
     is_json = path.suffix.lower() == ".json"  # JSON may be indented with tabs, and YAML may not
-    document = read_yaml(text.content.replace("\t", " ") if is_json else text.content, name)
+    spaced = _ODD_SPACES.sub(lambda spaces: " " * len(spaces[0]), text.content)
+    document = read_yaml(spaced.replace("\t", " ") if is_json else spaced, name)
     if not isinstance(document, Entries):
         raise QuantlineError(
             f"{name} holds no `key: value` lines. "

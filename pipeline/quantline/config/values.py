@@ -124,7 +124,13 @@ def resolve_path(value: object, info: ValidationInfo) -> Path:
         raise ValueError(f"{value!r} is not a path. Give one file or folder.")
     text = value.strip().replace("\\", "/") if isinstance(value, str) else value
     folder: Path = (info.context or {}).get("folder", Path.cwd())
-    return (folder / os.path.expanduser(text)).resolve()  # noqa: PTH111 (never raises)
+    try:
+        return (folder / os.path.expanduser(text)).resolve()  # noqa: PTH111 (never raises)
+    except UnicodeEncodeError as error:
+        raise ValueError(
+            f"this system's encoding, {error.encoding}, cannot spell {value!r}. "
+            "Set the environment variable PYTHONUTF8=1."
+        ) from error
 
 
 _Members = TypeVar("_Members")

@@ -12,9 +12,10 @@ import numpy as np
 from pydantic import BaseModel, Field, FiniteFloat, ValidationError
 
 from quantline.data.decoding import read_rgb
-from quantline.data.labels import ItemFinder
+from quantline.data.item_finder import ItemFinder
 from quantline.data.listing import is_image
 from quantline.data.samples import Item
+from quantline.data.strays import files_under
 from quantline.errors import QuantlineError
 from quantline.files import shown
 from quantline.signature import Array
@@ -93,7 +94,7 @@ def _is_label_file(path: Path) -> bool:
 
 
 def _folder_files(folder: Path, items: Sequence[Item]) -> dict[str, Path]:
-    files = sorted(filter(_is_label_file, folder.rglob("*")))
+    files = sorted(filter(_is_label_file, files_under(folder)))
     names = [file.relative_to(folder).as_posix() for file in files]
     if not (paired := _paired(folder, names, items)):
         raise QuantlineError(

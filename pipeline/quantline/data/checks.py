@@ -76,14 +76,14 @@ def _inspect(sample: Sample) -> _Inspection:
     (sources,) = sample.parts
     arrays = [(reader.spec, reader.read(paths)) for reader, paths in sources]
     for (spec, array), (_, paths) in zip(arrays, sources, strict=True):
-        check_values(spec, array, paths[0])
+        check_batch(spec, array, paths)
     content = hashlib.sha256()
     for spec, array in sorted(arrays, key=lambda pair: pair[0].name):
         content.update(f"{array.shape}".encode() + spec.stored(array).tobytes())
     peaks = [float(array.max(initial=0)) for _, array in arrays]
     is_plain = any(_is_single_coloured(spec, array) for spec, array in arrays)
     is_dark = any(spec.is_image and spec.stored(array).max() <= 1 for spec, array in arrays)
-    images = len(arrays[0][1]) if arrays[0][1].ndim == 4 else 1  # in its batch
+    images = len(arrays[0][1]) if arrays[0][1].ndim == 4 else len(sources[0][1])  # in its batch
     hashed, size = replace(sample, digest=content.hexdigest()), sum(a.size for _, a in arrays)
     return _Inspection(hashed, peaks, is_plain, is_dark, len(sample.items) or images, size)
 
@@ -94,6 +94,13 @@ def _is_single_coloured(spec: InputSpec, array: Array) -> bool:
     planes = np.moveaxis(array, spec.channel_axis, 1)
     is_picture = spec.is_image or (spec.dtype.kind == "f" and min(planes.shape[2:]) > 1)
     return is_picture and bool((planes == planes[:, :, :1, :1]).all(axis=(1, 2, 3)).any())
+
+
+def check_batch(spec: InputSpec, array: Array, paths: Sequence[Path]) -> None:
+    """Check the batch that was read from `paths`, and blame the file that is at fault."""
+    parts = np.split(array, len(paths)) if len(paths) > 1 else [array]
+    for path, part in zip(paths, parts, strict=True):
+        check_values(spec, part, path)
 
 
 def check_values(spec: InputSpec, array: Array, path: Path) -> None:

@@ -9,9 +9,11 @@ from functools import cached_property, partial
 from pathlib import Path
 
 from quantline.data.archive import Archives
-from quantline.data.checks import check_brightness, check_values
+from quantline.data.checks import check_batch, check_brightness
+from quantline.data.decoding import depth_notes
 from quantline.data.images import ImageReader
 from quantline.data.listing import (
+    CHECKED_FOR_DEPTH,
     input_folders,
     is_image,
     is_sound,
@@ -22,12 +24,14 @@ from quantline.data.listing import (
 from quantline.data.samples import Item, Reader, Sample, Sources, batches
 from quantline.data.sentences import Sentence, is_place, sentences_at
 from quantline.data.sounds import SoundReader, sound_readers
+from quantline.data.stacks import cut_notes, cuts_of
 from quantline.data.tensors import TensorReader
 from quantline.data.tokens import TokenReader, token_readers
 from quantline.errors import QuantlineError
 from quantline.files import shown
 from quantline.parallel import ordered_map
 from quantline.signature import Array, InputSpec
+from quantline.text import printable
 from quantline_transformers import Transformer
 
 STRETCHED = (
@@ -58,7 +62,8 @@ class Dataset:
     """The data for a model's inputs. `columns` holds each input's images or tensor files.
 
     Sound files and the places of sentences feed all inputs, so each column then holds the same.
-    `as_named` turns the path of an unpacked file into the one that the user knows.
+    `as_named` turns the path of an unpacked file into the one that the user knows. With
+    `splits_lone_file`, an only file that fits a dynamic batch is taken for a stack of samples.
     """
 
     def __init__(
@@ -67,6 +72,7 @@ class Dataset:
         columns: Sequence[Sequence[Path]],
         options: ReadOptions,
         as_named: Callable[[str], str] = str,
+        splits_lone_file: bool = True,
     ) -> None:
         self.notes: list[str] = []  # on how the files are read
         self._options, self._is_only_input = options, len(inputs) == 1
@@ -77,6 +83,8 @@ class Dataset:
             if self.has_sequences
             else list(map(self._reader, inputs, columns, options.raw_types))
         )
+        if not self.has_sequences:
+            columns = self._arranged(inputs, columns, splits_lone_file)
         self._checked = list(map(_CheckedReader, self._readers))
         self._rows, self._as_named = pair_up(columns), as_named
 
@@ -88,13 +96,16 @@ class Dataset:
     def _row_of(self) -> dict[Item, tuple[Path, ...]]:
         paths = [Path(self._as_named(str(row[0]))).absolute() for row in self._rows]
         root = os.path.commonpath([path.parent for path in paths])
-        names = (path.relative_to(root).as_posix() for path in paths)
+        names = (printable(path.relative_to(root).as_posix()) for path in paths)
         return {self._item(name, row): row for name, row in zip(names, self._rows, strict=True)}
 
     def _item(self, name: str, row: tuple[Path, ...]) -> Item:
         if (sentence := self.sentences.get(row[0])) and self._options.tokenizer:
             return Item(name, (sentence.file, self._options.tokenizer), sentence.text)
-        return Item(name, row)
+        places = zip(self._readers, row, strict=True)
+        return Item(
+            name, tuple(r.file_of(p) if isinstance(r, TensorReader) else p for r, p in places)
+        )
 
     @property
     def image_reader(self) -> ImageReader | None:
@@ -135,7 +146,8 @@ class Dataset:
         """Return a hash of each input's values, for an item that has been read."""
         if item.text is not None:  # its padding depends on the other sentences
             return (item.text,)
-        return tuple(r.hashes[path] for r, path in zip(self._checked, item.paths, strict=True))
+        places = zip(self._checked, self._row_of[item], strict=True)
+        return tuple(reader.hashes[place] for reader, place in places)
 
     def contents(self) -> set[tuple[str, ...]]:
         """Read every item, and return what `content_of` gives for each."""
@@ -181,14 +193,28 @@ class Dataset:
             images = self._options.image_reader(spec)
             self.notes += [STRETCHED] * (not images.chain and STRETCHED not in self.notes)
             return images
-        reader = TensorReader(spec, files, raw_type, self._is_only_input)
         if raw_type and self._options.raw_types_may_differ:
             with suppress(QuantlineError):
-                reader.read(files[:1])
-                return reader
-            reader = TensorReader(spec, files, None, self._is_only_input)
+                return TensorReader(spec, files, raw_type, self._is_only_input)
+            raw_type = None
+        reader = TensorReader(spec, files, raw_type, self._is_only_input)
         self.notes += reader.notes
         return reader
+
+    def _arranged(
+        self, inputs: Sequence[InputSpec], columns: Sequence[Sequence[Path]], splits_lone_file: bool
+    ) -> list[Sequence[Path]]:
+        """Put the places of each stack's rows in place of its file."""
+        shapes = [
+            reader.shapes if isinstance(reader, TensorReader) else dict.fromkeys(files)
+            for reader, files in zip(self._readers, columns, strict=True)
+        ]
+        arranged = list(columns)
+        for index, cut in enumerate(cuts_of(inputs, shapes, splits_lone_file)):
+            if isinstance(reader := self._readers[index], TensorReader):
+                arranged[index] = reader.arrange(cut)
+                self.notes += cut_notes(reader.spec, shapes[index], cut)
+        return arranged
 
 
 class _CheckedReader:
@@ -201,7 +227,7 @@ class _CheckedReader:
 
     def read(self, paths: Sequence[Path]) -> Array:
         array = self._reader.read(paths)
-        check_values(self.spec, array, paths[0])
+        check_batch(self.spec, array, paths)
         self.peaks.append(float(array.max(initial=0)))
         for path, row in zip(paths, self.spec.stored(array).reshape(len(paths), -1), strict=True):
             self.hashes[path] = hashlib.sha256(row.tobytes()).hexdigest()
@@ -209,8 +235,10 @@ class _CheckedReader:
 
 
 def _files_in_a_sample(reader: Reader) -> int:
-    """Count a sample's files: a tensor file holds a whole batch, and others are gathered."""
-    return reader.batch_size if isinstance(reader, ImageReader | TokenReader | SoundReader) else 1
+    """Count the files, or the rows of a stack, that are gathered into one sample."""
+    if isinstance(reader, ImageReader | TokenReader | SoundReader | TensorReader):
+        return reader.batch_size
+    return 1
 
 
 def datasets_of(
@@ -218,7 +246,9 @@ def datasets_of(
 ) -> list[Dataset]:
     """Open the files, folders and zips of a command line. Images among tensors give two sets."""
     paths = list(map(archives.folder, paths))
-    opened = partial(Dataset, inputs, options=options, as_named=archives.as_named)
+    opened = partial(
+        Dataset, inputs, options=options, as_named=archives.as_named, splits_lone_file=False
+    )
     for path in paths:
         if not path.exists():
             raise QuantlineError(
@@ -242,7 +272,9 @@ def datasets_of(
     files = list(dict.fromkeys(file for column in columns for file in column))
     if len(names) == 1:
         groups = ([f for f in files if is_image(f)], [f for f in files if not is_image(f)])
-        return [opened([group]) for group in groups if group]
+        datasets = [opened([group]) for group in groups if group]
+        datasets[0].notes += depth_notes(groups[0][:CHECKED_FOR_DEPTH])
+        return datasets
     if all(file.suffix.lower() == ".npz" for file in files):
         return [opened([files] * len(names))]
     if len(paths) != len(names):

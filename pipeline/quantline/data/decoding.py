@@ -2,8 +2,8 @@
 
 import threading
 import warnings
-from collections.abc import Mapping
-from contextlib import ExitStack
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,9 @@ from quantline.signature import Array
 
 MAX_PIXELS = 200_000_000
 _TIFF_MAGIC = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+_WHITE_IS_ZERO, _BLACK_IS_ZERO = 0, 1  # as TIFF numbers them
+_PNG_MAGIC, _PNG_DEPTH_AT = b"\x89PNG", 24
+_SHALLOW_PEAK = 64  # what the brightest value of 14 bits in 16 becomes in 8
 
 
 class _PillowSettings:
@@ -69,14 +72,14 @@ def _decoded(path: Path) -> Array:
 
     # From a stream, since Pillow's memory-mapped path garbles a rotated, uncompressed TIFF.
     with path.open("rb") as stream:
-        is_tiff = stream.read(4) in _TIFF_MAGIC
+        is_tiff = (magic := stream.read(4)) in _TIFF_MAGIC
         try:
             image: Image.Image = Image.open(stream)
         except UnidentifiedImageError:
             if not is_tiff:
                 raise
             return _deep_tiff(path)
-        if is_tiff and image.mode.startswith("RGB") and _has_deep_planes(image.getexif()):
+        if is_tiff and _is_misread(image.getexif(), image.mode, magic.startswith(b"MM")):
             return _deep_tiff(path)
         image.load()
         ImageOps.exif_transpose(image, in_place=True)
@@ -85,14 +88,20 @@ def _decoded(path: Path) -> Array:
     return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
 
 
-def _has_deep_planes(tags: Mapping[int, Any]) -> bool:
+def _is_misread(tags: Mapping[int, Any], mode: str, is_big_endian: bool) -> bool:
+    """Tell the deep TIFFs whose planes Pillow mixes up, fails to invert, or swaps twice."""
     from PIL.ExifTags import Base
 
-    return bool(tags.get(Base.PlanarConfiguration) == 2 and np.max(tags[Base.BitsPerSample]) > 8)
+    if np.max(tags.get(Base.BitsPerSample, 1)) <= 8:
+        return False
+    if mode.startswith("RGB"):
+        return bool(tags.get(Base.PlanarConfiguration) == 2)
+    is_swapped = is_big_endian and mode in ("F", "I") and tags.get(Base.Compression, 1) != 1
+    return bool(is_swapped or tags.get(Base.PhotometricInterpretation) == _WHITE_IS_ZERO)
 
 
 def _deep_tiff(path: Path) -> Array:
-    """Read the TIFFs that Pillow refuses or misreads: float colour, float64, 16-bit planes."""
+    """Read the TIFFs that Pillow refuses or misreads, such as float colour and float64."""
     import tifffile
     from PIL import ExifTags, Image, ImageOps
 
@@ -101,13 +110,14 @@ def _deep_tiff(path: Path) -> Array:
         if page.imagelength * page.imagewidth > MAX_PIXELS:
             raise Image.DecompressionBombError
         is_rgb = page.photometric == tifffile.PHOTOMETRIC.RGB and page.samplesperpixel in (3, 4)
-        is_gray = page.photometric == tifffile.PHOTOMETRIC.MINISBLACK and page.samplesperpixel == 1
+        is_gray = page.photometric in (_WHITE_IS_ZERO, _BLACK_IS_ZERO) and page.samplesperpixel == 1
         if not (is_rgb or is_gray) or page.imagedepth > 1:
             raise ValueError("a TIFF that is neither gray nor RGB")
         values = page.asarray()
         if is_rgb:
             values = np.moveaxis(values, page.axes.index("S"), 2)[:, :, :3]
-        image = Image.fromarray(_eight_bit(values))
+        pixels = _eight_bit(values)
+        image = Image.fromarray(255 - pixels if page.photometric == _WHITE_IS_ZERO else pixels)
         image.getexif()[ExifTags.Base.Orientation] = int(page.tags.valueof("Orientation", 1))
     return np.asarray(ImageOps.exif_transpose(image).convert("RGB"))
 
@@ -123,6 +133,34 @@ def _eight_bit(values: Array) -> Array:
             "and integers 0–65535"
         )
     return np.asarray(np.clip(np.rint(values * np.float32(255 / white)), 0, 255), np.uint8)
+
+
+def depth_notes(paths: Sequence[Path]) -> list[str]:
+    """Warn if the 16-bit images among these leave the upper bits unused, as sensors' data does."""
+    peak, deep = 0, list[Path]()
+    for path in paths:
+        with suppress(Exception):  # a damaged file is reported when it is read
+            if _has_16_bits(path) and peak <= _SHALLOW_PEAK:
+                peak = max(peak, int(read_rgb(path).max()))
+                deep.append(path)
+    return [
+        f"{shown(path)} and others like it are 16-bit images that reach only {peak / 255:.0%} of "
+        "white, so they are read very dark. If they hold 10, 12 or 14 bits, multiply them by 64, "
+        "16 or 4 and save them again."
+        for path in deep[: peak <= _SHALLOW_PEAK]
+    ]
+
+
+def _has_16_bits(path: Path) -> bool:
+    with path.open("rb") as stream:
+        start = stream.read(_PNG_DEPTH_AT + 1)
+    if not start.startswith(_TIFF_MAGIC):
+        return start.startswith(_PNG_MAGIC) and start[_PNG_DEPTH_AT] == 16
+    import tifffile
+
+    with tifffile.TiffFile(path) as file:
+        dtype = file.pages.first.dtype
+    return dtype is not None and dtype.kind in "iu" and dtype.itemsize > 1
 
 
 def read_image(path: Path, read_mode: str) -> Array:

@@ -9,6 +9,7 @@ from quantline.data.geometry import placement
 from quantline.data.images import ImageReader
 from quantline.data.listing import is_image
 from quantline.data.samples import Item
+from quantline.data.strays import files_under
 from quantline.errors import QuantlineError
 from quantline.files import shown
 from quantline.signature import Array
@@ -24,7 +25,11 @@ class LabelImages:
     """`images` says how the items were resized and cropped, if they are images."""
 
     def __init__(self, folder: Path, items: Sequence[Item], images: ImageReader | None) -> None:
-        files = [path for path in sorted(folder.rglob("*")) if is_image(path)]
+        files = [
+            path
+            for path in sorted(files_under(folder) if folder.is_dir() else ())
+            if is_image(path)
+        ]
         by_stem = {_stem(Path(path.name)): path for path in files}
         by_path = {_stem(path.relative_to(folder)): path for path in files}
         if len(by_stem) < len(by_path):  # then only the subfolder tells them apart

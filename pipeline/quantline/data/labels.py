@@ -1,43 +1,24 @@
 """Labels from a file, from the names of class folders, or from a column beside sentences."""
 
-import csv
 import re
-import unicodedata
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from quantline.data.class_list import ClassList
+from quantline.data.item_finder import ItemFinder, Match
+from quantline.data.label_lines import Label as Label
+from quantline.data.label_lines import is_label_header, labelled_files, lines_of, whole_numbers
+from quantline.data.numpy_files import NumpyFiles
 from quantline.data.samples import Item
 from quantline.data.sentences import Sentence
+from quantline.data.strays import NUMPY_SUFFIXES
 from quantline.errors import QuantlineError
-from quantline.files import decode_text, shown, unreadable
+from quantline.files import shown
+from quantline.text import read_text
 
-# Spreadsheets write 3,0 and numpy.savetxt writes 3.000e+00.
-_NUMBER = re.compile(r"[-+]?\d+(\.\d*|,0{1,2})?(e[-+]?\d+)?", re.IGNORECASE)
-_FILE_HEADERS = re.compile(r"(image|img|file|sample)?[ _-]?(path|name|file|filename|id)?")
-_LABEL_HEADERS = re.compile(r"(label|class|target|category)s?[ _-]?(index|idx|id)?")
-_DELIMITERS = "\t;,|"
-
-
-@dataclass(frozen=True)
-class Label:
-    words: tuple[str, ...]
-    origin: str  # for messages
-
-    @property
-    def text(self) -> str:
-        return " ".join(self.words)
-
-    @property
-    def indices(self) -> list[int] | None:
-        """The class indices, or None unless the label is made of whole numbers."""
-        words = self.text.split()
-        if not words or not all(map(_NUMBER.fullmatch, words)):
-            return None
-        values = [float(word.replace(",", ".")) for word in words]
-        return list(map(int, values)) if all(map(float.is_integer, values)) else None
+_REMEDY = "Give a text file of `file label` lines."
 
 
 @dataclass(frozen=True)
@@ -45,15 +26,38 @@ class Labels:
     by_item: dict[str, Label] = field(default_factory=dict)
     folders: list[str] = field(default_factory=list)  # in order, if they give the labels
     from_folders: bool = False
+    class_list: ClassList | None = None  # if that numbers the folders
+    notes: list[str] = field(default_factory=list)
+
+    def for_classes(self, count: int | None) -> tuple["Labels", list[str]]:
+        """Number the folders by the list, where the model's count of classes shows its titles."""
+        if not (listed := self.class_list):
+            return self, []
+        index_of, notes = listed.indices(set(map(_folder, self.by_item)), count)
+        by_item = {
+            name: Label((str(index_of[folder]),), f"{listed.name}, class {folder}")
+            for name in self.by_item
+            if (folder := _folder(name)) in index_of
+        }
+        return replace(self, by_item=by_item), notes
+
+
+def _folder(name: str) -> str:
+    return name.partition("/")[0]
+
+
+def _as_python_sorts(folder: str) -> str:
+    """Undo `printable`, so that the order is that of the script that trained the model."""
+    return re.sub(r"\\x([89a-f][0-9a-f])", lambda byte: chr(0xDC00 + int(byte[1], 16)), folder)
 
 
 def folder_labels(items: Sequence[Item]) -> Labels:
     """Label each item by its first subfolder, if all lie in one."""
     if not all("/" in item.name for item in items):
         return Labels()
-    folder_of = {item.name: item.name.partition("/")[0] for item in items}
+    folder_of = {item.name: _folder(item.name) for item in items}
     by_item = {name: Label((folder,), f"folder {folder}") for name, folder in folder_of.items()}
-    return Labels(by_item, sorted(set(folder_of.values())), from_folders=True)
+    return Labels(by_item, sorted(set(folder_of.values()), key=_as_python_sorts), from_folders=True)
 
 
 def column_labels(sentences: Mapping[str, Sentence]) -> Labels:
@@ -75,121 +79,94 @@ def loose_files(items: Sequence[Item]) -> list[str]:
 
 
 def read_labels(path: Path, items: Sequence[Item]) -> Labels:
-    lines = [line.strip() for line in _text(path).splitlines()]
-    by_item = _assign(list(_matches(path, lines, ItemFinder(items))))
-    if by_item:
-        return Labels(by_item)
-    if listed := _listed_classes(path, lines, folder_labels(items)):
-        return listed
-    message = (
-        f"{shown(path)} names none of the {len(items)} file(s) in data_dir. Write a file and its "
-        f"class index on each line, as in `{items[0].name} 3`."
-    )
-    raise QuantlineError(" ".join([message, *loose_files(items)]))
-
-
-def _text(path: Path) -> str:
-    try:
-        content = path.read_bytes()
-    except OSError as error:
-        raise unreadable(path, error, "Give a text file of `file label` lines.") from error
-    if (text := decode_text(content, "cp1252")) is None:
-        raise QuantlineError(f"{shown(path)} is not text. Save it as UTF-8.")
-    return text.replace("\0", "").rstrip("\x1a")
-
-
-def _parts(name: str) -> list[str]:
-    """Split a path into its parts, from the file's name outwards."""
-    parts = re.split(r"[/\\]", unicodedata.normalize("NFKC", name.strip(" \xa0\"'")))
-    return [part for part in reversed(parts) if part not in ("", ".", "..")]
-
-
-@dataclass(frozen=True)
-class _Match:
-    items: list[Item]  # more than one is ambiguous
-    rank: tuple[int, bool]  # the folders shared; whether suffix and letter case are exact
-    names_other_folder: bool
-
-
-class ItemFinder:
-    """An index of items by name. `cat.jpg` and `cat` also mean `cat.bin` and `cat.jpg.npy`."""
-
-    def __init__(self, items: Sequence[Item]) -> None:
-        self._by_name: dict[str, list[tuple[Item, list[str]]]] = defaultdict(list)
-        for item in items:
-            parts = _parts(item.path.absolute().as_posix())
-            for key in {parts[0].casefold(), Path(parts[0]).stem.casefold()}:
-                self._by_name[key].append((item, parts))
-
-    def find(self, name: str) -> _Match | None:
-        if not (parts := _parts(name)):
-            return None
-        key = parts[0].casefold()
-        stem = re.sub(r"\.[a-z]\w{0,7}$", "", key)
-        ranked: dict[tuple[int, bool], list[Item]] = defaultdict(list)
-        for item, own in self._by_name.get(key) or self._by_name.get(stem) or []:
-            agree = [a == b for a, b in zip(parts[1:], own[1:], strict=False)]
-            ranked[[*agree, False].index(False), own[0] == parts[0]].append(item)
-        if not ranked:
-            return None
-        best = max(ranked)
-        return _Match(ranked[best], best, len(parts) > 1 and not best[0])
-
-
-def _tables(line: str) -> Iterator[list[str]]:
-    """Yield the line's cells under each delimiter that it might use."""
-    for delimiter in _DELIMITERS:
-        if delimiter in line:
-            with suppress(csv.Error):
-                cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-                yield [cell.strip() for cell in cells]
-
-
-def _header(line: str) -> tuple[int, int] | None:
-    """Return the columns of the file and of the label, if the line names them."""
-    for cells in _tables(line.lower()):
-        files = [n for n, cell in enumerate(cells) if cell and _FILE_HEADERS.fullmatch(cell)]
-        labels = [n for n, cell in enumerate(cells) if _LABEL_HEADERS.fullmatch(cell)]
-        if files and len(labels) == 1:
-            return min(files, key=lambda n: cells[n].endswith("id")), labels[0]
-    return None
-
-
-def _readings(line: str, header: tuple[int, int] | None) -> Iterator[tuple[str, list[str]]]:
-    """Yield the ways to cut a line into a file's name and its label, the likeliest first."""
-    for cells in _tables(line):
-        if header and max(header) < len(cells):
-            yield cells[header[0]], [cells[header[1]]]
-        cells = [cell for cell in cells if cell]
-        # A bare number after the first cell is a label, even if some file has it for a stem.
-        named = [n for n, cell in enumerate(cells) if re.search(r"\.[A-Za-z]\w*$", cell)]
-        for column in named[:1] or [0][: len(cells)]:
-            yield cells[column], cells[column + 1 :] or cells[:column]
-    if found := re.fullmatch(r"(.+?\.[A-Za-z]\w*[\"']?)[\s,;:]+(\S.*)", line):
-        yield found[1], [found[2]]
-    elif found := re.fullmatch(r"([-+]?\d+)\s+(.+\.[A-Za-z]\w*)", line):
-        yield found[2], [found[1]]
-        return
-    for gap in reversed(list(re.finditer(r"\s+", line))):
-        name, rest = line[: gap.start()], line[gap.end() :]
-        if Label((rest,), "").indices:
-            yield name, [rest]
-
-
-def _matches(
-    path: Path, lines: Sequence[str], finder: ItemFinder
-) -> Iterator[tuple[_Match, Label]]:
-    header = None
-    for number, line in enumerate(lines, start=1):
-        for name, words in _readings(line, header):
-            if any(words) and (match := finder.find(name)):
-                yield match, Label(tuple(words), f"{shown(path)}:{number}")
-                break
+    name, rows = shown(path), _rows_of_files(items)
+    if path.suffix.lower() in NUMPY_SUFFIXES and path.is_file():
+        array = NumpyFiles("labels", lambda sizes: len(sizes) == 1).whole(path)
+        return Labels(_in_order([Label((str(value),), name) for value in array.flat], rows, name))
+    text = read_text(path, _REMEDY)
+    lines = lines_of(text.content)
+    matches, notes = labelled_files(name, lines, ItemFinder(list(rows)))
+    # In `0,cat`, the index of a class may be the stem of a file as well.
+    is_doubtful = len(matches) < len(rows) and not any(match.rank[1] for match, _ in matches)
+    folders = folder_labels(items)
+    if folders.by_item and is_doubtful:
+        listed = Labels(folders.by_item, [], True, ClassList(name, lines), text.notes)
+        try:
+            listed = listed.for_classes(None)[0]
+        except QuantlineError:
+            if not matches:
+                raise
         else:
-            header = header or _header(line)
+            if len(listed.by_item) > len(matches):
+                return listed
+    if by_file := _assign(matches):
+        by_item: dict[str, Label] = {}
+        for file in rows:
+            by_item |= _shared(by_file[file.name], file, rows) if file.name in by_file else {}
+        return Labels(by_item, notes=text.notes + notes)
+    if len(rows) < len(items):
+        return Labels(_in_order(_column(lines, name), rows, name), notes=text.notes)
+    message = (
+        f"{name} names none of the {len(items)} file(s) in data_dir beside a label. Write a file "
+        f"and its class index on each line, as in `{items[0].name} 3`."
+    )
+    raise QuantlineError(" ".join([message, *loose_files(items), *text.notes]))
 
 
-def _assign(matches: Sequence[tuple[_Match, Label]]) -> dict[str, Label]:
+def _rows_of_files(items: Sequence[Item]) -> dict[Item, list[Item]]:
+    """Return each file, as an item, with the items that it holds: several, if it is a stack."""
+    rows: dict[Item, list[Item]] = defaultdict(list)
+    for item in items:
+        is_row = bool(re.search(r":\d+$", item.name)) and ":" not in item.path.suffix
+        rows[replace(item, name=item.name.rpartition(":")[0]) if is_row else item].append(item)
+    return rows
+
+
+def _column(lines: Sequence[str], name: str) -> list[Label]:
+    """Read labels that stand alone on their lines, below any titles and a header."""
+    cells = ((number, line.strip(' \t,;|"')) for number, line in enumerate(lines, 1))
+    labels = [Label((cell,), f"{name}:{n}") for n, cell in cells if cell and cell[0] != "#"]
+    starts = (
+        n + is_label_header(label.text)
+        for n, label in enumerate(labels)
+        if label.indices or is_label_header(label.text)
+    )
+    return labels[next(starts, 0) :]
+
+
+def _in_order(labels: list[Label], rows: Mapping[Item, list[Item]], name: str) -> dict[str, Label]:
+    (file, items), *others = rows.items()
+    if others:
+        raise QuantlineError(
+            f"{name} names no files, so its order counts only if data_dir holds one stacked "
+            f"file. Write each file and its labels on a line, as in `{file.name} 3`."
+        )
+    if len(labels) != len(items):
+        raise QuantlineError(
+            f"{name} has {len(labels)} label(s), and {file.name} has {len(items)} sample(s). "
+            "Give one label for each, in the same order, and nothing else."
+        )
+    return {item.name: label for item, label in zip(items, labels, strict=True)}
+
+
+def _shared(label: Label, file: Item, rows: Mapping[Item, list[Item]]) -> dict[str, Label]:
+    """Deal a stacked file's class indices out to its rows. One label is that of them all."""
+    items, indices = rows[file], whole_numbers(label.text) or []
+    if len(items) == 1 or len(indices) <= 1:
+        return dict.fromkeys((item.name for item in items), label)
+    each, rest = divmod(len(indices), len(items))
+    if rest:
+        raise QuantlineError(
+            f"{label.origin} gives {file.name} {len(indices)} labels, but it holds {len(items)} "
+            "samples. Write one class index for each."
+        )
+    return {
+        item.name: Label(tuple(map(str, indices[n * each : (n + 1) * each])), label.origin)
+        for n, item in enumerate(items)
+    }
+
+
+def _assign(matches: Sequence[tuple[Match, Label]]) -> dict[str, Label]:
     """Give each item the label of the line that names it most closely."""
     if any(match.rank[0] for match, _ in matches):  # then train/1.jpg is not val/1.jpg
         matches = [pair for pair in matches if not pair[0].names_other_folder]
@@ -208,17 +185,3 @@ def _assign(matches: Sequence[tuple[_Match, Label]]) -> dict[str, Label]:
                 f"{label.origin}. Keep one, or write each file's folder before its name."
             )
     return {name: label for name, (_, label) in best.items()}
-
-
-def _listed_classes(path: Path, lines: Sequence[str], folders: Labels) -> Labels | None:
-    """Label items from a file that lists the model's classes in order, by folder name."""
-    index_of: dict[str, int] = {}
-    for index, line in enumerate(filter(None, lines)):
-        index_of.setdefault(re.split(r"[\s,]", line)[0], index)
-        index_of[line] = index
-    by_item = {
-        name: Label((str(index_of[label.text]),), f"{shown(path)}, class {label.text}")
-        for name, label in folders.by_item.items()
-        if label.text in index_of
-    }
-    return Labels(by_item, from_folders=True) if by_item else None

@@ -2,27 +2,31 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
+from quantline.data.decoding import depth_notes
 from quantline.data.sentences import is_text, read_sentences
+from quantline.data.strays import (
+    NUMPY_SUFFIXES,
+    STRAY_NAMES,
+    files_under,
+    is_litter,
+    is_stray,
+    likely_tensors,
+)
 from quantline.errors import QuantlineError
-from quantline.files import STAGES_FOLDER, shown, unreadable
+from quantline.files import shown
 from quantline.signature import InputSpec
 
 IMAGE_SUFFIXES = frozenset({".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp"})
 # Lossy formats are listed so that they are not taken for raw tensors.
 SOUND_SUFFIXES = frozenset({".wav", ".flac", ".mp3", ".ogg", ".opus", ".m4a"})
 ALL = 2**62  # as a limit
-_STRAY_SUFFIXES = (
-    *(".txt", ".md", ".html", ".log"),  # documents
-    *(".json", ".csv", ".xml", ".yaml", ".yml", ".ini", ".list", ".lst"),  # labels and settings
-    *(".tsv", ".jsonl"),  # lists of files
-    *(".onnx", ".py", ".sh"),  # models and scripts
-)
-_STRAY_NAMES = frozenset({"thumbs.db", "__macosx", "readme", "license", "labels"})
+CHECKED_FOR_DEPTH = 16  # images
 _Listed = TypeVar("_Listed")
 
 
@@ -45,9 +49,10 @@ def list_images(folder: Path, limit: int) -> Listing:
         remedy = "If it holds tensors, use it as cal_data_dir with preprocess_on: false."
         raise QuantlineError(
             f"{shown(folder)} holds no images. Put 20 to 100 JPEG, PNG, BMP, TIFF or WebP files "
-            f"there. {remedy if others else ''}".strip()
+            f"there.{_found(strays)} {remedy if others else ''}".strip()
         )
-    notes = _skipped(folder, len(others) + strays, "that are not images")
+    notes = _skipped(folder, others + strays, "that are not images")
+    notes += depth_notes(_spread(images, CHECKED_FOR_DEPTH))
     return Listing(_spread(images, limit), notes)
 
 
@@ -72,10 +77,10 @@ def list_sequences(paths: Sequence[Path], limit: int = ALL) -> Listing | None:
 
 
 def _list_sounds(folder: Path, limit: int) -> Listing | None:
-    images, others, strays = _scan(folder) if folder.is_dir() else ([], [], 0)
+    images, others, strays = _scan(folder) if folder.is_dir() else ([], [], [])
     sounds = list(filter(is_sound, others))
-    rest = len(images) + len(others) - len(sounds)
-    if len(sounds) <= rest:
+    rest = images + [path for path in others if not is_sound(path)]
+    if len(sounds) <= len(rest):
         return None
     return Listing(_spread(sounds, limit), _skipped(folder, rest + strays, "that are not sound"))
 
@@ -84,8 +89,9 @@ def text_files(folder: Path) -> list[Path]:
     """List the files that could hold sentences, in a folder that holds no other samples."""
     if not folder.is_dir() or any(_scan(folder)[:2]):
         return []
-    others = (*_STRAY_NAMES, "vocab", "merges")  # the last two belong to a tokenizer
-    return sorted(p for p in folder.iterdir() if is_text(p) and p.stem.lower() not in others)
+    others = (*STRAY_NAMES, "vocab", "merges")  # the last two belong to a tokenizer
+    texts = (path for path in folder.iterdir() if is_text(path) and not is_litter(path.name))
+    return sorted(path for path in texts if path.stem.lower() not in others)
 
 
 def _spread(items: Sequence[_Listed], limit: int) -> list[_Listed]:
@@ -105,15 +111,17 @@ def list_tensors(folder: Path) -> Listing:
         remedy = f" For sentences, give their file, such as {shown(texts[0])}." if texts else ""
         raise QuantlineError(
             f"{shown(folder)} holds no samples. Put 20 to 100 raw, .npy or .npz files there, "
-            f"one sample a file.{remedy}"
+            f"or one that stacks them all.{remedy or _found(strays)}"
         )
     if sounds := list(filter(is_sound, tensors)):
         raise QuantlineError(
             f"{shown(folder)} holds sound files among tensors, first {shown(sounds[0])}. "
             "Keep the two kinds in separate folders."
         )
-    notes = _skipped(folder, len(images), "that are images among tensors")
-    return Listing(tensors, notes + _skipped(folder, strays, "that are not samples"))
+    kept = likely_tensors(tensors)
+    strays += sorted(set(tensors).difference(kept))
+    notes = _skipped(folder, images, "that are images among tensors")
+    return Listing(kept, notes + _skipped(folder, strays, "that are not samples"))
 
 
 def holds_images(folder: Path) -> bool:
@@ -122,12 +130,15 @@ def holds_images(folder: Path) -> bool:
 
 
 def input_folders(folder: Path, names: Sequence[str]) -> list[Path]:
-    """Return each input's folder: the subfolder named after it, or else `folder` itself."""
-    inner = [path for path in folder.glob("*") if not path.name.startswith((".", "__"))]
+    """Return each input's folder: the subfolder or .npy file named after it, or else `folder`."""
+    inner = [path for path in folder.glob("*") if not is_litter(path.name)]
     for parent in (folder, *(inner if len(inner) == 1 else ())):  # a zip often has one top folder
         found = [parent / name.strip("/") for name in names]
         if all(map(os.path.isdir, found)):  # Path.is_dir raises for a name too long for a file
             return found
+        stacks = [parent / f"{name.strip('/')}.npy" for name in names]
+        if len(names) > 1 and all(map(os.path.isfile, stacks)):
+            return stacks
     if len(names) > 1 and not all(p.suffix.lower() == ".npz" for p in list_tensors(folder).files):
         raise QuantlineError(
             f"one folder is given for the model's {len(names)} inputs: {'; '.join(names)}. Give "
@@ -142,53 +153,42 @@ def pair_up(listings: Sequence[Sequence[Path]]) -> list[tuple[Path, ...]]:
     if len({len(files) for files in listings}) > 1:
         counts = ", ".join(f"{len(files)} in {shown(files[0].parent)}" for files in listings)
         raise QuantlineError(
-            f"The inputs have unequal numbers of samples: {counts}. "
-            "Give every input one file for each sample."
+            f"The inputs have unequal numbers of samples: {counts}. Give every input as many."
         )
-    by_stem = [{path.stem: path for path in files} for files in listings]
+    # The row of a stack follows its suffix.
+    by_stem = [{(p.stem, p.suffix.partition(":")[2]): p for p in files} for files in listings]
     if len(by_stem[0]) == len(listings[0]) and all(s.keys() == by_stem[0].keys() for s in by_stem):
         return [tuple(files[stem] for files in by_stem) for stem in by_stem[0]]
     return list(zip(*listings, strict=True))
 
 
-def _scan(folder: Path) -> tuple[list[Path], list[Path], int]:
-    """Return the images, the possible tensor files, and the count of files that are neither."""
+def _scan(folder: Path) -> tuple[list[Path], list[Path], list[Path]]:
+    """Return the images, the possible tensor files, and the files that are neither."""
+    if folder.suffix.lower() in NUMPY_SUFFIXES and folder.is_file():
+        return [], [folder], []
     if not folder.is_dir():
         cause = "is not a folder" if folder.exists() else "does not exist"
         raise QuantlineError(
-            f"{shown(folder)} {cause}. Give the folder that holds the samples, or a .txt, .csv, "
-            ".tsv or .jsonl file of sentences; in a config, a relative path starts at the config's "
-            "own folder."
+            f"{shown(folder)} {cause}. Give the folder that holds the samples, a .npy or .npz file "
+            "that stacks them, or a .txt, .csv, .tsv or .jsonl file of sentences; in a config, a "
+            "relative path starts at the config's own folder."
         )
-    images: list[Path] = []
-    others: list[Path] = []
-    strays = 0
-    for path in sorted(_files_under(folder, set()), key=natural_key):
-        parts = [part.lower() for part in path.relative_to(folder).parts]
-        is_stray = path.suffix.lower() in _STRAY_SUFFIXES or path.name.endswith(".onnx.data")
-        if is_stray or _STRAY_NAMES.intersection(parts):
-            strays += 1
-        else:
-            (images if is_image(path) else others).append(path)
+    images, others, strays = list[Path](), list[Path](), list[Path]()
+    for path in sorted(files_under(folder), key=natural_key):
+        (strays if is_stray(path, folder) else images if is_image(path) else others).append(path)
     return images, others, strays
 
 
-def _files_under(folder: Path, visited: set[Path]) -> Iterator[Path]:
-    """Yield all files but hidden ones and our working folders'. Follow links to a folder once."""
-    visited.add(folder.resolve())
-    try:
-        paths = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
-    except OSError as error:
-        raise unreadable(folder, error, "Check its permissions.") from error
-    for path in paths:
-        if not path.is_dir():
-            yield path
-        elif path.resolve() not in visited and not (path / STAGES_FOLDER).is_dir():
-            yield from _files_under(path, visited)
+def _skipped(folder: Path, files: Sequence[Path], kind: str) -> list[str]:
+    count = len(files)
+    return [
+        f"Skipped {count} file(s) in {shown(folder)} {kind}, first {f.name}." for f in files[:1]
+    ]
 
 
-def _skipped(folder: Path, count: int, kind: str) -> list[str]:
-    return [f"Skipped {count} file(s) in {shown(folder)} {kind}."] if count else []
+def _found(strays: Sequence[Path]) -> str:
+    kinds = Counter(path.suffix.lower() or path.name for path in strays).most_common(1)
+    return "".join(f" Its {count} {kind} file(s) cannot be read as such." for kind, count in kinds)
 
 
 def is_image(path: Path) -> bool:

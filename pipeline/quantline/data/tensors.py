@@ -1,9 +1,6 @@
 """Reading one input's samples from raw, .npy and .npz files."""
 
 import math
-import threading
-import zipfile
-import zlib
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,16 +8,16 @@ from typing import Any
 
 import numpy as np
 
+from quantline.data.numpy_files import NumpyFiles, form_of
+from quantline.data.stacks import Cut, Sizes, batch_of, could_feed, place_of
 from quantline.errors import QuantlineError
-from quantline.files import shown, unreadable
+from quantline.files import shown
 from quantline.signature import Array, InputSpec, fits, shape_text
 
-_NPY_MAGIC, _NPZ_MAGIC = b"\x93NUMPY", b"PK\x03\x04"
-# numpy parses a header with `ast`, which in CPython 3.11 fails if two threads are inside it.
-_NUMPY_LOCK = threading.Lock()
 # In order of preference among types of one size.
 _FLOAT_INPUT_TYPES = ("float32", "uint8", "int16", "float64")
 _INTEGER_INPUT_TYPES = ("int32", "uint8", "int16", "int64")
+_REAL_MAGNITUDES = 1e-12, 1e12  # pixels that are misread as floats peak outside these
 
 
 class TensorReader:
@@ -33,109 +30,141 @@ class TensorReader:
         raw_type: str | None,
         is_only_input: bool = True,
     ) -> None:
-        self.spec, self._is_only_input = spec, is_only_input
-        self.notes: list[str] = []
-        self._raw_type = np.dtype(raw_type or spec.dtype)
-        raw = [path for path in files if _form(path) == "raw"]
+        self.spec, self.notes = spec, list[str]()
+        suits = (lambda sizes: could_feed(sizes, spec.shape)) if is_only_input else None
+        self._numpy, self._raw_type = NumpyFiles(spec.name, suits), np.dtype(raw_type or spec.dtype)
+        self._gathered, self._rows = 0, dict[Path, tuple[Path, Sizes]]()
+        raw = [path for path in files if form_of(path) == "raw"]
+        self._raw = set(raw)
         if raw_type and not raw:
             self.notes.append(
                 f"cal_data_type has no effect: {shown(files[0].parent)} holds no raw files."
             )
         if raw and not raw_type:
-            ((size, _),) = Counter(path.stat().st_size for path in raw).most_common(1)
-            self._raw_type = self._type_that_fits(size, raw[0]) or self._raw_type
-            if self._raw_type not in (spec.dtype, spec.runtime_dtype):
-                self.notes.append(
-                    f"The raw files in {shown(raw[0].parent)} were read as {self._raw_type}, which "
-                    "fits their size. Set cal_data_type to confirm or correct that."
-                )
+            self._guess_type(raw)
+        self.shapes = {path: self._shape_of(path) for path in files}
+
+    @property
+    def batch_size(self) -> int:
+        return self._gathered or 1
+
+    def arrange(self, cut: Cut) -> list[Path]:
+        """Read the files as `cut` says from now on. Return them, with each stack as its places."""
+        self._gathered, places = cut.gathered, []
+        for path, leading in cut.leading.items():
+            rows = list(np.ndindex(leading))
+            for number, index in enumerate(rows):
+                places.append(place_of(path, number) if len(rows) > 1 else path)
+                self._rows[places[-1]] = path, index
+        return places
+
+    def file_of(self, place: Path) -> Path:
+        return self._rows[place][0]
 
     def read(self, paths: Sequence[Path]) -> Array:
-        (path,) = paths
-        return self._read_raw(path) if _form(path) == "raw" else self._read_numpy(path)
+        arrays, shape = list(map(self._read_row, paths)), self.spec.shape
+        if shape is None:
+            return arrays[0]
+        for path, array in zip(paths, arrays, strict=True):
+            is_item = fits(array.shape, shape[1:]) and (self._gathered or fits((1,), shape[:1]))
+            if not is_item and (self._gathered or not fits(array.shape, shape)):
+                raise self._misfit(path, array.shape, shape_text(shape))
+            if array.shape != arrays[0].shape:
+                raise QuantlineError(
+                    f"{shown(paths[0])} is {shape_text(arrays[0].shape)} and {shown(path)} is "
+                    f"{shape_text(array.shape)}, but they share a batch of {len(paths)}. "
+                    "Pad the samples to one size."
+                )
+        return arrays[0] if arrays[0].ndim == len(shape) else np.stack(arrays)
 
-    def _raw_shape(self, path: Path) -> tuple[int, ...]:
+    def _misfit(self, path: Path, sizes: Sizes, wanted: str) -> QuantlineError:
+        return QuantlineError(
+            f"{shown(path)} is {shape_text(sizes)}, but {self.spec.name!r} takes {wanted}. Save it "
+            "in that shape and layout, or move it away if it is no sample. If input_shape sets "
+            "that size, you can change it there."
+        )
+
+    def _read_row(self, place: Path) -> Array:
+        path, index = self._rows.get(place, (place, ()))
+        if path in self._raw:
+            shape = self._shape_of(path)
+            return np.asarray(np.fromfile(path, self._raw_type).reshape(shape)[index])
+        if place == path:
+            return np.asarray(self._numpy.whole(path)[index])
+        return self._numpy.row(path, index)
+
+    def _shape_of(self, path: Path) -> Sizes:
+        if path not in self._raw:
+            return self._numpy.shape(path)
+        shapes, size = self._raw_shapes(path), path.stat().st_size
+        for shape in shapes:
+            if math.prod(shape) * self._raw_type.itemsize == size:
+                return shape
+        fitting = self._types_that_fit(size, path)
+        remedy = (
+            f"; it fits {fitting[0]}. Write all samples in one type, and name it in cal_data_type."
+            if fitting
+            else f". {self._size_hint(size, shapes[-1])}"
+        )
+        raise QuantlineError(
+            f"{shown(path)} holds {size:,} bytes; {shape_text(shapes[0])} as {self._raw_type} "
+            f"needs {math.prod(shapes[0]) * self._raw_type.itemsize:,}{remedy}"
+        )
+
+    def _raw_shapes(self, path: Path) -> list[Sizes]:
+        """Return the shapes that a raw file may have: a whole batch, or one of its items."""
         shape = self.spec.shape
         if shape is None or None in shape[1:]:
             raise QuantlineError(
                 f"{shown(path)} is raw, and the size of {self.spec.name!r} is not fixed, so it "
                 "cannot be read. Set input_shape, or save the samples as .npy."
             )
-        return tuple(size or 1 for size in shape)
+        whole = tuple(size or 1 for size in shape)
+        return [whole, whole[1:]] if batch_of(self.spec) > 1 else [whole]
 
-    def _type_that_fits(self, size: int, path: Path) -> np.dtype[Any] | None:
-        count = math.prod(self._raw_shape(path))
+    def _types_that_fit(self, size: int, path: Path) -> list[np.dtype[Any]]:
         others = _FLOAT_INPUT_TYPES if self.spec.dtype.kind == "f" else _INTEGER_INPUT_TYPES
         types = (self.spec.dtype, *map(np.dtype, others))
-        return next((dtype for dtype in types if dtype.itemsize * count == size), None)
-
-    def _read_raw(self, path: Path) -> Array:
-        shape, size = self._raw_shape(path), path.stat().st_size
-        needed = math.prod(shape) * self._raw_type.itemsize
-        if size != needed:
-            fitting = self._type_that_fits(size, path)
-            remedy = (
-                f"; it fits {fitting}. Write all samples in one type, and name it in cal_data_type."
-                if fitting
-                else f". {self._size_hint(size, shape)}Write it again, or correct input_shape."
-            )
-            raise QuantlineError(
-                f"{shown(path)} holds {size:,} bytes; {shape_text(shape)} as {self._raw_type} "
-                f"needs {needed:,}{remedy}"
-            )
-        return np.fromfile(path, self._raw_type).reshape(shape)
-
-    def _size_hint(self, size: int, shape: tuple[int, ...]) -> str:
-        count = math.prod(shape)
-        if self.spec.runtime_type == "nv12" and 2 * size == count:
-            return f"That fits NV12, but samples are {self.spec.train_type}, as in training. "
-        if len(shape) > 1 and shape[0] > 1 and size in (count // shape[0], 4 * count // shape[0]):
-            return f"It holds one item, but each file must hold the whole batch of {shape[0]}. "
-        return ""
-
-    def _from_archive(self, path: Path) -> Array:
-        with _NUMPY_LOCK, np.load(path, allow_pickle=False) as archive:
-            name, keys = self.spec.name, archive.files
-            if name not in keys and not (self._is_only_input and len(keys) == 1):
-                raise QuantlineError(
-                    f"{shown(path)} has no array {name!r}, only: {', '.join(keys) or 'none'}. "
-                    "Save each array under its input's name."
-                )
-            array = archive[name if name in keys else keys[0]]
-        if not isinstance(array, np.ndarray):
-            raise ValueError("it holds a file that is no array")
-        return array
-
-    def _read_numpy(self, path: Path) -> Array:
-        try:
-            if _form(path) == "npz":
-                array = self._from_archive(path)
-            else:
-                with _NUMPY_LOCK, path.open("rb") as stream:
-                    array = np.lib.format.read_array(stream, allow_pickle=False)
-        except (ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
-            raise QuantlineError(
-                f"{shown(path)} is not a readable .{_form(path)} array ({error}). "
-                "Save numeric arrays with numpy.save or numpy.savez; pickled objects are refused."
-            ) from error
-        shape = self.spec.shape
-        if shape is None or fits(array.shape, shape):
-            return array
-        if fits((1, *array.shape), shape):
-            return array[None]
-        raise QuantlineError(
-            f"{shown(path)} is {shape_text(array.shape)}, but {self.spec.name!r} takes "
-            f"{shape_text(shape)}. Save it in that shape and layout, or correct input_shape."
+        by_shape = (
+            next((dtype for dtype in types if dtype.itemsize * math.prod(shape) == size), None)
+            for shape in self._raw_shapes(path)
         )
+        return [dtype for dtype in by_shape if dtype is not None]
+
+    def _guess_type(self, raw: Sequence[Path]) -> None:
+        ((size, _),) = Counter(path.stat().st_size for path in raw).most_common(1)
+        path = next(path for path in raw if path.stat().st_size == size)
+        if not (fitting := self._types_that_fit(size, path)):
+            return
+        # One item of float32 is as long as four of uint8, so there the values have to tell.
+        is_item = fitting[0] != self.spec.dtype and _looks_real(path, fitting[-1])
+        self._raw_type = fitting[-1 if is_item else 0]
+        is_usual = self._raw_type in (self.spec.dtype, self.spec.runtime_dtype)
+        if not is_usual or (len(fitting) > 1 and fitting[0] != self.spec.dtype):
+            self.notes.append(
+                f"The raw files in {shown(path.parent)} were read as {self._raw_type}, which "
+                "fits their size. Set cal_data_type to confirm or correct that."
+            )
+
+    def _size_hint(self, size: int, shape: Sizes) -> str:
+        count = math.prod(shape)
+        items, rest = divmod(size, count * self._raw_type.itemsize or 1)
+        if items > 1 and not rest:
+            return (
+                f"That fits {items} samples, but a raw file holds one. Write a file for each, or "
+                "save them all with numpy.save."
+            )
+        remedy = "Write it again in that size, or move it away if it is no sample."
+        if self.spec.runtime_type == "nv12" and 2 * size == count:
+            return (
+                f"That fits NV12, but samples are {self.spec.train_type}, as in training. {remedy}"
+            )
+        return remedy
 
 
-def _form(path: Path) -> str:
-    """Tell npy, npz or raw, by content first: `numpy.save` into an open `.bin` is common."""
-    try:
-        with path.open("rb") as stream:
-            start = stream.read(len(_NPY_MAGIC))
-    except OSError as error:
-        raise unreadable(path, error, "Repair the file or remove it.") from error
-    if start.startswith(_NPZ_MAGIC) and (path.suffix.lower() == ".npz" or zipfile.is_zipfile(path)):
-        return "npz"
-    return "npy" if start == _NPY_MAGIC or path.suffix.lower() in (".npy", ".npz") else "raw"
+def _looks_real(path: Path, dtype: np.dtype[Any]) -> bool:
+    """Tell whether a raw file's values make sense in a type."""
+    with np.errstate(invalid="ignore"):
+        peak = np.abs(np.fromfile(path, dtype).astype(np.float64)).max(initial=0)
+    least, most = _REAL_MAGNITUDES if dtype.kind == "f" else (0, 2 ** (5 * dtype.itemsize))
+    return bool(least <= peak <= most)

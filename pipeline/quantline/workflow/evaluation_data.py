@@ -85,4 +85,7 @@ def _labels(config: Config, dataset: Dataset, path: Path | None) -> tuple[Labels
     if path is None:
         return folder_labels(items), loose_files(items)
     with config.blaming("labels"):
-        return read_labels(path, items), []
+        labels = read_labels(path, items)
+        # A classifier knows its count of classes, and then says for itself what is doubtful.
+        is_classifier = settings.metric in (None, "top1", "top5")
+        return labels, labels.notes + ([] if is_classifier else labels.for_classes(None)[1])

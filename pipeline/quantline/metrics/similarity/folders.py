@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from quantline.data.listing import IMAGE_SUFFIXES, natural_key
+from quantline.data.strays import is_litter
 from quantline.errors import QuantlineError
 from quantline.files import shown
 from quantline.metrics.similarity import measures
@@ -90,7 +91,7 @@ def _listed(folder: Path) -> list[str]:
         name.as_posix()
         for name in sorted((p.relative_to(folder) for p in folder.rglob("*")), key=natural_key)
         if name.suffix.lower() in IMAGE_SUFFIXES | {".npy"}
-        and not any(part.startswith(".") for part in name.parts)
+        and not any(map(is_litter, name.parts))
         and not (folder / name).is_dir()
     ]
     if not names:

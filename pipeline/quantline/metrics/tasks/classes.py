@@ -1,16 +1,24 @@
 """Classification: agreement on the top class, and top-1 and top-5 accuracy with labels."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
 
-from quantline.data.labels import Labels
+from quantline.data.class_list import ClassList
+from quantline.data.label_lines import lines_of
+from quantline.data.labels import Label, Labels
 from quantline.data.samples import Item
 from quantline.errors import QuantlineError
+from quantline.files import shown
 from quantline.metrics.figures import Figure, Score
 from quantline.metrics.output_kinds import answer, class_scores
 from quantline.metrics.tasks.agreement import is_among_top, top_class_agreement, top_class_name
 from quantline.metrics.tasks.base import Task
 from quantline.metrics.tasks.decisions import Decisions
 from quantline.signature import Array, Outputs
+from quantline.text import read_text
+
+_LIST_THEM = "Set vocabulary to a file that lists the model's classes in order, one on each line."
 
 
 def make_metric(task: Task, name: str) -> "Classes":
@@ -26,8 +34,14 @@ def make_metric(task: Task, name: str) -> "Classes":
             "to the model's task, or to your own module:function."
         )
     output, classes = next(iter(counts.items()))
-    notes = []
-    if _are_named(labels) and len(labels.folders) != classes:
+    with task.config.blaming("labels"):
+        labels, notes = labels.for_classes(classes)
+    if _are_names(labels) and (path := task.config.evaluation_parameters.vocabulary):
+        with task.config.blaming("vocabulary"):
+            labels, notes = _numbered_by_list(labels, path, classes)
+    elif _are_names(labels) and not labels.from_folders:
+        labels, notes = _numbered_in_order(labels, output, classes)
+    elif _are_named(labels) and len(labels.folders) != classes:
         notes.append(
             f"The {len(labels.folders)} subfolders are not taken for classes, as {output} has "
             f"{classes}. Name each after its class index, or give labels."
@@ -100,6 +114,52 @@ class Classes(Decisions[Array]):
 
 def _are_named(labels: Labels) -> bool:
     return not all(folder.isdecimal() for folder in labels.folders)
+
+
+def _are_names(labels: Labels) -> bool:
+    given = labels.by_item.values()
+    if labels.folders:
+        return _are_named(labels)
+    # Among numbers a word is rather a mistake, and several cells are rather several columns.
+    names = sum(len(label.words) == 1 and not label.indices for label in given)
+    return 2 * names > len(given)
+
+
+def _numbered_by_list(labels: Labels, path: Path, classes: int) -> tuple[Labels, list[str]]:
+    text = read_text(path, _LIST_THEM)
+    names = {label.text for label in labels.by_item.values()}
+    index_of, notes = ClassList(shown(path), lines_of(text.content)).indices(names, classes)
+    for label in labels.by_item.values():
+        if label.text not in index_of:
+            raise QuantlineError(
+                f"{shown(path)} does not list the class {label.text!r:.60} of {label.origin}. "
+                "Spell it alike in both."
+            )
+    return _numbered(labels, index_of), text.notes + notes
+
+
+def _numbered_in_order(labels: Labels, output: str, classes: int) -> tuple[Labels, list[str]]:
+    names = sorted({label.text for label in labels.by_item.values()})
+    first = next(iter(labels.by_item.values()))
+    if len(names) != classes or len(set(map(str.casefold, names))) != classes:
+        raise QuantlineError(
+            f"{first.origin}: the label {first.text!r:.60} is no class index, and the labels do "
+            f"not name each of the {classes} classes of {output} in one way. {_LIST_THEM} If the "
+            "line has other columns, add a header that names `file` and `label`."
+        )
+    note = (
+        f"The labels are names, and were numbered in sorted order, from {names[0]} as class 0 to "
+        f"{names[-1]}. If the model has another order, set vocabulary to a file that lists it."
+    )
+    return _numbered(labels, {name: index for index, name in enumerate(names)}), [note]
+
+
+def _numbered(labels: Labels, index_of: dict[str, int]) -> Labels:
+    by_item = {
+        name: Label((str(index_of[label.text]),), label.origin)
+        for name, label in labels.by_item.items()
+    }
+    return replace(labels, by_item=by_item, folders=[])
 
 
 def _class_indices(labels: Labels, output: str, classes: int) -> dict[str, list[int]]:

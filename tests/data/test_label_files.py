@@ -1,0 +1,154 @@
+"""Label files and class lists, as people save them, give the right labels or name the doubt."""
+
+import json
+import os
+import random
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from quantline import QuantlineError
+from quantline.config.load import config_from_options
+from quantline.data.labels import folder_labels, read_labels
+from quantline.data.samples import Item
+from quantline.metrics.tasks.base import GroundTruth, Task
+from quantline.metrics.tasks.classes import make_metric
+
+INDEX = {"cat": 0, "dog": 2, "fox": 1}
+NAMES = ["cat/Müller.jpg", "cat/a b.jpg", "dog/0.jpg", "dog/1.jpg", "fox/2.jpg", "fox/e.jpg"]
+ITEMS = [Item(name, (Path("/data", name),)) for name in NAMES]
+TRUTH = [INDEX[name[:3]] for name in NAMES]
+
+
+@cache
+def configured(**keys):
+    return config_from_options({"onnx_model": "m", "cal_data_dir": "c", "metric": "top1", **keys})[
+        0
+    ]
+
+
+def top1(path, content, items=ITEMS, classes=3, **keys):
+    """Return the index that top1 takes each item to have, and the warnings."""
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    labels = read_labels(path, items)
+    config = configured(**keys)
+    examples = [(items[0], {"y": np.eye(classes, dtype=np.float32)[:1]})]
+    metric = make_metric(Task(config, [], examples, GroundTruth(items, labels, path)), "top1")
+    found = [metric.label(item) for item in items]
+    return [label and int(label) for label in found], [*labels.notes, *metric.notes]
+
+
+def saved(rows, header, draw):
+    """Write a table in one of the ways that spreadsheets and people do."""
+    delimiter, quote = draw.choice([",", ";", "\t", "|", ", "]), draw.choice(["", '"'])
+    case = draw.choice([str.lower, str.upper, str.title])
+    table = [list(map(case, header))] * bool(header) + rows
+    lines = [delimiter.join(f"{quote}{cell}{quote}" for cell in row) for row in table]
+    for _ in range(draw.randrange(3)):
+        empty = draw.choice(["", "  ", delimiter * (len(rows[0]) - 1)])
+        lines.insert(draw.randrange(len(lines) + 1), empty)
+    titles = ["Pets of spring", "# made by hand", f"Labels{delimiter}second try", "sep=;"]
+    text = draw.choice(["\n", "\r\n", "\r"]).join(draw.sample(titles, draw.randrange(3)) + lines)
+    return text.encode(draw.choice(["utf-8", "utf-8-sig", "utf-16", "cp1252"]))
+
+
+def test_any_way_of_saving_gives_the_same_labels(tmp_path):
+    for seed in range(100):
+        draw = random.Random(seed)
+        columns = {
+            draw.choice(["file", "fname", "image_path"]): [name[4:] for name in NAMES],
+            draw.choice(["label", "class_id", "target"]): TRUTH,
+        }
+        extras = {"fold": [1, 0, 1, 1, 2, 2], "category": [n[:3] for n in NAMES], "id": range(6)}
+        columns |= dict(draw.sample(list(extras.items()), draw.randrange(4)))
+        header = draw.sample(list(columns), len(columns))
+        rows = [list(row) for row in zip(*map(columns.get, header), strict=True)]
+        for table, names in (
+            (rows, header),
+            ([[name[4:], INDEX[name[:3]]][:: seed % 2 or -1] for name in NAMES], []),
+            ([[*pair][:: seed % 2 or -1] for pair in INDEX.items()], []),
+            ([[n, 70 + n, name] for name, n in INDEX.items()], ["index", "count", "name"]),
+            ([["cat"], ["fox"], ["dog"]], draw.choice([[], ["class"], ["animal"]])),
+        ):
+            content = saved(table, names, draw)
+            assert top1(tmp_path / "labels", content)[0] == TRUTH, content
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "cat 0\ndog 2\nfox 1",
+        "2: dog\n0: cat\n1: fox",
+        "0 Cat\n2 Dog\n1 Fox",
+        "# classes\ncat\nfox\ndog",
+        "class_name\ncat\nfox\ndog",
+        "cat, fox, dog",
+        "names:\n  - cat\n  - fox\n  - dog",
+        "path: data\nnames:\n  0: cat\n  2: dog\n  1: fox",
+        "cat house cat\nfox Vulpes, red fox\ndog 101 dalmatians",
+        json.dumps(["cat", "fox", "dog"], indent=1),
+        json.dumps(INDEX),
+        json.dumps({"id2label": {index: name for name, index in INDEX.items()}}),
+        "label fname fold\n0 Müller.jpg 1\n0 'a b.jpg' 1\n2 0.jpg 1\n2 1.jpg 0\n1 2.jpg 2\n1 e.jpg 2",
+        '"file","label"\n' + "\n".join(f'"{n}","{f}",{TRUTH[n]}' for n, f in enumerate(NAMES)),
+        "#old/e.jpg 0\n" + "\n".join(f"{name[4:]} {INDEX[name[:3]]}" for name in NAMES),
+    ],
+)
+def test_forms_that_leave_no_doubt(tmp_path, content):
+    assert top1(tmp_path / "labels", content.replace("'", '"')) == (TRUTH, [])
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("0,e.jpg,1\n0,0.jpg,2", "either could be the label"),
+        ("file,label,target\ne.jpg,1,2", "label and target differ"),
+        ("cat 1\ndog 3\nfox 2", "count from 1"),
+        ("cat 0\ndog\nfox 1", ":2 has no index"),
+        ("cat,0,9\ndog,2,9\nfox,1,9", "several numbers"),
+        ("My pets\ncat\nfox\ndog\nowl", "5 classes, and the model has 3"),
+        ("cat\ncat\nfox\ndog", "on line 1 and on line 2"),
+        ("e.jpg fox\n0.jpg dog", "Set vocabulary"),
+    ],
+)
+def test_doubts_are_named(tmp_path, content, cause):
+    with pytest.raises(QuantlineError, match=cause):
+        top1(tmp_path / "labels", content)
+
+
+def test_an_empty_label_is_not_taken_from_another_column(tmp_path):
+    found, _ = top1(tmp_path / "labels", "label,fname,fold\n,e.jpg,2\n1,2.jpg,2")
+    assert found == [None] * 4 + [1, None]
+
+
+def test_names_are_numbered_by_the_vocabulary_or_else_in_sorted_order(tmp_path):
+    content = "\n".join(f"{name},{name[:3]}" for name in NAMES)
+    found, (warning,) = top1(tmp_path / "labels", content)
+    assert (found, "sorted order" in warning) == ([0, 0, 1, 1, 2, 2], True)
+    (listed := tmp_path / "classes.txt").write_text("Cat\nFox\nDog\nOwl\n")
+    assert top1(tmp_path / "labels", content, classes=4, vocabulary=listed) == (TRUTH, [])
+
+
+@pytest.mark.parametrize("content", ["all.npy 0 2 1", "label\n0\n2\n\n1\n", "cat\nfox\ndog"])
+def test_a_stack_takes_its_labels_in_order(tmp_path, content):
+    items = [Item(f"all.npy:{row}", (Path("/data/all.npy"),)) for row in range(3)]
+    assert top1(tmp_path / "labels", content, items)[0] == [0, 2, 1]
+    with pytest.raises(QuantlineError, match="3 label.*2 sample"):
+        top1(tmp_path / "labels", content, items[:2])
+
+
+@pytest.mark.parametrize(("name", "encoding"), [("Müller", "cp1252"), ("猫咪", "gbk")])
+def test_legacy_names_are_found_in_a_long_file_and_on_the_disk(tmp_path, name, encoding):
+    others = "".join(f"other{n}.jpg,0\n" for n in range(400))
+    content = f"{others}{name}.jpg,2\n{others}".encode(encoding)
+    for stem in (name, os.fsdecode(name.encode(encoding))):
+        items = [Item("a.jpg", (Path("/data", f"{stem}.jpg"),))]
+        found, (warning,) = top1(tmp_path / "labels", content, items)
+        assert (found, encoding in warning.lower()) == ([2], True)
+
+
+def test_folders_with_legacy_names_sort_as_python_sorts_them():
+    items = [Item(f"{folder}/a.jpg", (Path("a.jpg"),)) for folder in ("b\\xe4r", "bison")]
+    assert folder_labels(items).folders == ["bison", "b\\xe4r"]
