@@ -112,9 +112,10 @@ def main() -> None:
     print("| Model | Form | SQNR, dB | ms | Size ratio | Other kernels | Near the original |")
     print("|---" * 7 + "|", flush=True)
     try:
-        sys.exit(not all([compare(name, arguments) for name in arguments.models]))
+        verdicts = [compare(name, arguments) for name in arguments.models]
     except BenchmarkError as error:
         sys.exit(str(error))
+    sys.exit(not all(verdicts))
 
 
 if __name__ == "__main__":

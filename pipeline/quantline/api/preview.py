@@ -31,6 +31,7 @@ from quantline.graph.retype import widen_float16
 from quantline.graph.standardize import as_runnable, standardize, with_opset
 from quantline.parallel import ordered_map
 from quantline.prepare.simplify import simplified
+from quantline.prepare.unfusing.rewrite import require_plain_layout, unfuse
 from quantline.progress import Progress
 from quantline.quantize.placement import place
 from quantline.quantize.plan import Choices, NodePlan
@@ -156,7 +157,8 @@ def preview_placement(model_path: Path, target_name: str) -> tuple[dict[str, Nod
 
 def _float_model(path: Path) -> ir.Model:
     model = load_model(path)
+    require_plain_layout(model, path)
     standardize(model)
     widen_float16(model)
     require_float32(model, path)
-    return model
+    return unfuse(model).model

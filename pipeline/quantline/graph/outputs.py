@@ -6,7 +6,9 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
-from quantline.graph.editing import name_of
+from quantline.graph.editing import is_op, made_by, name_of
+
+_MOVING = ("Concat", "Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
 
 
 def cut_at(model: ir.Model, names: Sequence[str]) -> None:
@@ -31,3 +33,16 @@ def expose(model: ir.Model, names: Iterable[str]) -> None:
     for value in (values[name] for name in dict.fromkeys(names) if name in values):
         if value.producer() is not None and not value.is_graph_output():
             model.graph.outputs.append(value)
+
+
+def with_logits(model: ir.Model) -> ir.Model | None:
+    """Return a copy without the Sigmoids that give its outputs, if there are any."""
+    model, is_changed = model.clone(), False
+    waiting: list[ir.Value | None] = [*model.graph.outputs]
+    while waiting:
+        node = made_by(waiting.pop(), "Sigmoid", *_MOVING)
+        if node and is_op(node, "Sigmoid"):
+            node.op_type, is_changed = "Identity", True
+        elif node:
+            waiting += node.inputs
+    return model if is_changed else None

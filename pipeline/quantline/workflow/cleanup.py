@@ -1,6 +1,7 @@
 """Graph clean-up, of which a pass is kept only if the outputs stay the same. Every door uses it."""
 
 import logging
+import math
 import textwrap
 from collections.abc import Collection, Sequence
 from contextlib import suppress
@@ -12,6 +13,7 @@ from quantline.data.random import trial_samples
 from quantline.data.samples import Sample, joined
 from quantline.errors import QuantlineError, RuntimeRefusal
 from quantline.graph.interface import declared_inputs
+from quantline.graph.outputs import with_logits
 from quantline.graph.standardize import opset_of
 from quantline.metrics.outputs import OutputErrors, is_numeric
 from quantline.metrics.signal import LIMIT_DB
@@ -48,21 +50,31 @@ class ExpectedOutputs:
                 f"{label} has no numeric tensor among its outputs, so nothing could be "
                 "verified. Export it with its scores as a plain tensor."
             )
-        self.repeat_db = self._worst_db([again])  # how well two runs on one sample agree
+        self.repeat_db = _worst_db(self.outputs, [again])  # how well two runs on one sample agree
         self.is_random = self.repeat_db < SAME_DB
 
     def agreement(self, model: ir.Model, is_ours: bool = False) -> float:
         """Return the SQNR of the model's worst slice. Of a random model, only that it runs."""
+        actual = self._run(model, is_ours)
+        return LIMIT_DB if self.is_random else _worst_db(self.outputs, actual)
+
+    def logit_agreement(self, model: ir.Model, other: ir.Model) -> float:
+        """Compare before the last Sigmoid, whose result is only rounding noise if it is near 0."""
+        if (first := with_logits(model)) and (second := with_logits(other)):
+            return _worst_db(self._run(first, True), self._run(second, True))
+        return -math.inf
+
+    def _run(self, model: ir.Model, is_ours: bool) -> list[Outputs]:
         session = self._runtime.open(model, "the prepared model", threads=CORES, is_ours=is_ours)
-        actual = [
+        return [
             session.run(sample.feed()) if self._has_adapter else _as_trained(session, sample)
             for sample in self._samples
         ]
-        return LIMIT_DB if self.is_random else self._worst_db(actual)
 
-    def _worst_db(self, actual: Sequence[Outputs]) -> float:
-        errors = OutputErrors().summarize(zip(self.outputs, actual, strict=False))
-        return min(error.worst().energy.sqnr_db for error in errors)
+
+def _worst_db(expected: Sequence[Outputs], actual: Sequence[Outputs]) -> float:
+    errors = OutputErrors().summarize(zip(expected, actual, strict=False))
+    return min(error.worst().energy.sqnr_db for error in errors)
 
 
 def _as_trained(session: Session, sample: Sample) -> Outputs:
@@ -86,12 +98,14 @@ def cleaned_up(
                 start, max_opset, keep, rearranges_channels, integer_operators, only
             )
             agreement = expected.agreement(result, is_ours=True)
+            if not agreement >= SAME_DB and expected.agreement(model) >= SAME_DB:
+                agreement = max(agreement, expected.logit_agreement(model, result))
         except Exception as error:  # no clean-up is worth a failed conversion
             _LOG.info("Clean-up failed", exc_info=True)
             return textwrap.shorten(f"{type(error).__name__}: {error}", _CAUSE_LENGTH)
         if agreement >= SAME_DB:
             return result, agreement
-        return f"they agreed to only {agreement:.0f} dB"
+        return f"they agreed to only {agreement:z.0f} dB"
 
     if not isinstance(outcome := attempt(model, None), str):
         return *outcome, []

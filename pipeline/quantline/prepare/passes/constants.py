@@ -5,13 +5,12 @@ import math
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
-from quantline.graph.editing import attribute, is_op, operand
-from quantline.graph.qdq import known
-from quantline.graph.standardize import name_nodes, opset_of
+from quantline.graph.editing import attribute, is_op
+from quantline.graph.standardize import name_nodes
+from quantline.prepare.passes import sequences
 
 _SIZE_LIMIT = 2**28  # the default leaves operations on weights unfolded
 _MAX_BROADCAST = 4096
-_ATTRIBUTES_BEFORE_13 = {"Split": "split", "Squeeze": "axes", "Unsqueeze": "axes"}
 
 
 def fold_constants(model: ir.Model) -> None:
@@ -19,6 +18,7 @@ def fold_constants(model: ir.Model) -> None:
 
     _share_transposes(model)
     for _ in range(4):  # a folded shape can make further shapes known
+        sequences.before_folding(model)
         folded = optimizer.fold_constants_ir(
             model,
             onnx_shape_inference=True,
@@ -26,7 +26,7 @@ def fold_constants(model: ir.Model) -> None:
             output_size_limit=_SIZE_LIMIT,
             should_fold=_unless_it_grows,
         )
-        _back_to_own_opset(model)
+        sequences.after_folding(model)
         passes.RemoveUnusedNodesPass()(model)
         if not folded.modified:
             break
@@ -55,18 +55,6 @@ def _share_transposes(model: ir.Model) -> None:
                 if same is not result:
                     result.replace_all_uses_with(same)
     model.graph.sort()
-
-
-def _back_to_own_opset(model: ir.Model) -> None:
-    """The library replaces sequences by the newest Split and Squeeze, whatever the opset."""
-    opset = opset_of(model)
-    for node in model.graph.all_nodes() if opset < 18 else ():
-        if is_op(node, "Split"):
-            node.attributes.pop("num_outputs", None)  # the parts are equal
-        key = _ATTRIBUTES_BEFORE_13.get(node.op_type) if opset < 13 else None
-        if key and (numbers := known(operand(node, 1))) is not None:
-            node.attributes[key] = ir.AttrInt64s(key, numbers.ravel().tolist())
-            node.resize_inputs(1)
 
 
 def _unless_it_grows(node: ir.Node) -> bool | None:
