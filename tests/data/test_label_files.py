@@ -91,7 +91,7 @@ def test_any_way_of_saving_gives_the_same_labels(tmp_path):
         json.dumps(["cat", "fox", "dog"], indent=1),
         json.dumps(INDEX),
         json.dumps({"id2label": {index: name for name, index in INDEX.items()}}),
-        "label fname fold\n0 Müller.jpg 1\n0 'a b.jpg' 1\n2 0.jpg 1\n2 1.jpg 0\n1 2.jpg 2\n1 e.jpg 2",
+        "label fname fold\n0 Müller.jpg 1\n0 'a b' 1\n2 0.jpg 1\n2 1.jpg 0\n1 2.jpg 2\n1 e.jpg 2",
         '"file","label"\n' + "\n".join(f'"{n}","{f}",{TRUTH[n]}' for n, f in enumerate(NAMES)),
         "#old/e.jpg 0\n" + "\n".join(f"{name[4:]} {INDEX[name[:3]]}" for name in NAMES),
     ],
@@ -135,7 +135,7 @@ def test_names_are_numbered_by_the_vocabulary_or_else_in_sorted_order(tmp_path):
 def test_a_stack_takes_its_labels_in_order(tmp_path, content):
     items = [Item(f"all.npy:{row}", (Path("/data/all.npy"),)) for row in range(3)]
     assert top1(tmp_path / "labels", content, items)[0] == [0, 2, 1]
-    with pytest.raises(QuantlineError, match="3 label.*2 sample"):
+    with pytest.raises(QuantlineError, match=r"3 label.*2 sample"):
         top1(tmp_path / "labels", content, items[:2])
 
 

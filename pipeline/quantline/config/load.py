@@ -12,12 +12,11 @@ from quantline.config.ignored_keys import find_ignored_keys
 from quantline.config.keys import MOST_PROBLEMS, Keys
 from quantline.config.reader import Entries, Entry, read_file
 from quantline.config.schema import SECTION_OF, SECTIONS, Config
-from quantline.config.values import decimal_comma
+from quantline.config.values import decimal_comma, shortened
 from quantline.errors import QuantlineError
 from quantline.files import shown
 
 _FLAGS = {"input_name": "-c", "input_shape": "-m or -s"}
-_LONGEST_PROBLEM = 700  # characters
 
 
 def load_config(path: Path, overrides: Iterable[str] = ()) -> tuple[Config, list[str]]:
@@ -71,21 +70,14 @@ def _validate(
         warnings.append(
             f"{name}: no effect, as they steer the vendor's compiler: {listed}.{passed}"
         )
-    return config, list(map(_shortened, warnings))
+    return config, warnings
 
 
 def _in_brief(problems: Sequence[str], name: str) -> str:
-    lines = list(map(_shortened, problems[:MOST_PROBLEMS]))
+    lines = list(map(shortened, problems[:MOST_PROBLEMS]))
     if more := len(problems) - len(lines):
         lines.append(f"{name}: and {more:,} more problem(s). Is this the right file?")
     return "\n".join(lines)
-
-
-def _shortened(message: str) -> str:
-    """Cut out the middle of a long value. The key stands before it, and the remedy after."""
-    if len(message) <= _LONGEST_PROBLEM:
-        return message
-    return f"{message[:200]} … {message[-400:]}"
 
 
 def _build(values: Mapping[str, object], folder: Path) -> Config:

@@ -28,6 +28,7 @@ from quantline.config.values import (
     SHAPES,
     Choice,
     resolve_path,
+    shortened,
     split_names,
     split_words,
 )
@@ -419,7 +420,7 @@ class Config(Section):
 
     def about(self, key: str, message: str) -> str:
         """Prefix a message with `key`, and with the file and line where it was set."""
-        return f"{self._origins.get(key, self._name)}: {key}: {message}"
+        return shortened(f"{self._origins.get(key, self._name)}: {key}: {message}")
 
     @contextmanager
     def blaming(self, key: str) -> Iterator[None]:

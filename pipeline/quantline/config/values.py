@@ -12,10 +12,17 @@ from pydantic import BeforeValidator, GetCoreSchemaHandler, GetPydanticSchema, V
 from quantline.errors import did_you_mean
 
 _LONGEST_PATH = 4096  # Linux opens none that is longer
+_LONGEST_MESSAGE = 1000  # characters
 
 
 def is_unset(value: object) -> bool:
     return value is None or value in ([], {}) or (isinstance(value, str) and not value.strip())
+
+
+def shortened(message: str) -> str:
+    """Cut out the middle of a long value. The key stands before it, and the remedy after."""
+    lines = message.split("\n")
+    return "\n".join(f"{s[:200]} … {s[-400:]}" if len(s) > _LONGEST_MESSAGE else s for s in lines)
 
 
 def split_items(value: object) -> list[Any]:

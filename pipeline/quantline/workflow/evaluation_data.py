@@ -15,6 +15,7 @@ from quantline.files import shown
 from quantline.metrics.tasks.base import GroundTruth
 from quantline.metrics.tasks.user import compares_models
 from quantline.signature import InputSpec
+from quantline.text import printable
 from quantline.workflow.preprocess import read_options
 from quantline.workflow.request import Context, Request
 
@@ -53,6 +54,7 @@ def open_evaluation_data(
             f"out, first {missing[0]}."
         )
     notes = [*dataset.notes, *(note for listing in listings for note in listing.notes), *remarks]
+    notes = list(map(printable, notes))
     truth, choosing = GroundTruth(items, labels, path, dataset.image_reader), list[Item]()
     if needs_labelled_samples(config) and len(items) >= _LEAST_TO_SPLIT:
         count = min(len(items) // 2, _MOST_CHOOSING)
