@@ -1,6 +1,5 @@
-"""Atomic writes, content hashes, text decoding, and paths in messages."""
+"""Atomic writes, content hashes, and paths in messages."""
 
-import codecs
 import errno
 import hashlib
 import json
@@ -9,7 +8,7 @@ import re
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
 
@@ -120,15 +119,6 @@ def naming_paths() -> Iterator[None]:
 def write_atomically(path: Path, content: bytes | str) -> None:
     with replacing(path) as temporary:
         temporary.write_bytes(content.encode() if isinstance(content, str) else content)
-
-
-def decode_text(content: bytes, *fallbacks: str) -> str | None:
-    """Decode UTF-16 with its mark, UTF-8, GBK or one of `fallbacks`. Return None if none fits."""
-    is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    for encoding in ("utf-16",) if is_utf16 else ("utf-8-sig", "gb18030", *fallbacks):
-        with suppress(UnicodeError):
-            return content.decode(encoding)
-    return None
 
 
 def file_digest(path: Path) -> str:

@@ -110,5 +110,5 @@ def test_a_read_only_folder_that_holds_a_report_is_named(job, monkeypatch):
         real(path, **options)
 
     monkeypatch.setattr(Path, "unlink", unlink)
-    with pytest.raises(quantline.QuantlineError, match="model_report.html: Permission denied"):
+    with pytest.raises(quantline.QuantlineError, match=r"model_report\.html: Permission denied"):
         job.convert()
