@@ -118,6 +118,13 @@ def test_doubts_are_named(tmp_path, content, cause):
         top1(tmp_path / "labels", content)
 
 
+def test_a_class_that_has_no_samples_keeps_its_place(tmp_path):
+    shifted = [index + 2 for index in TRUTH]
+    assert top1(tmp_path / "labels", "x\ny\ncat\nfox\ndog", classes=5) == (shifted, [])
+    found, (warning,) = top1(tmp_path / "labels", "target\nowl\ncat\nfox\ndog", classes=5)
+    assert (found, "'target', is taken for class 0" in warning) == (shifted, True)
+
+
 def test_an_empty_label_is_not_taken_from_another_column(tmp_path):
     found, _ = top1(tmp_path / "labels", "label,fname,fold\n,e.jpg,2\n1,2.jpg,2")
     assert found == [None] * 4 + [1, None]

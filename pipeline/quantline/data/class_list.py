@@ -10,6 +10,7 @@ from quantline.data.label_lines import is_label_header, plain_name, whole_number
 from quantline.errors import QuantlineError
 
 _COMMENT = re.compile(r"#|//|sep=.$|[\s,;|\"\[\]{}-]*$", re.IGNORECASE)
+_TITLE_ROWS = 3
 _INDEX_HEADERS = ("index", "idx", "id")
 _WRITE_INDICES = "Write each class's index beside its name, as in `cat 0`, and no other number."
 
@@ -50,7 +51,8 @@ class ClassList:
             )
         if all(map(str.isdecimal, found)) and _counts_from_zero(lines):
             return {name: int(name) for name in found}, []
-        first, notes = self._first_class(lines, {n.position for n in found.values()}, count)
+        used = {naming.position for naming in found.values()}
+        first, notes = self._first_class(lines, used, count, len(found) == len(names))
         return {name: naming.position - first for name, naming in found.items()}, notes
 
     def _namings(
@@ -104,15 +106,17 @@ class ClassList:
         return indices
 
     def _first_class(
-        self, lines: Sequence[tuple[int, str]], used: set[int], count: int | None
+        self, lines: Sequence[tuple[int, str]], used: set[int], count: int | None, lists_all: bool
     ) -> tuple[int, list[str]]:
         """Return how many lines stand above the classes. The model's count of them shows it."""
         above, below = min(used), len(lines) - 1 - max(used)
-        headers = [n for n, (_, line) in enumerate(lines[:above]) if _is_header(line)]
+        # A class may be called `target` or `y`, so only lines that the model leaves over count.
+        spare = len(lines) - count if count and len(lines) >= count else _TITLE_ROWS
+        headers = [n for n, (_, line) in enumerate(lines[: min(above, spare)]) if _is_header(line)]
         first = headers[-1] + 1 if headers else 0
         surplus = 0 if count is None else len(lines) - first - count
         number, line = lines[first]
-        if count is None and first < above:
+        if surplus == 0 and first < above and (not (count and lists_all) or _is_header(line)):
             doubt = f"{self.name}:{number}, {line!r:.40}, is taken for class 0."
             return first, [f"{doubt} If it is a title, put # before it."]
         if surplus == 0:

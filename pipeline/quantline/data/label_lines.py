@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import pairwise
 
 from quantline.data.item_finder import ItemFinder, Match
 from quantline.errors import QuantlineError
@@ -81,7 +82,7 @@ def labelled_files(
 ) -> tuple[list[tuple[Match, Label]], list[str]]:
     """Return the items and the label of each line that names some, and notes on any guess."""
     found, header = list[tuple[Match, Label]](), None
-    row_numbers: list[tuple[str, str]] = []  # what stands before a file whose label follows it
+    row_numbers: list[tuple[str, int]] = []  # what stands before a file whose label follows it
     for number, line in enumerate(lines, start=1):
         origin = f"{name}:{number}"
         if not found and (named := _header(line, finder)):
@@ -93,9 +94,9 @@ def labelled_files(
             is_comment = line.startswith("#") and "#" not in match.items[0].name
             if any(words) and not is_comment:
                 found.append((match, Label(tuple(words), origin)))
-                row_numbers += [(origin, cell) for cell in before if whole_numbers(cell)]
+                row_numbers += [(origin, n) for cell in before for n in whole_numbers(cell) or ()]
             break
-    if len({cell for _, cell in row_numbers}) < len(row_numbers):
+    if any(first >= second for (_, first), (_, second) in pairwise(row_numbers)):
         raise QuantlineError(
             f"{row_numbers[0][0]} has a number before the file's name and a cell after it, and "
             f"either could be the label. {_ADD_HEADER}"
