@@ -82,7 +82,8 @@ def compare(name: str, arguments: argparse.Namespace) -> bool:
     paths = {form: tool.output(folder) for form, folder in folders.items()}
     models = {form: Model(path) for form, path in paths.items()}
     scorer = Scorer(folders["original"], original.evaluation, benchmark.decision, arguments.samples)
-    db = {form: scorer.score(model).sqnr_db or math.inf for form, model in models.items()}
+    scores = {form: scorer.score(model) for form, model in models.items()}
+    db = {form: s.unpadded_sqnr_db or s.sqnr_db or math.inf for form, s in scores.items()}
     ratio = {
         f: path.stat().st_size / folders[f].float_model.stat().st_size for f, path in paths.items()
     }

@@ -87,6 +87,13 @@ def test_a_quantized_model_keeps_its_maps(project):
     assert "MatMul" not in runtime_operators(job.quantized)
 
 
+def test_another_runtime_gets_the_scores_as_a_tensor(project):
+    job = project(classifier("int64s = [7, 2, 5]"), count=2, target="tensorrt")
+    assert any("list of maps" in warning for warning in job.convert(until="prepare").warnings)
+    wanted = [[row[2], row[5], row[7]] for row in run(job.model, X)[0]]
+    np.testing.assert_allclose(run(job.optimized, X)[0], wanted, atol=1e-6)
+
+
 @pytest.mark.parametrize("opset", [11, 17, 18])
 @pytest.mark.parametrize(
     "body",
@@ -180,6 +187,20 @@ def test_stacks_and_vectors_of_weights_run_in_integers(project, quant_type):
     job = project(model, count=8, target="arm", quant_type=quant_type)
     job.convert(until="quantize")
     assert not {"MatMul", "FusedMatMul", "Gemm"} & {*runtime_operators(job.quantized)}
+    assert job.sqnr() > 25
+
+
+def test_a_residual_sum_stays_apart_from_its_norm_on_this_cpu(project):
+    model = build(
+        "(float[1, 4, 32] x) => (float[1, 4, 32] y) { h = MatMul(x, w) s = Sum(h, x) "
+        "y = LayerNormalization(s, g, g) }",
+        w=weight(32, 32),
+        g=normal(32),
+    )
+    job = project(model, count=8, quant_type="dynamic")
+    job.convert(until="quantize")
+    assert "SkipLayerNormalization" in runtime_operators(job.optimized)
+    assert "SkipLayerNormalization" not in runtime_operators(job.quantized)
     assert job.sqnr() > 25
 
 

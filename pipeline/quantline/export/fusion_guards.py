@@ -5,7 +5,15 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from quantline.graph.editing import Builder, is_op, name_of, operand, sole_consumer
+from quantline.graph.editing import (
+    Builder,
+    constant,
+    is_op,
+    made_by,
+    name_of,
+    operand,
+    sole_consumer,
+)
 from quantline.graph.layers import Layer
 from quantline.graph.saturation import clamp_bounds
 from quantline.quantize.grid import real_range
@@ -93,6 +101,22 @@ class FusionGuards:
         ends = [*node.outputs, *(follower.outputs if follower and clamp_bounds(follower) else ())]
         if any(is_op(r, "QuantizeLinear") for v in ends for r in v.consumers()):
             self._clip_nothing(node, 0)
+
+    def keep_sum_apart(self, node: ir.Node) -> None:
+        """Write the float Add in front of a LayerNorm as a Sum, which onnxruntime does not fuse.
+
+        On a CPU, its SkipLayerNormalization takes about four times as long as the two apart.
+        """
+        planned = self.plan.nodes.get(name_of(node))
+        if not (self.target.runs_in_onnxruntime and self.target.runs_here and is_op(node, "Add")):
+            return
+        # A Gemm would take a Sum's other term for its bias, and lose its integer kernel.
+        are_terms = all(
+            constant(term) is None and not made_by(term, "Gemm") for term in node.inputs
+        )
+        is_float = planned is not None and planned.precision == "float32"
+        if is_float and are_terms and is_op(sole_consumer(node.outputs[0]), "LayerNormalization"):
+            node.op_type = "Sum"
 
     def _clip_nothing(self, node: ir.Node, position: int) -> None:
         value = node.inputs[position]

@@ -111,6 +111,7 @@ class _Emitter:
             if node.name in scores:
                 integer_weights[name_of(node)] = writer.for_score_product(node, limit)
             self.guards.keep_operator_float(node)
+            self.guards.keep_sum_apart(node)
         self._write_as_the_runtime_needs(layers)
         if self.target.pair_for_each_reader:
             self.guards.split_pairs()

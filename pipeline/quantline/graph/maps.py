@@ -20,6 +20,11 @@ def has_maps(model: ir.Model) -> bool:
     return _NOTE in model.metadata_props
 
 
+def forget_maps(model: ir.Model) -> list[str]:
+    """Leave the outputs tensors in the model's files too, and return their names."""
+    return list(json.loads(model.metadata_props.pop(_NOTE, "{}")))
+
+
 def detach_maps(model: onnx.ModelProto) -> None:
     graph, classes = model.graph, {}
     outputs = {value.name: value for value in graph.output}

@@ -25,6 +25,7 @@ from quantline.graph.io import (
     serialize,
 )
 from quantline.graph.large import is_large
+from quantline.graph.maps import forget_maps
 from quantline.graph.outputs import declare_outputs
 from quantline.graph.standardize import infer_shapes, opset_of, with_opset
 from quantline.graph.versions import ir_version_for
@@ -97,6 +98,7 @@ def prepare(context: Context, request: Request, data: Preprocessed) -> tuple[Pre
         (request.target.min_opset, request.target.fusion_limit, request.target.max_ir_version),
         (config.model_parameters.output_nodes, config.input_parameters.input_batch),
         (config.imports_qat, request.rearranges_channels, _integer_operators(request)),
+        request.target.runs_in_onnxruntime,
     )
     writes, made = (files.original, files.optimized, files.fused, files.stem), list[ir.Model]()
 
@@ -122,6 +124,7 @@ def _prepare(request: Request, data: Preprocessed) -> tuple[ir.Model, _Record]:
     config, files = request.config, request.files
     label, source = shown(config.model_parameters.onnx_model), request.source()
     expected = ExpectedOutputs(request.runtime, source.runnable, label, data.samples.fit)
+    notes = [*source.warnings, *_without_maps(request, source)]
     original, adapted_inputs = _adapted(request, data.inputs, source.model, expected)
     if config.input_parameters.input_batch > 1:
         _require_batch(request, original, expected)
@@ -171,13 +174,23 @@ def _prepare(request: Request, data: Preprocessed) -> tuple[ir.Model, _Record]:
     checked = "unchecked" if expected.is_random else f"match to {agreement:.0f} dB"
     return optimized, _Record(
         summary=f"{source.node_count} nodes to {len(optimized.graph)}; outputs {checked}",
-        warnings=[*source.warnings, *warnings],
+        warnings=[*notes, *warnings],
         absorbed={name_of(n): names for n in optimized.graph if (names := _known_as(n, source))},
         is_random=expected.repeat_db < _JUDGEABLE_DB,
         is_fused=is_fused,
         qat_tensors=qat_tensors,
         qat_weights=source.qat.weight_scales(optimized) if source.qat else {},
     )
+
+
+def _without_maps(request: Request, source: Source) -> list[str]:
+    if request.target.runs_in_onnxruntime:
+        return []
+    return [
+        f"The output {name!r} is a list of maps, which only onnxruntime can give. For "
+        f"{request.target.name} it is a tensor, with a column for each class in sorted order."
+        for name in forget_maps(source.model)
+    ]
 
 
 def _known_as(node: ir.Node, source: Source) -> list[str]:
