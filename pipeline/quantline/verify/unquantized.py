@@ -30,7 +30,7 @@ def nearly_nothing(
     elif model is None:
         cause = "The file's weights and products are float. Check that it is the quantized one."
     else:
-        cause, names = _cause(nodes, {name_of(node): node for node in model.graph})
+        cause, names = _cause(nodes, model, by_work=not work.uncounted)
     return [
         Finding(
             kind="not_quantized", title="Nearly nothing was quantized", detail=cause, nodes=names
@@ -46,13 +46,14 @@ def why_in_float(node: NodeReport, source: ir.Node) -> str:
     return node.reason
 
 
-def _cause(nodes: Sequence[NodeReport], sources: Mapping[str, ir.Node]) -> tuple[str, list[str]]:
-    """Name the reason that keeps the most weights in float, or if there are none, the most work."""
+def _cause(nodes: Sequence[NodeReport], model: ir.Model, by_work: bool) -> tuple[str, list[str]]:
+    """Name the reason that keeps the most work in float, or else the most weights."""
+    sources = {name_of(node): node for node in model.graph}
     floats = [node for node in nodes if not node.integer_kernel]
-    sizes = {n.name: weights_held(sources[n.name]) for n in floats if n.precision == "float32"}
-    held = "weights are"
-    if not any(sizes.values()):
-        held, sizes = "work is", {node.name: node.macs for node in floats}
+    held, sizes = "work is", {node.name: node.macs for node in floats}
+    if not (by_work and any(sizes.values())):
+        held = "weights are"
+        sizes = {n.name: weights_held(sources[n.name]) for n in floats if n.precision == "float32"}
     by_reason: dict[str, Counter[str]] = {}
     for node in floats:
         if size := sizes.get(node.name):

@@ -13,6 +13,7 @@ from quantline.export.tflite.subgraph import Subgraph
 from quantline.graph.editing import attribute, is_op, name_of
 from quantline.graph.macs import INTEGER_PRODUCTS, PRODUCTS, Shape, product_macs, projection_macs
 from quantline.graph.qdq import is_dequantizer
+from quantline.graph.standardize import inline_functions
 from quantline.runtime.profile import Call, kernel_calls
 from quantline.signature import Feed
 
@@ -62,6 +63,8 @@ def count_work(
     A model that is deployed elsewhere runs as written. Its integer products are those among
     `integer_nodes` whose factors are both dequantized.
     """
+    model = model.clone()
+    inline_functions(model)
     macs, in_integers = Counter[str](), 0
     owners: dict[ir.Node | None, str] = {
         inner: name_of(node) for node in model.graph for inner in _with_inner_nodes(node)
