@@ -55,6 +55,7 @@ class Ledger:
     cache: StageCache
     samples: Split | None = None
     _confirmed: set[str] = field(default_factory=set)
+    _hashes: dict[object, str] = field(default_factory=dict)
 
     def confirm(self, stage: str) -> None:
         """Note that the stage's products are up to date, and what they were made from."""
@@ -144,7 +145,7 @@ class Ledger:
         is_steered = any(key in keys for key in TASK_BUDGETS if key in config.budgets)
         basis = {
             "model": self._model,
-            "files": digest([p.is_file() and output_digest(p) for p in product.rests_on]),
+            "files": digest([path.is_file() and self._hash(path) for path in product.rests_on]),
             "settings": digest(
                 self.cache.environment(),
                 {key: self._setting(key) for key in keys},
@@ -157,6 +158,13 @@ class Ledger:
         if self.samples and product.has_names:
             basis["names"] = digest(sample_names(self.samples))
         return basis | ({"data": self._data} if product.reads_data else {})
+
+    def _hash(self, output: Path) -> str:
+        """Hash each version of an output once. A new one comes by a rename, with its own inode."""
+        key = output, (state := output.stat()).st_ino, state.st_mtime_ns
+        if key not in self._hashes:
+            self._hashes[key] = output_digest(output)
+        return self._hashes[key]
 
     def _setting(self, key: str) -> object:
         """Return the key's value, with its files and code by their content."""
