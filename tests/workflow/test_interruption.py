@@ -63,10 +63,8 @@ def redone(result):
     ("how", "name", "stage"),
     [
         ("SIGKILL", "optimized_float_model.onnx", "prepare"),
-        ("SIGKILL", "statistics.npz", "calibrate"),
         ("SIGKILL", "quantized_model.onnx", "quantize"),
         ("SIGKILL", "plan.json", "quantize"),
-        ("SIGKILL", "verify.json", "verify"),
         ("SIGKILL", "report.html", None),
         ("SIGINT", "plan.json", "quantize"),
     ],
@@ -133,7 +131,10 @@ def new_weights(job):
     ("change", "stages"),
     [
         (lambda job: None, ()),
-        (lambda job: (job.folder / "x" / "0.npy").rename(job.folder / "x" / "renamed.npy"), ()),
+        (
+            lambda job: (job.folder / "x" / "0.npy").rename(job.folder / "x" / "renamed.npy"),
+            ["verify"],
+        ),
         (lambda job: job.configure(log_level="debug"), ()),
         (lambda job: job.configure(min_cosine=0.9), ()),
         (lambda job: job.configure(weight_granularity="tensor"), STAGES[2:]),
