@@ -52,7 +52,7 @@ class ClassList:
         if all(map(str.isdecimal, found)) and _counts_from_zero(lines):
             return {name: int(name) for name in found}, []
         used = {naming.position for naming in found.values()}
-        first, notes = self._first_class(lines, used, count, len(found) == len(names))
+        first, notes = self._first_class(lines, used, count)
         return {name: naming.position - first for name, naming in found.items()}, notes
 
     def _namings(
@@ -106,7 +106,7 @@ class ClassList:
         return indices
 
     def _first_class(
-        self, lines: Sequence[tuple[int, str]], used: set[int], count: int | None, lists_all: bool
+        self, lines: Sequence[tuple[int, str]], used: set[int], count: int | None
     ) -> tuple[int, list[str]]:
         """Return how many lines stand above the classes. The model's count of them shows it."""
         above, below = min(used), len(lines) - 1 - max(used)
@@ -116,7 +116,7 @@ class ClassList:
         first = headers[-1] + 1 if headers else 0
         surplus = 0 if count is None else len(lines) - first - count
         number, line = lines[first]
-        if surplus == 0 and first < above and (not (count and lists_all) or _is_header(line)):
+        if surplus == 0 and first < above and (count is None or _is_header(line)):
             doubt = f"{self.name}:{number}, {line!r:.40}, is taken for class 0."
             return first, [f"{doubt} If it is a title, put # before it."]
         if surplus == 0:
