@@ -165,9 +165,28 @@ def test_what_has_no_standard_form_stays_and_says_why(body, cause):
     assert_same(model, kept, feed)
 
 
-def test_an_attribute_of_a_later_release_is_not_ignored():
-    _, [warning] = rewritten(fused(f"y = {MS}QuickGelu<beta = 2.0>(x)", 17)[0])
-    assert "the attribute beta" in warning
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        (f"y = {MS}QuickGelu<beta = 2.0>(x)", "the attribute beta"),
+        (f"y = {MS}Attention(x, qkv, b24)", "do not fit together"),
+    ],
+)
+def test_a_node_that_is_not_understood_stays(body, cause):
+    _, [warning] = rewritten(fused(body, 17)[0])
+    assert cause in warning
+
+
+def test_a_fused_node_in_a_branch_is_rewritten():
+    branches = (
+        f"then_branch = a () => (float[2, 5, 8] u) {{ u = {MS}BiasGelu(h, k) }}, "
+        "else_branch = b () => (float[2, 5, 8] v) { v = Neg(h) }"
+    )
+    condition = "on = Constant<value = bool {1}>()"
+    model, feed = fused(f"{condition} h = Abs(x) k = Neg(b) y = If<{branches}>(on)", 17)
+    standard, _ = rewritten(model)
+    assert "com.microsoft" not in str(standard)
+    assert_same(model, standard, feed)
 
 
 def saved_by_onnxruntime(model, level, path):

@@ -133,7 +133,10 @@ def _results(f: Parts) -> dict[ir.Value, ir.Value]:
     types = {value.dtype for value in (*node.inputs, *node.outputs) if value and value.dtype}
     if any(dtype.is_floating_point() and dtype != FLOAT for dtype in types):
         raise NoStandardForm("it does not compute in float32")
-    given = dict(zip(node.outputs, rule.spell(f), strict=False))
+    try:
+        given = dict(zip(node.outputs, rule.spell(f), strict=False))
+    except (ArithmeticError, IndexError, TypeError, ValueError) as error:  # loading will say more
+        raise NoStandardForm("its inputs and attributes do not fit together") from error
     results = {}
     for output in (v for v in node.outputs if v.uses() or v.is_graph_output()):
         if (result := given.get(output)) is None:
