@@ -16,6 +16,7 @@ PADDING = "# A comment of the usual kind, which says what the next key is for.\n
 
 
 def loaded(folder, content):
+    (folder / "c.yaml").unlink(missing_ok=True)  # some file systems flush an overwritten file
     (folder / "c.yaml").write_bytes(content if isinstance(content, bytes) else content.encode())
     return load_config(folder / "c.yaml")
 

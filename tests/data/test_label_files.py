@@ -31,6 +31,7 @@ def configured(**keys):
 
 def top1(path, content, items=ITEMS, classes=3, **keys):
     """Return the index that top1 takes each item to have, and the warnings."""
+    path.unlink(missing_ok=True)  # some file systems flush a file that is overwritten
     path.write_bytes(content if isinstance(content, bytes) else content.encode())
     labels = read_labels(path, items)
     config = configured(**keys)
