@@ -150,7 +150,12 @@ def digest(*parts: object) -> str:
 
 def shown(path: Path) -> str:
     """Format a path as a user would type it: relative, if it lies under the current folder."""
-    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+    return printable(str(path.relative_to(cwd) if path.is_relative_to(cwd := Path.cwd()) else path))
+
+
+def printable(name: str) -> str:
+    """Spell out the bytes of a file's name that are not UTF-8, which no JSON file could hold."""
+    return name.encode(errors="surrogateescape").decode(errors="backslashreplace")
 
 
 def is_tflite(path: Path) -> bool:

@@ -51,8 +51,3 @@ def decode(content: bytes, name: str) -> Text:
 
 def _garbled_places(reading: CharsetMatch) -> int:
     return len(_GARBLED.findall(str(reading)))
-
-
-def printable(name: str) -> str:
-    """Spell out the bytes of a file's name that are not UTF-8, which no JSON file could hold."""
-    return name.encode(errors="surrogateescape").decode(errors="backslashreplace")

@@ -4,6 +4,8 @@ import random
 
 import pytest
 
+from graphs import build
+from projects import cli
 from quantline import QuantlineError
 from quantline.config.load import load_config
 from quantline.config.values import parse_numbers
@@ -63,7 +65,7 @@ def test_any_way_of_saving_gives_the_same_config(tmp_path):
     [
         ("scale_value: 0,017", "0.017"),
         ("scale_value: [0,017]", "0.017"),
-        ("mean_value: 127,5", "127.5"),
+        ("scale_value: 0,5", "0.5"),
         ("mean_value: 123,675 116,28 103,53", "123.675 116.28 103.53"),
         ("min_agreement: 99,5", "99.5"),
     ],
@@ -73,6 +75,16 @@ def test_a_decimal_comma_is_named(tmp_path, line, mended):
     with pytest.raises(QuantlineError, match=f"decimal comma. Write a point, as in {mended}"):
         loaded(tmp_path, start + line)
     loaded(tmp_path, f"{start}{line.split()[0]} {mended}")
+
+
+def test_two_numbers_are_two_channels_only_where_the_model_has_two(project):
+    def job(channels):
+        shape = f"float[1, {channels}, 4, 4]"
+        model = build(f"({shape} x) => ({shape} y) {{ y = Relu(x) }}")
+        return project(model, count=2, mean_value="1,5")
+
+    assert cli("check", job(2).config).exit_code == 0
+    assert "as in 1.5" in " ".join(cli("check", job(3).config).output.split())
 
 
 def test_commas_between_numbers_stay_separators():

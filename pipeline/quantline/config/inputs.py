@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from quantline.config.consistency import item_for
 from quantline.config.schema import Config
+from quantline.config.values import if_decimal_comma
 from quantline.data.limits import require_affordable, require_batch
 from quantline.errors import QuantlineError, did_you_mean
 from quantline.signature import InputSpec, Shape, fits, layout_of, shape_text
@@ -184,5 +185,6 @@ def _check_channel_values(spec: InputSpec, key: str, values: Sequence[float]) ->
         raise _Mismatch(
             key,
             f"{len(values)} values for the {channels} channel(s) of {spec.name!r} in "
-            f"{spec.train_layout}. Give one for each channel, or one for all.",
+            f"{spec.train_layout}. Give one for each channel, or one for all."
+            + if_decimal_comma(values),
         )

@@ -60,7 +60,7 @@ def _validate(
         if rejected.isdisjoint((conflict.key, *conflict.others))
     ]
     if problems:
-        raise QuantlineError(_in_brief(sorted(dict.fromkeys(problems), key=_line_number), name))
+        raise QuantlineError(in_brief(sorted(dict.fromkeys(problems), key=_line_number), name))
 
     warnings = list(find_ignored_keys(config))
     if keys.without_effect:
@@ -73,7 +73,7 @@ def _validate(
     return config, warnings
 
 
-def _in_brief(problems: Sequence[str], name: str) -> str:
+def in_brief(problems: Sequence[str], name: str) -> str:
     lines = list(map(shortened, problems[:MOST_PROBLEMS]))
     if more := len(problems) - len(lines):
         lines.append(f"{name}: and {more:,} more problem(s). Is this the right file?")

@@ -27,15 +27,16 @@ from quantline.config.values import (
     PER_INPUT,
     SHAPES,
     Choice,
+    if_decimal_comma,
     resolve_path,
     shortened,
     split_names,
     split_words,
 )
 from quantline.errors import QuantlineError, did_you_mean
+from quantline.files import printable
 from quantline.signature import Layout, RuntimeType, TrainType
 from quantline.targets.schema import LEAST_OPSET, ActivationType, BackendName, WeightType
-from quantline.text import printable
 
 NormType = Literal["no_preprocess", "data_mean", "data_scale", "data_mean_and_scale"]
 RawType = Literal["float32", "float16", "float64", "uint8", "int8", "int16", "int32", "int64"]
@@ -178,8 +179,10 @@ class InputParameters(Section):
     @field_validator("scale_value", "std_value")
     @classmethod
     def _not_zero(cls, values: ChannelValues) -> ChannelValues:
-        if any(0 in group for group in values if group):
-            raise ValueError("0 would erase a channel. Give the factor used in training.")
+        for group in values:
+            if group and 0 in group:
+                remedy = if_decimal_comma(group) or " Give the factor used in training."
+                raise ValueError(f"0 would erase a channel.{remedy}")
         return values
 
     @field_validator("input_batch", mode="before")

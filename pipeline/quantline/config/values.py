@@ -3,7 +3,7 @@
 import math
 import os
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Annotated, Any, TypeVar, get_args
 
@@ -83,10 +83,15 @@ def decimal_comma(text: str) -> str:
 
 
 def _has_decimal_comma(text: str) -> bool:
-    """Tell `127,5` and `0,5 0,5 0,5` from lists such as `104,117,123` and `0,0`."""
+    """Tell `0,5 0,5 0,5` from lists. A lone `127,5` may be the values of two channels."""
     words = text.strip("()[] ").replace(", ", " ").split()
-    pairs = [word.split(",") for word in words if re.fullmatch(r"[-+]?\d+,\d[-+\deE]*", word)]
-    return bool(pairs) and (len(words) > 1 or pairs[0][0] != pairs[0][1])
+    return len(words) > 1 and any(re.fullmatch(r"[-+]?\d+,\d[-+\deE]*", word) for word in words)
+
+
+def if_decimal_comma(numbers: Sequence[float]) -> str:
+    """Return a further remedy for a list that is wrong, if it may have been one fraction."""
+    is_pair = len(numbers) == 2 and all(float(number).is_integer() for number in numbers)
+    return f" {decimal_comma(','.join(f'{n:.0f}' for n in numbers))}" if is_pair else ""
 
 
 def parse_numbers(value: object) -> tuple[float, ...]:

@@ -28,10 +28,9 @@ from quantline.data.stacks import cut_notes, cuts_of
 from quantline.data.tensors import TensorReader
 from quantline.data.tokens import TokenReader, token_readers
 from quantline.errors import QuantlineError
-from quantline.files import shown
+from quantline.files import printable, shown
 from quantline.parallel import ordered_map
 from quantline.signature import Array, InputSpec
-from quantline.text import printable
 from quantline_transformers import Transformer
 
 STRETCHED = (

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from quantline.data.samples import Item
-from quantline.text import LEGACY_ENCODINGS, printable
+from quantline.files import printable
+from quantline.text import LEGACY_ENCODINGS
 
 
 @dataclass(frozen=True)

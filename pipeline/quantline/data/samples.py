@@ -8,6 +8,7 @@ from typing import Protocol, TypeVar
 
 import numpy as np
 
+from quantline.data.limits import require_batch
 from quantline.errors import QuantlineError
 from quantline.files import digest
 from quantline.signature import Array, Feed, InputSpec, Outputs, shape_text
@@ -169,6 +170,7 @@ def in_batches(split: Split, size: int) -> Split:
 
 def batches(items: Sequence[_Item], size: int) -> list[tuple[_Item, ...]]:
     """Group the items by `size`, filling the last batch up from the first items."""
+    require_batch(size)
     return [
         tuple(items[(start + offset) % len(items)] for offset in range(size))
         for start in range(0, len(items), size)

@@ -12,13 +12,13 @@ import onnx
 import onnxruntime
 
 from quantline.errors import QuantlineError, RuntimeRefusal
+from quantline.files import printable
 from quantline.graph.io import load_model, runnable
 from quantline.graph.macs import INTEGER_PRODUCTS
 from quantline.parallel import CORES, WORKERS
 from quantline.runtime.protocol import Loadable, Session
 from quantline.runtime.timing import time_in_turns
 from quantline.signature import Detached, Feed, Outputs
-from quantline.text import printable
 
 _CUDA = "CUDAExecutionProvider"
 _LEVELS = onnxruntime.GraphOptimizationLevel

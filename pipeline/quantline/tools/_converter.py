@@ -13,7 +13,7 @@ from quantline.data.random import trial_samples
 from quantline.errors import QuantlineError, RuntimeRefusal
 from quantline.export.float_functions import PAIR_NAMES
 from quantline.export.stamp import stamp
-from quantline.files import naming_paths, shown
+from quantline.files import naming_paths, printable, shown
 from quantline.graph.editing import name_of
 from quantline.graph.interface import declared_inputs
 from quantline.graph.io import (
@@ -33,7 +33,6 @@ from quantline.metrics.outputs import is_numeric
 from quantline.metrics.slices import OutputError
 from quantline.runtime.registry import get_runtime
 from quantline.signature import Array, Detached, Feed, Outputs, Shapes
-from quantline.text import printable
 
 PathLike = str | os.PathLike[str]
 _INVALID = (onnx.checker.ValidationError, onnx.shape_inference.InferenceError)

@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from quantline.data.limits import require_affordable
 from quantline.errors import QuantlineError
+from quantline.files import printable
 from quantline.graph.float_form import float_form
 from quantline.graph.interface import is_quantized
 from quantline.graph.io import serialize
@@ -23,7 +24,6 @@ from quantline.runtime.protocol import Runtime
 from quantline.signature import Feed, Shapes, fits
 from quantline.targets.conformance import broken_rules
 from quantline.targets.schema import TFLITE_BACKENDS, Target, load_target
-from quantline.text import printable
 from quantline.workflow.trial_run import TrialRun
 
 

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from quantline.config.inputs import resolve_inputs
+from quantline.config.load import in_brief
 from quantline.config.overrides import Overrides, resolve_overrides
 from quantline.config.schema import Config
 from quantline.data.listing import Listing
@@ -76,7 +77,7 @@ def check(
     elif path.resolve() == files.quantized.resolve():
         problems += [f"Both models are {shown(path)}. Give the float one, then the quantized one."]
     if problems or not (source and target):
-        raise QuantlineError("\n".join(problems))
+        raise QuantlineError(in_brief(problems, "The config"))
     target = for_opset(target, opset_of(source.model))
     checked, file = [source], source.runnable if isinstance(source.runnable, Path) else None
     request = Request(

@@ -11,11 +11,10 @@ from quantline.data.labels import Labels, column_labels, folder_labels, loose_fi
 from quantline.data.listing import list_inputs
 from quantline.data.samples import Item
 from quantline.errors import QuantlineError
-from quantline.files import shown
+from quantline.files import printable, shown
 from quantline.metrics.tasks.base import GroundTruth
 from quantline.metrics.tasks.user import compares_models
 from quantline.signature import InputSpec
-from quantline.text import printable
 from quantline.workflow.preprocess import read_options
 from quantline.workflow.request import Context, Request
 

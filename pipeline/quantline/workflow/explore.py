@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from quantline.files import write_atomically
+from quantline.files import printable, write_atomically
 from quantline.graph.io import runnable
 from quantline.metrics.evaluator import Candidate, Evaluator
 from quantline.metrics.figures import Evaluation
@@ -25,7 +25,6 @@ from quantline.runtime.host import cpu_name
 from quantline.search.loop import Search
 from quantline.search.tradeoff import tradeoff_plans
 from quantline.search.trials import Trials
-from quantline.text import printable
 from quantline.verify.decisions import held_out_decisions
 from quantline.verify.verdict import verdict_of
 from quantline.verify.verifier import output_report, worst_db

@@ -8,6 +8,7 @@ import onnx_ir as ir
 import yaml
 
 from quantline.export import horizon
+from quantline.files import printable
 from quantline.graph.interface import is_quantized
 from quantline.graph.io import load_model, serialize
 from quantline.graph.outputs import declare_outputs
@@ -23,7 +24,6 @@ from quantline.runtime.compilers.manifest import MANIFEST, Manifest
 from quantline.runtime.compilers.shapes import describe, set_shapes
 from quantline.signature import Shapes
 from quantline.targets.schema import LEAST_OPSET, PER_AXIS_OPSET, Target
-from quantline.text import printable
 from quantline.workflow.cleanup import SAME_DB, ExpectedOutputs, cleaned_up
 from quantline.workflow.prepare import Prepared
 from quantline.workflow.request import Request

@@ -10,7 +10,7 @@ from quantline.config.schema import Config
 from quantline.data.archive import Archives
 from quantline.data.checks import check_samples
 from quantline.data.dataset import STRETCHED, Dataset, ReadOptions
-from quantline.data.limits import require_affordable, require_batch
+from quantline.data.limits import require_affordable
 from quantline.data.listing import Listing, input_folders, list_images, list_sequences, list_tensors
 from quantline.data.random import random_shape, random_sources
 from quantline.data.samples import Sample, Split, batches, in_batches, split_samples, typical_first
@@ -133,8 +133,6 @@ def _read_samples(context: Context, request: Request) -> tuple[Split, list[str],
         warnings += [STRETCHED] * (not images.transformers)
     dataset = Dataset(request.inputs, columns, options)
     samples = dataset.calibration_samples()
-    with request.config.blaming("cal_data_dir"):  # only the files tell whether they are gathered
-        require_batch(max(len(paths) for _, paths in samples[0].parts[0]))
     checked = check_samples(samples, context.progress)
     split = split_samples(checked.samples)
     if dataset.has_sequences:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from quantline.errors import QuantlineError, RuntimeRefusal
 from quantline.export.float_formats import export_float_format
 from quantline.export.qdq import OnnxExporter
-from quantline.files import digest, shown
+from quantline.files import digest, printable, shown
 from quantline.graph.io import output_digest
 from quantline.graph.large import is_large
 from quantline.graph.layers import find_layers
@@ -27,7 +27,6 @@ from quantline.search.missed_aim import MISSED_AIM
 from quantline.search.thresholds import EFFORTS
 from quantline.search.trials import Steering, Trials
 from quantline.targets.schema import load_target
-from quantline.text import printable
 from quantline.workflow.cache import Outcome
 from quantline.workflow.calibrate import Calibrated
 from quantline.workflow.export import float_reference, write_model, written_files

@@ -4,7 +4,7 @@ from typing import TypeVar
 
 from pydantic import BaseModel
 
-from quantline.text import printable
+from quantline.files import printable
 
 _Record = TypeVar("_Record", bound=BaseModel)
 

@@ -1,5 +1,6 @@
 """The compilers' calls into onnxruntime: saving graphs, inferring types, running on CUDA."""
 
+import os
 from pathlib import Path
 from types import ModuleType
 
@@ -27,7 +28,7 @@ def save_optimized(model: bytes, path: Path, level: int, for_arm: bool = False) 
     """
     options = _quiet_options()
     options.graph_optimization_level = _SAVED_LEVELS[level]
-    options.optimized_model_filepath = str(path)
+    options.optimized_model_filepath = os.fsencode(path)  # a name need not be UTF-8
     if for_arm:  # x86 builds would turn int8 activations into uint8, or leave their layers float
         options.add_session_config_entry("session.qdqisint8allowed", "1")
     onnxruntime.InferenceSession(model, options, [_CPU], enable_fallback=False)
