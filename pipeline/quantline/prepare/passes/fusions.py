@@ -45,13 +45,6 @@ def with_fusions(model: ir.Model, max_opset: int) -> ir.Model:
     return model
 
 
-def sums_as_adds(model: ir.Model) -> None:
-    """Only Add has integer kernels, and only it is folded and fused."""
-    for node in model.graph:
-        if is_op(node, "Sum") and len(node.inputs) == 2:
-            node.op_type = "Add"
-
-
 def _match(matcher: Matcher, node: ir.Node) -> Match | None:
     match = matcher(node) if node.graph is not None and is_op(node, "Mul", "Div") else None
     return match if match and match.is_self_contained else None

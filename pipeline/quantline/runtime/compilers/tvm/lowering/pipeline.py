@@ -10,6 +10,7 @@ from quantline.graph.qdq import grid_before, real_values
 from quantline.graph.standardize import infer_shapes, with_opset
 from quantline.prepare.passes.shuffles import remove_shuffles
 from quantline.prepare.simplify import simplified
+from quantline.prepare.unfusing.rewrite import unfuse
 from quantline.runtime.compilers.tvm.lowering.fusion import Kernel, fuse
 from quantline.runtime.compilers.tvm.lowering.grids import (
     dequantize_late,
@@ -33,7 +34,7 @@ class Lowered:
 
 def lower(model: ir.Model, fuses_layer_inputs: bool) -> Lowered:
     """Lower a copy of a model whose inputs have fixed sizes."""
-    model = simplified(with_opset(model.clone(), _LOWEST_OPSET), _LAYER_NORM_OPSET)
+    model = simplified(with_opset(unfuse(model.clone()).model, _LOWEST_OPSET), _LAYER_NORM_OPSET)
     remove_shuffles(model)
     infer_shapes(model)
     graph, builder = model.graph, Builder(model)
