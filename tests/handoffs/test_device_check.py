@@ -146,12 +146,12 @@ def test_a_refusal_by_openvino_breaks_the_verdict_and_keeps_the_report(project, 
 @needs_openvino
 def test_openvinos_own_graph_tells_integer_layers_from_those_with_8_bit_weights(project):
     model = build(
-        """(float[1, 8, 64] x) => (float[1, 8, 64] y) {
-            first = MatMul(x, w) biased = Add(first, b) act = Tanh(biased) y = MatMul(act, v)
+        """(float[1, 64, 64] x) => (float[1, 64, 64] y) {
+            first = MatMul(x, w) biased = Add(first, b) act = Tanh(biased) y = MatMul(v, act)
         }""",
         w=weight(64, 64),
         b=normal(64),
-        v=weight(64, 64, seed=1)[None],  # a stack of weights has no integer kernel
+        v=weight(64, 64, seed=1),  # a weight on the left has no integer kernel
     )
     result = project(model, target="openvino", run_on_bpu="first").convert()
     assert result.report.integer_mac_share == 0.5

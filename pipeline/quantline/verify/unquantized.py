@@ -1,12 +1,12 @@
 """The finding that a model is nearly all as it was, with the cause."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import onnx_ir as ir
 
 from quantline.errors import first_and_more
-from quantline.graph.editing import name_of
+from quantline.graph.editing import constant, is_op, name_of
 from quantline.quantize.plan import INTEGER_PRECISIONS
 from quantline.verify.results import Finding, NodeReport
 from quantline.verify.work import Work, weights_held
@@ -43,6 +43,10 @@ def why_in_float(node: NodeReport, source: ir.Node) -> str:
         return f"Quantline cannot quantize the operator {source.domain}.{source.op_type}"
     if node.precision in INTEGER_PRECISIONS:
         return "the runtime has no integer kernel for that form"
+    if is_op(source, "Conv", "Gemm", "MatMul") and all(
+        constant(factor) is None for factor in source.inputs[:2]
+    ):
+        return f"it has no constant weight, and {node.reason}"
     return node.reason
 
 
