@@ -83,3 +83,18 @@ def test_gptq_can_leave_the_bias_alone(project):
     job.convert()
     biases = [a for a in stored(onnx.load(job.quantized)).values() if a.shape == (16,)]
     assert any(np.array_equal(bias, normal(16)) for bias in biases)
+
+
+def test_a_filter_bank_gets_no_negative_weight_or_bias(project):
+    bank = np.maximum(0, 1 - abs(np.arange(64)[:, None] - np.linspace(2, 61, 16)) / 4.3)
+    text = "(float[8, 64] x) => (float[8, 16] y) { y = Gemm(x, w) }"
+
+    def spectra(seed):
+        return {"x": np.exp(normal(8, 1, seed=seed) + normal(8, 64, seed=seed) / 4)}
+
+    job = project(build(text, w=bank.astype(np.float32)), spectra, effort="default")
+    job.convert()
+    assert job.read("plan")["choices"]["compensate"]
+    arrays = stored(onnx.load(job.quantized)).values()
+    assert any(a.dtype == np.int8 and a.size == bank.size for a in arrays)
+    assert min(a.min() for a in arrays) >= 0

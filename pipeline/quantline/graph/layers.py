@@ -108,6 +108,11 @@ class Layer:
         readers = stored.consumers() if stored and is_heavy(self.weight) else ()
         return sum(is_op(node, "Conv", "Gemm", "MatMul") for node in readers) > 1
 
+    @cached_property
+    def is_filter_bank(self) -> bool:
+        """Whether it only sums with weights of 0 or more, so that a Log or Sqrt may follow."""
+        return bool(self.weight.min() >= 0) and (self.bias is None or not self.bias.any())
+
     @property
     def is_plain_product(self) -> bool:
         """Whether `rows` multiply vectors of an activation, as GPTQ and equalization need."""

@@ -46,6 +46,7 @@ def round_gptq(
     step = spread_scale(scale, mean.shape[1])
     step = np.broadcast_to(step, (layer.channels, step.shape[1])).reshape(*exact.shape[:2], -1)
     integers, start = np.empty(exact.shape, form.dtype), 0
+    limits = 0 if layer.is_filter_bank else -form.limit, form.limit
     for block in hessian.blocks:
         columns = by_channel[start : (start := start + block.shape[1])]
         part, inverse = centre[:, columns], 1 / divisor[:, columns]
@@ -56,7 +57,7 @@ def round_gptq(
         if (inverse != 1).any():
             centred *= inverse[:, :, None] * inverse[:, None]
         steps = step if step.shape[2] == 1 else step[:, :, columns]
-        integers[:, :, columns] = _round_block(exact[:, :, columns], steps, centred, form.limit)
+        integers[:, :, columns] = _round_block(exact[:, :, columns], steps, centred, limits)
     rows = integers.reshape(layer.channels, -1)
     if form.limit_pairs:
         _pull_pairs_in(rows)
@@ -80,7 +81,7 @@ def _mean_and_variance(layer: Layer, channels: Channels, sampled: Array) -> tupl
     return mean * inside, variance * inside
 
 
-def _round_block(weights: Array, steps: Array, hessian: Array, limit: int) -> Array:
+def _round_block(weights: Array, steps: Array, hessian: Array, limits: tuple[int, int]) -> Array:
     """Round [groups, rows, columns] weights, given a [groups, columns, columns] Hessian."""
     size = weights.shape[2]
     diagonal = np.maximum(np.einsum("gii->gi", hessian), 0)
@@ -95,7 +96,7 @@ def _round_block(weights: Array, steps: Array, hessian: Array, limit: int) -> Ar
     except np.linalg.LinAlgError:
         lower = np.array(np.nan)
     if not np.isfinite(lower).all():
-        return np.asarray(np.clip(np.rint(weights / steps), -limit, limit))
+        return np.asarray(np.clip(np.rint(weights / steps), *limits))
     lower /= np.einsum("gii->gi", lower)[:, None].copy()
     feedback = np.ascontiguousarray(lower[:, ::-1, ::-1].transpose(0, 2, 1))  # Uᵀ
 
@@ -112,7 +113,7 @@ def _round_block(weights: Array, steps: Array, hessian: Array, limit: int) -> Ar
             if step is not None:
                 aim /= step[:, j]
             aim += exact[:, j]
-            integer = np.rint(aim, out=aim).clip(-limit, limit, out=integers[:, j])
+            integer = np.rint(aim, out=aim).clip(*limits, out=integers[:, j])
             error = np.subtract(exact[:, j], integer, out=errors[:, j])
             if step is not None:
                 error *= step[:, j]

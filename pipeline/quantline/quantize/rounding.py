@@ -116,11 +116,12 @@ class WeightRounder:
         factors: Array = np.asarray(choices.equalized.get(source, 1.0))
         observed = self._statistics.get(source)
         channels = observed.channels.get(layer.channel_axis) if observed else None
+        correct_bias = choices.correct_bias and not layer.is_filter_bank  # a shift may be negative
         if hessian and hessian.count:
             factors = np.broadcast_to(factors, layer.input_channels)
-            return round_gptq(layer, scale, hessian, factors, form, choices.correct_bias, channels)
+            return round_gptq(layer, scale, hessian, factors, form, correct_bias, channels)
         weight = round_nearest(layer, scale, form)
-        if choices.correct_bias and channels and layer.regular:
+        if correct_bias and channels and layer.regular:
             return with_corrected_bias(layer, weight, channels.mean / factors)
         return weight
 

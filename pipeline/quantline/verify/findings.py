@@ -178,7 +178,7 @@ def _speed(case: Case) -> Iterator[Finding]:
             nodes=names,
         )
     if is_slow:
-        if latency.float_ms < 1:
+        if latency.float_ms < 1 and share:
             cause = "The model is so small that converting to and from integers outweighs the gain."
         elif share < _MOSTLY_INTEGER or measured.uncounted_nodes:
             cause = "Too much of the work stays in float."
