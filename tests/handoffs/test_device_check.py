@@ -183,5 +183,5 @@ def test_a_loss_in_the_compiled_folder_lowers_the_verdict(project, monkeypatch):
 def test_the_docs_name_the_cuda_version_that_tvm_links():
     library = Path(find_spec("tvm").origin).parent / "lib" / "libtvm_runtime_cuda.so"
     (major,) = set(re.findall(rb"libcudart\.so\.(\d+)", library.read_bytes()))
-    page = Path(__file__).parents[2] / "docs" / "reference" / "compile.md"
+    page = Path(__file__).parents[2] / "docs" / "reference" / "tvm.md"
     assert f"needs CUDA {major.decode()}" in " ".join(page.read_text().split())

@@ -192,7 +192,7 @@ def test_stacks_and_vectors_of_weights_run_in_integers(project, quant_type):
 
 def test_a_residual_sum_stays_apart_from_its_norm_on_this_cpu(project):
     model = build(
-        "(float[1, 4, 32] x) => (float[1, 4, 32] y) { h = MatMul(x, w) s = Sum(h, x) "
+        "(float[1, 4, 32] x) => (float[1, 4, 32] y) { h = MatMul(x, w) s = Add(h, x) "
         "y = LayerNormalization(s, g, g) }",
         w=weight(32, 32),
         g=normal(32),

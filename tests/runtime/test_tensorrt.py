@@ -102,7 +102,7 @@ def test_a_build_goes_around_an_unsupported_node(project, tmp_path, is_int8):
 
     result = compiled(tmp_path, model, "cuda", backend="tensorrt")
     manifest = read_manifest(result.path)
-    assert list(manifest.files) == ["part0.engine", "part1.onnx", "part2.engine"]
+    assert list(manifest.files) == ["part0.engine", "part1.onnx", "part2.engine", "bench.npz"]
     assert min(manifest.comparison.sqnr_db.values()) > 100
     assert any("first det (Det)" in note for note in result.notes)
 
