@@ -180,7 +180,7 @@ def test_recurrent_layers_stay_float_and_the_report_says_why(project, op_type, g
         head=weight(16, 4),
     )
     report = project(model, target="arm").convert().report
-    (finding,) = (finding for finding in report.findings if finding.kind == "float_nodes")
+    (finding,) = (finding for finding in report.findings if finding.kind == "not_quantized")
     assert (report.verdict, finding.nodes) == ("good", ["states"])
     assert f"no integer kernel for {op_type}" in finding.detail
 
