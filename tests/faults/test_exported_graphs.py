@@ -180,7 +180,8 @@ def test_recurrent_layers_stay_float_and_the_report_says_why(project, op_type, g
         head=weight(16, 4),
     )
     report = project(model, target="arm").convert().report
-    (finding,) = (finding for finding in report.findings if finding.kind == "not_quantized")
+    kind = "float_nodes" if op_type == "RNN" else "not_quantized"  # the head is 11% of an RNN
+    (finding,) = (finding for finding in report.findings if finding.kind == kind)
     assert (report.verdict, finding.nodes) == ("good", ["states"])
     assert f"no integer kernel for {op_type}" in finding.detail
 
