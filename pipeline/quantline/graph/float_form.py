@@ -44,6 +44,8 @@ def float_form(model: ir.Model) -> ir.Model | None:
 
 def _undo_rounding(node: ir.Node, builder: Builder) -> None:
     grid, result, integers = grid_of(node), node.outputs[0], node.inputs[0]
+    if pad := made_by(integers, "Pad"):  # a first layer's input may gain a channel as integers
+        integers = pad.inputs[0]
     quantizer = integers.producer() if integers else None
     if grid.scale is not None and (real := real_values(grid, np.float32)) is not None:
         weight = builder.constant(f"{result.name}_real", real.astype(grid.scale.dtype))
@@ -54,6 +56,10 @@ def _undo_rounding(node: ir.Node, builder: Builder) -> None:
         # A grid that starts at 0 does the work of a Relu, so quantizers drop that node.
         if starts_at_zero and made_by(source, *_BEFORE_RELU):
             source = _rectified(source, builder)
+        if pad:
+            if len(pad.inputs) > 2 or pad.attributes:
+                return
+            source = builder.op("Pad", [source, pad.inputs[1]], f"{result.name}_real")
         _replace(result, source, builder)
 
 
