@@ -7,7 +7,7 @@ import onnx_ir as ir
 from tvm import tirx
 
 from quantline.graph.editing import constant
-from quantline.runtime.compilers.tvm.formulas import FORMULAS, clamp, real
+from quantline.runtime.compilers.tvm.formulas import FORMULAS, clamp, nearest_integer, real
 from quantline.runtime.compilers.tvm.lowering.fusion import Kernel
 from quantline.runtime.compilers.tvm.lowering.operators import (
     Concat,
@@ -77,7 +77,7 @@ class Elements:
             quantizer = sources[0].producer()
             assert quantizer is not None
             steps = self._steps(sources[0], *self._operands(quantizer, index, corner))
-            return steps * self._broadcast(sources[1], index, corner)
+            return tirx.nearbyint(steps) * self._broadcast(sources[1], index, corner)
         return self._formula(operator, value, self._operands(node, index, corner))
 
     def _viewed(self, view: View, source: ir.Value, index: Index) -> Expr:
@@ -122,13 +122,13 @@ class Elements:
         return added is not None and taken is not None and np.array_equal(added, taken)
 
     def _steps(self, integers: ir.Value, x: Expr, scale: Expr, zero_point: Expr) -> Expr:
-        """Round to the grid, and return the distance from its zero point."""
+        """Return the distance from the grid's zero point, within the grid and not yet rounded."""
         x, zero_point = cast(x, "float32"), cast(zero_point, "float32")
         scale, limits = cast(scale, "float32"), np.iinfo(dtype_name(integers))
         # Behind a layer it multiplies by 1 / scale, as onnxruntime's integer kernels do.
         steps = x * (real(1) / scale) if self.kernel.layer else x / scale
         low, high = real(limits.min) - zero_point, real(limits.max) - zero_point
-        return tirx.nearbyint(clamp(steps, low, high))
+        return clamp(steps, low, high)
 
     def _formula(self, operator: Elementwise, result: ir.Value, operands: list[Expr]) -> Expr:
         if operator.name == "SubtractProduct":
@@ -138,7 +138,7 @@ class Elements:
             return cast(operands[0], dtype_name(result))
         reals = [self.function.bind(cast(operand, "float32")) for operand in operands]
         if operator.name == "Quantize":
-            return self._steps(result, *reals) + reals[2]
+            return nearest_integer(self._steps(result, *reals)) + cast(operands[2], "int32")
         if operator.name == "Dequantize":
             return (reals[0] - reals[2]) * reals[1]
         return FORMULAS[operator.name](self.function, *reals, **operator.attributes)

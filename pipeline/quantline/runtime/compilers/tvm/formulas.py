@@ -11,6 +11,7 @@ from quantline.runtime.compilers.tvm.tir import Expr, Function, reinterpret
 # Each takes the function that is being written, the operands, and ONNX's attributes.
 Formula = Callable[..., Expr]
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest whole number in a float's low bits
+_ROUNDER_BITS = 0x4B400000
 _LN2_HIGH = 0.693359375  # so few bits that its multiples are exact
 # Abramowitz and Stegun 7.1.26, which is within 1.5e-7.
 _ERF_SCALE = 0.3275911
@@ -23,6 +24,11 @@ def real(value: float) -> Expr:
 
 def clamp(x: Expr, low: Expr, high: Expr) -> Expr:
     return tirx.min(tirx.max(x, low), high)
+
+
+def nearest_integer(x: Expr) -> Expr:
+    """Round to int32, for |x| < 2²². One addition does the work of rounding and of converting."""
+    return reinterpret(x + real(_ROUNDER), "int32") - _ROUNDER_BITS
 
 
 def _polynomial(x: Expr, terms: Sequence[float]) -> Expr:
