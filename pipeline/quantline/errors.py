@@ -1,7 +1,8 @@
 """The exceptions for bad input, and help in wording them."""
 
 import difflib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 
 class QuantlineError(Exception):
@@ -22,3 +23,13 @@ def first_and_more(names: Sequence[str]) -> str:
 
 class RuntimeRefusal(QuantlineError):
     """A runtime would not load or run a model that the user gave."""
+
+
+@contextmanager
+def advising(advice: Iterable[str]) -> Iterator[None]:
+    """Add the advice to any bad input's message in the block."""
+    try:
+        yield
+    except QuantlineError as error:
+        error.args = (" ".join([str(error), *advice]),)
+        raise

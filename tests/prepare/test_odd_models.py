@@ -233,7 +233,9 @@ def test_a_table_takes_a_layers_integers_only_where_they_fit_it(factors, is_tied
     text = "(int64[4] i) => (float[4, 64] y) { e = Gather(table, i) y = MatMul(e, w) }"
     model = ir.from_proto(build(text, table=table, w=np.float32(table * factors).T))
     layers, form = {node.name: as_layer(node) for node in model.graph}, WeightFormat()
-    weights = {n: round_nearest(one, form.scales(one.rows()), form) for n, one in layers.items()}
+    weights = {
+        n: round_nearest(one.rows(), form.scales(one.rows()), form) for n, one in layers.items()
+    }
     tied = tied_tables(layers, weights)
     assert bool(tied) == is_tied
     assert not tied or sqnr(table, tied["e"].real_rows()) > 38

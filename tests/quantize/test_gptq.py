@@ -54,7 +54,7 @@ def test_gptq_beats_bias_correction_which_beats_nearest_rounding(groups, channel
         hessian.add(draw_inputs(layer, image(seed), 16, RANDOM))
     form = WeightFormat(limit_pairs=True)
     scale = form.scales(layer.rows())
-    nearest = round_nearest(layer, scale, form)
+    nearest = round_nearest(layer.rows(), scale, form, layer.bias)
     corrected = with_corrected_bias(layer, nearest, np.full(channels, 2.0))
     gptq = round_gptq(layer, scale, hessian, np.ones(channels), form)
     assert np.abs(gptq.rows[:, :-1:2].astype(int) + gptq.rows[:, 1::2]).max() <= 128

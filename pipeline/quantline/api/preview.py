@@ -1,6 +1,7 @@
 """What `init` and `check MODEL` do: the jobs that need no calibration."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import onnx_ir as ir
@@ -21,14 +22,17 @@ from quantline.data.listing import (
 )
 from quantline.data.numpy_files import form_of
 from quantline.data.sentences import is_place
-from quantline.data.sounds import sound_roles, usual_rate
-from quantline.data.tokens import token_roles
+from quantline.data.sounds import fixed_length, usual_rate
+from quantline.data.tokens import is_cache_flag, token_roles
 from quantline.errors import QuantlineError
 from quantline.files import shown, write_atomically
+from quantline.graph.control_flow import flattened, is_entry
+from quantline.graph.editing import name_of
 from quantline.graph.interface import declared_inputs, fix_shapes, is_quantized, require_float32
 from quantline.graph.io import load_model
 from quantline.graph.retype import widen_float16
 from quantline.graph.standardize import as_runnable, standardize, with_opset
+from quantline.graph.state import cache_pairs, likely_state
 from quantline.parallel import ordered_map
 from quantline.prepare.simplify import simplified
 from quantline.prepare.unfusing.rewrite import require_plain_layout, unfuse
@@ -48,7 +52,12 @@ def write_starter_config(model_path: Path, data: Path | None, output: Path) -> l
         raise QuantlineError(f"{shown(output)} exists, and is kept. Choose another name with -o.")
     model = _float_model(model_path)
     inputs = declared_inputs(model, model_path)
-    found = _examined(data, model_path, inputs) if data else StarterData(None)
+    caches = cache_pairs(model)
+    state = {} if caches else likely_state(model)
+    unfed = {*caches.values(), *state.values(), *(s.name for s in inputs if is_cache_flag(s))}
+    fed = [spec for spec in inputs if spec.name not in unfed]
+    found = replace(_examined(data, model_path, fed) if data else StarterData(None), state=state)
+    inputs = fed if found.tokenizer or found.sample_rate else inputs
     text = starter_config(model_path, inputs, found, _likely_metric(model, found), output.parent)
     if found.has_images and "\n  input_type_train" not in text:
         raise QuantlineError(
@@ -70,6 +79,8 @@ def write_starter_config(model_path: Path, data: Path | None, output: Path) -> l
         steps.append(
             f"Check that the model was trained on {found.sample_rate} Hz, as sample_rate says."
         )
+    if found.sample_rate and state:
+        steps.append("Check state, and set frame_length and frame_step as your application does.")
     return [*steps, f"quantline convert {shown(output)}"]
 
 
@@ -85,8 +96,8 @@ def _examined(data: Path, model_path: Path, inputs: Sequence[InputSpec]) -> Star
         if not (sequences := list_sequences([archives.folder(data)])):
             return StarterData(data, has_images=holds_images(archives.folder(data)))
         if not is_place(sequences.files[0]):
-            sound_roles(inputs)
-            return StarterData(data, sample_rate=usual_rate(sequences.files))
+            rate = usual_rate(sequences.files)
+            return StarterData(data, sample_rate=rate, frame_length=fixed_length(inputs))
     token_roles(inputs)
     # A model from the Hugging Face hub lies in onnx/, one folder below its tokenizer.
     near = [path.absolute().parent for path in (model_path, data)]
@@ -116,6 +127,8 @@ def _likely_metric(model: ir.Model, data: StarterData) -> str:
     """Suggest a task from the first output, for the user to confirm."""
     output = model.graph.outputs[0]
     has_steps = len(output.shape or ()) == 3
+    if data.tokenizer and cache_pairs(model):
+        return "perplexity"
     if data.tokenizer and "logit" not in (output.name or "").lower():
         return "embedding"
     if has_steps and (data.tokenizer or data.sample_rate):
@@ -152,7 +165,9 @@ def preview_placement(model_path: Path, target_name: str) -> tuple[dict[str, Nod
     # A conversion mends its versions, its bytes and its float nodes where it can.
     lenient = {"max_opset": None, "max_ir_version": None, "bytes_at_ports_only": False}
     lacked = unsupported(model, target.but(prefers_integers=False, **lenient))
-    return place(model, target, Choices()).nodes, lacked
+    model = flattened(model)
+    planned = place(model, target, Choices()).nodes
+    return {name_of(n): planned[name_of(n)] for n in model.graph if not is_entry(n)}, lacked
 
 
 def _float_model(path: Path) -> ir.Model:

@@ -8,6 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from quantline.calibrate.hessian import HessianSampler
+from quantline.calibrate.probe import Probe
 from quantline.calibrate.statistics import Statistics, merge, summarize
 from quantline.data.padding import with_less_padding
 from quantline.data.samples import Sample
@@ -41,15 +42,17 @@ def observe_samples(
     samples: Sequence[Sample],
     reduce: Callable[[Sample, Mapping[str, Array]], _Reduced],
 ) -> Iterator[_Reduced]:
-    """Yield each sample's tensors, reduced on the thread that computed them."""
-    inputs = {value.name for value in model.graph.inputs}
-    inner = [name for name in dict.fromkeys(tensors) if name not in inputs]
-    session = runtime.open(model, "the float model", expose=inner)
+    """Yield each sample's tensors, reduced on the thread that computed them.
+
+    A tensor in a body that the sample does not reach is left out.
+    """
+    probe = Probe(runtime, model, "the float model", tensors)
 
     def observe(sample: Sample) -> _Reduced:
         feed = sample.feed()
         try:
-            return reduce(sample, feed | session.run(feed, inner))
+            found = probe.tensors(sample, feed)
+            return reduce(sample, found if sample.stepping.is_sequence else feed | found)
         except RuntimeRefusal as error:
             raise RuntimeRefusal(f"{shown(sample.path)}: {error}") from error
 
@@ -90,6 +93,8 @@ def collect_views(
     def reduce(sample: Sample, tensors: Mapping[str, Array]) -> tuple[Statistics, Feed]:
         feed, found = inputs_among(tensors, model), {}
         for name, view in views.items():
+            if view.source not in tensors:
+                continue
             tensor = _clipped(view.derive(tensors[view.source]), view.bounds)
             if all(axis in (-1, 2) for axis in view.axes):
                 tensor = with_less_padding(feed, tensor)
@@ -104,7 +109,8 @@ def collect_views(
     ):
         seen.append(observed)
         if len(seen) == _MERGED_AT_ONCE or count == len(samples):
-            seen = [{name: merge([one[name] for one in seen]) for name in views}]
+            parts = {name: [one[name] for one in seen if name in one] for name in views}
+            seen = [{name: merge(own) for name, own in parts.items() if own}]
         if hessians:
             hessians.add(drawn)
     return seen[0] if seen else {}

@@ -78,7 +78,8 @@ class HessianSampler:
             return {}
         random, vectors = np.random.default_rng(int(sample.digest[:16], 16)), {}
         for name, layer in self._layers.items():
-            tensor = tensors[name_of(layer.input)]
+            if (tensor := tensors.get(name_of(layer.input))) is None:
+                continue  # its branch was not taken
             if not layer.is_convolution:
                 tensor = with_less_padding(feed, tensor)
             wanted = _VECTORS_PER_INPUT * self._hessians[name].total.shape[1]

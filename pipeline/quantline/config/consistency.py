@@ -63,6 +63,13 @@ def find_conflicts(config: Config) -> Iterator[Conflict]:
     if has_limit and not config.evaluation_parameters.data_dir:
         message = "there is nothing to measure it on. Add data_dir under evaluation_parameters."
         yield Conflict("max_accuracy_drop", message, ("data_dir",))
+    if both := [name for name in inputs.state.values() if name in inputs.input_values]:
+        yield Conflict("input_values", f"{both[0]} is state too. Keep it in one of the two.")
+    if inputs.state and config.reads_images:
+        message = "an image is no sequence. Save each sequence's steps as one .npy file."
+        yield Conflict("state", message)
+    if images.frame_length and inputs.input_batch > 1:
+        yield Conflict("input_batch", "frames are run one at a time. Remove this key.")
     if len(set(inputs.input_name)) < len(inputs.input_name):
         yield Conflict("input_name", "an input is named twice. Name each once.")
     for index in input_indices(inputs):

@@ -81,6 +81,9 @@ def _samples(config: Config) -> dict[str, str]:
     if not may_be_sound and all(map(is_text, evaluates_on)):
         ignored["sample_rate"] = "neither cal_data_dir nor data_dir holds sound files"
     has_rate = bool(config.preprocess_parameters.sample_rate)
+    if "sample_rate" in ignored or not has_rate:
+        reason = "it cuts sound files, which need sample_rate and a folder of them"
+        ignored |= dict.fromkeys(("frame_length", "frame_step"), reason)
     reads_sequences = any(map(is_text, calibrates_on)) or (may_be_sound and has_rate)
     if any(map(is_text, calibrates_on)):
         ignored["cal_data_type"] = "cal_data_dir holds sentences"

@@ -1,6 +1,6 @@
 """Matching the config's input keys with the inputs that the model declares."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from quantline.config.consistency import item_for
@@ -15,20 +15,28 @@ class _Mismatch(Exception):
     """A key that does not fit the model. Its arguments are the key and a message."""
 
 
-def resolve_inputs(config: Config, declared: Sequence[InputSpec]) -> list[InputSpec]:
-    """Return the model's inputs as configured, in the order of `input_name`."""
-    ordered = _in_config_order(config, declared)
-    _check_counts(config, ordered)
-    resolved, problems = [], []
+def resolve_inputs(
+    config: Config, declared: Sequence[InputSpec], unfed: Collection[str] = ()
+) -> list[InputSpec]:
+    """Return the model's inputs as configured, in the order of `input_name`.
+
+    No samples feed the `unfed` ones, so the keys with a value for each input may leave them out.
+    """
+    ordered = _in_config_order(config, declared, unfed)
+    _check_counts(config, ordered, [spec for spec in ordered if spec.name not in unfed])
+    resolved, problems, shapes = [], [], config.input_parameters.input_shape
     for index, spec in enumerate(ordered):
         try:
-            resolved.append(_resolve(config, index, spec))
+            is_fed = spec.name not in unfed
+            fixed = item_for(shapes, index) if is_fed or len(shapes) > 1 else None
+            sized = replace(spec, shape=_shape(spec, fixed))
+            resolved.append(_resolve(config, index, sized) if is_fed else sized)
         except _Mismatch as mismatch:
             problems.append(config.about(*mismatch.args))
     if problems:
         raise QuantlineError("\n".join(problems))
-    _check_sizes(config, resolved)
-    return resolved
+    _check_sizes(config, [spec for spec in resolved if spec.name not in unfed])
+    return resolved + [spec for spec in declared if spec not in ordered]
 
 
 def _check_sizes(config: Config, inputs: Sequence[InputSpec]) -> None:
@@ -45,9 +53,12 @@ def _check_sizes(config: Config, inputs: Sequence[InputSpec]) -> None:
                 require_affordable(spec.name, (batch, *spec.shape[1:]))
 
 
-def _in_config_order(config: Config, declared: Sequence[InputSpec]) -> list[InputSpec]:
-    by_name = {spec.name: spec for spec in declared}
-    names = config.input_parameters.input_name or tuple(by_name)
+def _in_config_order(
+    config: Config, declared: Sequence[InputSpec], unfed: Collection[str]
+) -> list[InputSpec]:
+    by_name, keys = {spec.name: spec for spec in declared}, config.input_parameters
+    lists_all = len(declared) in map(len, keys.per_input.values())
+    names = keys.input_name or [name for name in by_name if lists_all or name not in unfed]
     listed = f"Its inputs are: {'; '.join(by_name)}."
     problems = [
         f"the model has no input {name!r}.{did_you_mean(name, by_name)} {listed}"
@@ -56,26 +67,24 @@ def _in_config_order(config: Config, declared: Sequence[InputSpec]) -> list[Inpu
     ] or [
         f"the input {name!r} is left out. Add it, with its samples."
         for name in by_name
-        if name not in names
+        if name not in names and name not in unfed
     ]
     if problems:
         raise QuantlineError("\n".join(config.about("input_name", text) for text in problems))
     return [by_name[name] for name in names]
 
 
-def _check_counts(config: Config, inputs: Sequence[InputSpec]) -> None:
-    calibration = config.calibration_parameters
-    per_input = config.input_parameters.per_input | {
-        "cal_data_dir": calibration.cal_data_dir,
-        "cal_data_type": calibration.cal_data_type,
-    }
-    names = "; ".join(spec.name for spec in inputs)
-    remedy = "Give one for each input, separated by `;`."
-    wanted = f"the model's {len(inputs)} input(s): {names}"
+def _check_counts(config: Config, listed: Sequence[InputSpec], inputs: Sequence[InputSpec]) -> None:
+    per_input = dict.fromkeys(config.input_parameters.per_input, listed)
+    per_input |= dict.fromkeys(("cal_data_dir", "cal_data_type"), inputs)
     problems = [
-        config.about(key, f"{len(values)} given for {wanted}. {remedy}")
-        for key, values in per_input.items()
-        if len(values) not in (0, 1, len(inputs))
+        config.about(
+            key,
+            f"{count} given for the model's {len(specs)} input(s): "
+            f"{'; '.join(spec.name for spec in specs)}. Give one for each input, separated by `;`.",
+        )
+        for key, specs in per_input.items()
+        if (count := len(config.value(key))) not in (0, 1, len(specs))  # type: ignore[arg-type]
     ]
     if config.preprocess_parameters.src_dir and len(inputs) > 1:
         message = "this feeds one input only. Fill each cal_data_dir yourself."
@@ -84,18 +93,23 @@ def _check_counts(config: Config, inputs: Sequence[InputSpec]) -> None:
         raise QuantlineError("\n".join(problems))
 
 
-def _resolve(config: Config, index: int, spec: InputSpec) -> InputSpec:
-    keys = config.input_parameters
-    fixed = item_for(keys.input_shape, index)
-    if fixed and spec.shape is not None and len(fixed) == len(spec.shape):
+def _shape(spec: InputSpec, fixed: Shape | None) -> Shape | None:
+    if fixed is None or (fixed, spec.shape) == ((1,), ()):
+        return spec.shape
+    if spec.shape is not None and len(fixed) == len(spec.shape):
         fixed = tuple(size or own for size, own in zip(fixed, spec.shape, strict=True))
-    if fixed and spec.shape is not None and not fits(fixed, spec.shape):
+    if spec.shape is not None and not fits(fixed, spec.shape):
         raise _Mismatch(
             "input_shape",
             f"{shape_text(fixed)} does not fit {spec.name!r}, which is {shape_text(spec.shape)}. "
             "Only dynamic axes (?) can be set; for another size, export the model again.",
         )
-    shape = _one_of_a_batch(fixed or spec.shape, spec.name, keys.input_batch)
+    return fixed
+
+
+def _resolve(config: Config, index: int, spec: InputSpec) -> InputSpec:
+    keys = config.input_parameters
+    shape = _one_of_a_batch(spec.shape, spec.name, keys.input_batch)
     train_type = item_for(keys.input_type_train, index) or "featuremap"
     runtime_type = item_for(keys.input_type_rt, index) or train_type
     layout = item_for(keys.input_layout_train, index) or layout_of(shape)

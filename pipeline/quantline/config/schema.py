@@ -28,6 +28,7 @@ from quantline.config.values import (
     SHAPES,
     Choice,
     if_decimal_comma,
+    parse_constant,
     resolve_path,
     shortened,
     split_names,
@@ -51,6 +52,7 @@ METRICS = {
     "embedding": "embedding",
     "tokens": "sequences",
     "ctc": "sequences",
+    "perplexity": "perplexity",
     "masks": "masks",
     "detections": "detections",
     "map": "detections",
@@ -146,7 +148,7 @@ class InputParameters(Section):
     input_name: Names = ()
     """The inputs, in the order that the other keys' values follow."""
     input_shape: Annotated[tuple[tuple[int | None, ...] | None, ...], SHAPES] = ()
-    """Fixes dynamic axes, as in 1x3x224x224. Each sample holds this whole shape."""
+    """Fixes dynamic axes, as in 1x3x224x224 or scalar. Each sample holds this whole shape."""
     input_type_train: ChoicePerInput[TrainType] = ()
     """What the model was trained on. A featuremap is fed as it is."""
     input_type_rt: ChoicePerInput[RuntimeType] = ()
@@ -167,6 +169,10 @@ class InputParameters(Section):
     """Divides, in place of scale_value."""
     input_batch: int = Field(default=1, ge=1)
     """The batch of the written model. Each sample still holds a batch of 1."""
+    state: dict[str, str] = {}
+    """For each output that is state, the input that takes it on the next step."""
+    input_values: dict[str, Any] = {}
+    """For each input that is the same in every run, its value, which is folded into the model."""
 
     @property
     def has_images(self) -> bool:
@@ -184,6 +190,17 @@ class InputParameters(Section):
                 remedy = if_decimal_comma(group) or " Give the factor used in training."
                 raise ValueError(f"0 would erase a channel.{remedy}")
         return values
+
+    @field_validator("state", mode="before")
+    @classmethod
+    def _outputs_to_inputs(cls, value: object) -> object:
+        return as_mapping(value, "{state_out: state_in}")
+
+    @field_validator("input_values", mode="before")
+    @classmethod
+    def _constants(cls, value: object) -> object:
+        given = as_mapping(value, "{sr: 16000}")
+        return {name: parse_constant(item) for name, item in given.items()}
 
     @field_validator("input_batch", mode="before")
     @classmethod
@@ -207,6 +224,10 @@ class PreprocessParameters(Section):
     """A tokenizer.json. cal_data_dir and data_dir may then be text files."""
     sample_rate: int | None = Field(default=None, ge=1)
     """In Hz. cal_data_dir and data_dir may then hold WAV or FLAC files."""
+    frame_length: int | None = Field(default=None, ge=1)
+    """The samples of sound that each step takes."""
+    frame_step: int | None = Field(default=None, ge=1)
+    """The samples from one step's start to the next one's. Unset: frame_length."""
 
 
 class CalibrationParameters(Section):

@@ -2,8 +2,8 @@
 
 import json
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from quantline.signature import InputSpec, layout_of, shape_text
@@ -17,6 +17,8 @@ class StarterData:
     has_images: bool = False
     tokenizer: Path | None = None
     sample_rate: int | None = None
+    state: Mapping[str, str] = field(default_factory=dict)  # that the model seems to have
+    frame_length: int | None = None  # if the model fixes it
 
 
 def starter_config(
@@ -44,6 +46,11 @@ def starter_config(
             "  # Put sizes in place of ? to fix dynamic axes. Raw samples need all but the first.",
             f"  input_shape: {_quoted('; '.join(map(_shape, inputs)))}",
         ]
+    if data.state:  # tensors may as well be single steps, which hold the state themselves
+        lines += [
+            "  # CHECK IT: each of these outputs seems to feed that input on the next step.",
+            f"  {'# ' * (not (data.sample_rate or data.tokenizer))}state: {json.dumps(data.state)}",
+        ]
     if is_picture:
         lines += _image_lines(inputs[0], data.has_images)
     if data.tokenizer:
@@ -55,6 +62,12 @@ def starter_config(
             "  # CHECK IT: this is the files' rate, and it must be the one used in training.",
             f"  sample_rate: {data.sample_rate}",
         ]
+    if data.sample_rate and data.state:
+        lines += [
+            "  # The samples of sound that one step takes, and those from its start to the next.",
+            f"  frame_length: {data.frame_length or ''}".rstrip(),
+            "  frame_step:  # as frame_length, unless the frames overlap",
+        ]
     lines += ["", "calibration_parameters:", *_data_lines(inputs, data, folder)]
     lines += [
         "",
@@ -65,7 +78,7 @@ def starter_config(
         "",
         "evaluation_parameters:",
         "  # The task whose decisions must be kept: top1, top5, binary, embedding, tokens, ctc,",
-        "  # masks or detections.",
+        "  # perplexity, masks or detections.",
         f"  # metric: {metric}",
     ]
     return "\n".join(lines) + "\n"

@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Annotated, Any, TypeVar, get_args
 
+import numpy as np
 from pydantic import BeforeValidator, GetCoreSchemaHandler, GetPydanticSchema, ValidationInfo
 
 from quantline.errors import did_you_mean
@@ -57,13 +58,32 @@ def _tokens(value: object, separators: str) -> list[str]:
 
 def parse_shape(value: object) -> tuple[int | None, ...]:
     """Parse a shape such as 1x3x224x224. `?` leaves an axis as the model has it."""
+    if str(value).strip().lower() in ("scalar", "()", "[]"):
+        return ()
     sizes = [None if size in ("?", "None") else size for size in _tokens(value, "xX×*,")]
     if not all(size is None or (size.isdecimal() and int(size) > 0) for size in sizes):
         raise ValueError(
             f"{value!r} is not a shape. Write positive sizes, as in 1x3x224x224, "
-            "and ? for an axis that stays dynamic."
+            "? for an axis that stays dynamic, and `scalar` for no axis at all."
         )
     return tuple(None if size is None else int(size) for size in sizes)
+
+
+def parse_constant(value: object) -> object:
+    """Parse a number, true or false, or lists of these that make an array."""
+    if isinstance(value, list | tuple):
+        items = list(map(parse_constant, value))
+        if len(set(map(np.shape, items))) != 1:  # type: ignore[arg-type]
+            raise ValueError(f"{value!r} is no array. Give lists of one length.")
+        return items
+    text = str(value).strip().lower()
+    if text in ("true", "false"):
+        return text == "true"
+    if re.fullmatch(r"[-+]?\d+,\d\S*", text):
+        raise ValueError(decimal_comma(text))
+    if not (_is_number(text) and math.isfinite(float(text))):
+        raise ValueError(f"{value!r} is not a number. Write one, true or false, or a list in [ ].")
+    return int(text) if re.fullmatch(r"[-+]?\d{1,18}", text) else float(text)
 
 
 def split_names(value: object) -> list[Any]:

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from quantline.data.samples import Sample
+from quantline.data.steps import Frames, Stepping
 from quantline.errors import QuantlineError
 from quantline.files import shown
 from quantline.parallel import ordered_map
@@ -77,13 +78,17 @@ def _inspect(sample: Sample) -> _Inspection:
     arrays = [(reader.spec, reader.read(paths)) for reader, paths in sources]
     for (spec, array), (_, paths) in zip(arrays, sources, strict=True):
         check_batch(spec, array, paths)
-    content = hashlib.sha256()
+    content, stepping = hashlib.sha256(), sample.stepping
+    if stepping != Stepping():
+        content.update(repr(stepping).encode())
     for spec, array in sorted(arrays, key=lambda pair: pair[0].name):
         content.update(f"{array.shape}".encode() + spec.stored(array).tobytes())
     peaks = [float(array.max(initial=0)) for _, array in arrays]
     is_plain = any(_is_single_coloured(spec, array) for spec, array in arrays)
     is_dark = any(spec.is_image and spec.stored(array).max() <= 1 for spec, array in arrays)
     images = len(arrays[0][1]) if arrays[0][1].ndim == 4 else len(sources[0][1])  # in its batch
+    if isinstance(stepping, Frames):  # its first axis is no batch, and one step may well be silent
+        is_plain, images = False, 1
     hashed, size = replace(sample, digest=content.hexdigest()), sum(a.size for _, a in arrays)
     return _Inspection(hashed, peaks, is_plain, is_dark, len(sample.items) or images, size)
 

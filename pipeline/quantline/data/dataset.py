@@ -11,6 +11,7 @@ from pathlib import Path
 from quantline.data.archive import Archives
 from quantline.data.checks import check_batch, check_brightness
 from quantline.data.decoding import depth_notes
+from quantline.data.frames import FrameReader, as_sequence
 from quantline.data.images import ImageReader
 from quantline.data.listing import (
     CHECKED_FOR_DEPTH,
@@ -23,10 +24,11 @@ from quantline.data.listing import (
 )
 from quantline.data.samples import Item, Reader, Sample, Sources, batches
 from quantline.data.sentences import Sentence, is_place, sentences_at
-from quantline.data.sounds import SoundReader, sound_readers
+from quantline.data.sounds import SoundReader, frame_readers, sound_readers
 from quantline.data.stacks import cut_notes, cuts_of
+from quantline.data.steps import Frames, State, Stepping
 from quantline.data.tensors import TensorReader
-from quantline.data.tokens import TokenReader, token_readers
+from quantline.data.tokens import TokenReader, decoding, token_readers
 from quantline.errors import QuantlineError
 from quantline.files import printable, shown
 from quantline.parallel import ordered_map
@@ -50,6 +52,14 @@ class ReadOptions:
     tokenizer: Path | None = None
     sample_rate: int | None = None
     one_length: bool = False  # sentences or sounds of a dynamic length are padded to the longest
+    states: tuple[State, ...] = ()
+    cache_flag: InputSpec | None = None  # of a merged decoder
+    frame_length: int | None = None
+    frame_step: int | None = None
+
+    @property
+    def feeds_state(self) -> bool:
+        return any(state.input for state in self.states)
 
     def image_reader(self, spec: InputSpec) -> ImageReader:
         chain = self.make_transformers()
@@ -77,12 +87,13 @@ class Dataset:
         self._options, self._is_only_input = options, len(inputs) == 1
         self.sentences = sentences_at(columns[0]) if is_place(columns[0][0]) else {}
         self.has_sequences = bool(self.sentences) or is_sound(columns[0][0])
-        self._readers = (
-            self._sequence_readers(inputs, columns[0])
-            if self.has_sequences
-            else list(map(self._reader, inputs, columns, options.raw_types))
-        )
-        if not self.has_sequences:
+        self._stepping = Stepping(options.states)
+        if self.has_sequences:
+            self._readers = self._sequence_readers(inputs, columns[0])
+        elif options.feeds_state:
+            columns = self._read_frames(inputs, columns)
+        else:
+            self._readers = list(map(self._reader, inputs, columns, options.raw_types))
             columns = self._arranged(inputs, columns, splits_lone_file)
         self._checked = list(map(_CheckedReader, self._readers))
         self._rows, self._as_named = pair_up(columns), as_named
@@ -101,7 +112,8 @@ class Dataset:
     def _item(self, name: str, row: tuple[Path, ...]) -> Item:
         if (sentence := self.sentences.get(row[0])) and self._options.tokenizer:
             return Item(name, (sentence.file, self._options.tokenizer), sentence.text)
-        places = zip(self._readers, row, strict=True)
+        readers = (r.sequences if isinstance(r, FrameReader) else r for r in self._readers)
+        places = zip(readers, row, strict=True)
         return Item(
             name, tuple(r.file_of(p) if isinstance(r, TensorReader) else p for r, p in places)
         )
@@ -121,7 +133,8 @@ class Dataset:
         columns = zip(self._readers, zip(*self._rows, strict=True), strict=True)
         grouped = [batches(files, _files_in_a_sample(reader)) for reader, files in columns]
         rows = zip(*grouped, strict=False)
-        return [Sample([list(zip(self._readers, row, strict=True))]) for row in rows]
+        parts = ([list(zip(self._readers, row, strict=True))] for row in rows)
+        return [Sample(part, stepping=self._stepping) for part in parts]
 
     def samples(self, items: Sequence[Item], input_batch: int = 1) -> list[Sample]:
         """Batch the items for scoring. Their values are checked as they are read."""
@@ -137,7 +150,11 @@ class Dataset:
             return [(r, [self._row_of[item][n] for item in group]) for n, r in enumerate(readers)]
 
         return [
-            Sample(list(map(part, batches(batch, gathered))), items=batch[: len(items) - n * size])
+            Sample(
+                list(map(part, batches(batch, gathered))),
+                items=batch[: len(items) - n * size],
+                stepping=self._stepping,
+            )
             for n, batch in enumerate(batches(items, size))
         ]
 
@@ -167,8 +184,10 @@ class Dataset:
         options = self._options
         readers: Sequence[Reader]
         if self.sentences and options.tokenizer:
+            if options.feeds_state:
+                self._stepping = decoding(inputs, options.states, options.cache_flag)
             readers, notes = token_readers(
-                inputs, self.sentences, options.tokenizer, options.one_length
+                inputs, self.sentences, options.tokenizer, options.one_length, self._stepping
             )
         elif self.sentences:
             raise QuantlineError(
@@ -176,6 +195,12 @@ class Dataset:
                 "tokenizer. Add `tokenizer: tokenizer.json` under preprocess_parameters, or pass "
                 "--set tokenizer=FILE."
             )
+        elif options.sample_rate and (
+            options.feeds_state or options.frame_length or options.frame_step
+        ):
+            self._stepping, notes = Frames(options.states), []
+            sizes = options.frame_length, options.frame_step
+            readers = frame_readers(inputs, options.sample_rate, *sizes)
         elif options.sample_rate:
             readers, notes = sound_readers(inputs, files, options.sample_rate, options.one_length)
         else:
@@ -186,6 +211,26 @@ class Dataset:
             )
         self.notes += notes
         return list(readers)
+
+    def _read_frames(
+        self, inputs: Sequence[InputSpec], columns: Sequence[Sequence[Path]]
+    ) -> list[Sequence[Path]]:
+        """Make the readers of sequences of tensors. Return each input's files or places."""
+        if is_image(first := columns[0][0]):
+            raise QuantlineError(
+                f"{shown(first)} is one image, and a model with state takes sequences. Save each "
+                "sequence's steps as one .npy file."
+            )
+        specs = [as_sequence(spec, files[0]) for spec, files in zip(inputs, columns, strict=True)]
+        readers = [
+            TensorReader(s, files, None, False) for s, files in zip(specs, columns, strict=True)
+        ]
+        cuts = cuts_of(specs, [reader.shapes for reader in readers], splits_lone_file=False)
+        self._readers, self._stepping = (
+            [*map(FrameReader, inputs, readers)],
+            Frames(self._options.states),
+        )
+        return [reader.arrange(cut) for reader, cut in zip(readers, cuts, strict=True)]
 
     def _reader(self, spec: InputSpec, files: Sequence[Path], raw_type: str | None) -> Reader:
         if is_image(files[0]):

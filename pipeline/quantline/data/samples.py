@@ -3,18 +3,20 @@
 import statistics
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Protocol, TypeVar
 
 import numpy as np
 
 from quantline.data.limits import require_batch
+from quantline.data.steps import Frames, RunStep, Stepping
 from quantline.errors import QuantlineError
 from quantline.files import digest
 from quantline.signature import Array, Feed, InputSpec, Outputs, shape_text
 
 # Below this, holding samples back would cost the ranges more than it tells the report.
-MIN_FOR_HOLD_OUT = 30
+MIN_FOR_HOLD_OUT, MIN_STREAMS_FOR_HOLD_OUT = 30, 18
 _MAX_HELD = 32
 _Item = TypeVar("_Item")
 
@@ -48,14 +50,16 @@ class Item:
 
 @dataclass(frozen=True)
 class Sample:
-    """The input of one run. It holds paths only, so memory does not grow with the samples.
+    """The input of one run, or of a sequence of steps.
 
-    It has several parts only under `input_batch`; they are joined along the first axis.
+    It holds paths only, so memory does not grow with the samples. It has several parts only under
+    `input_batch`; they are joined along the first axis.
     """
 
     parts: Sequence[Sources]
     digest: str = ""  # a hash of its content, if that was read ahead
     items: Sequence[Item] = ()  # of its batch, less any filling; if none, it is scored as a whole
+    stepping: Stepping = Stepping()  # noqa: RUF009 (it cannot be changed)
 
     def by_item(self, feed: Feed, outputs: Outputs) -> list[tuple[Item, Outputs]]:
         """Cut a run's outputs by item. An output whose first axis is not the batch stays whole."""
@@ -96,8 +100,22 @@ class Sample:
         """Read each part of the sample as the user's own model takes it."""
         return self._read(InputSpec.for_original)
 
+    def first_step(self) -> Feed:
+        return self.stepping.steps(self.feed())[0]
+
+    def run(self, run: RunStep, feed: Feed | None = None) -> Outputs:
+        """Run a written model on the whole sample. `feed` saves reading that again."""
+        return self.stepping.run(run, self.stepping.steps(feed or self.feed()))
+
+    def run_original(self, run: RunStep) -> Outputs:
+        """Run the user's own model on each part of the sample."""
+        return joined([self.run(run, feed) for feed in self.original_feeds()])
+
     def _read(self, convert: Callable[[InputSpec, Array], Array]) -> list[Feed]:
-        return [{r.spec.name: convert(r.spec, r.read(p)) for r, p in part} for part in self.parts]
+        def read(reader: Reader, paths: Sequence[Path]) -> Array:
+            return self.stepping.converted(reader.read(paths), partial(convert, reader.spec))
+
+        return [{r.spec.name: read(r, paths) for r, paths in part} for part in self.parts]
 
 
 def joined(parts: Sequence[Feed]) -> Feed:
@@ -133,10 +151,13 @@ class Split:
 def split_samples(by_digest: Mapping[str, Sample]) -> Split:
     """Split by content hash, so that neither file names nor order change the result."""
     samples = [by_digest[key] for key in sorted(by_digest)]
-    if len(samples) < MIN_FOR_HOLD_OUT:
+    # A stream's many steps settle the ranges early, while its errors come in rare bursts.
+    are_streams = isinstance(samples[0].stepping, Frames)
+    if len(samples) < (MIN_STREAMS_FOR_HOLD_OUT if are_streams else MIN_FOR_HOLD_OUT):
         return Split(samples, samples, samples, held_out=False, total=len(samples))
     held = min(len(samples) // 6, _MAX_HELD)
-    report, choose, fit = samples[:held], samples[held : 2 * held], samples[2 * held :]
+    shown = 2 * held if are_streams else held
+    report, choose, fit = samples[:shown], samples[shown : shown + held], samples[shown + held :]
     return Split(fit, choose, report, held_out=True, total=len(samples))
 
 
@@ -160,6 +181,7 @@ def in_batches(split: Split, size: int) -> Split:
                 [part for s in group for part in s.parts],
                 digest([s.digest for s in group]),
                 [item for s in group[: len(samples) - n * size] for item in s.items],
+                group[0].stepping,
             )
             for n, group in enumerate(batches(samples, size))
         ]

@@ -12,11 +12,12 @@ from typing import Any, Literal
 import numpy as np
 
 from quantline.data.extras import import_extra
+from quantline.data.limits import require_affordable
 from quantline.errors import QuantlineError
 from quantline.files import shown
 from quantline.signature import Array, InputSpec, Shape, shape_text
 
-Role = Literal["waveform", "length", "mask"]
+Role = Literal["waveform", "length", "mask", "rate"]
 
 _FEATURE_NAMES = re.compile(r"feat|mel|spectr|fbank|mfcc")
 _LONG_SECONDS = 60  # attention over more than this takes gigabytes
@@ -29,11 +30,17 @@ def sound_roles(inputs: Sequence[InputSpec]) -> list[Role]:
     if len(waves) != 1:
         raise QuantlineError(
             f"Sound files cannot feed the inputs {'; '.join(s.name for s in waves or inputs)}. "
-            "They give one waveform, and integers to inputs named like `length` or `mask`. "
-            "Give the samples as .npz files."
+            "They give one waveform, and integers to inputs named like `length`, `mask` or "
+            "`sr`. Give the samples as .npz files."
         )
     _time_axis(waves[0])
     return roles
+
+
+def fixed_length(inputs: Sequence[InputSpec]) -> int | None:
+    """Return the samples of sound that the model takes at once, if it fixes that."""
+    wave = inputs[sound_roles(inputs).index("waveform")]
+    return _shape(wave)[_time_axis(wave)]
 
 
 def usual_rate(files: Sequence[Path]) -> int:
@@ -52,7 +59,13 @@ class SoundReader:
     length: int | None  # None leaves each file as long as it is
 
     def read(self, paths: Sequence[Path]) -> Array:
-        waves = [_waveform(path, self.rate)[: self.length] for path in paths]
+        return self.of([_waveform(path, self.rate)[: self.length] for path in paths])
+
+    def of(self, waves: Sequence[Array]) -> Array:
+        if self.role == "rate":
+            return np.full(
+                [size or 1 for size in self.spec.shape or ()], self.rate, self.spec.dtype
+            )
         if self.role == "length":
             counts = np.array(list(map(len, waves)), self.spec.dtype)
             return counts.reshape(()) if self.spec.shape == () else counts
@@ -64,6 +77,44 @@ class SoundReader:
         is_pcm = self.role == "waveform" and self.spec.dtype.kind != "f"
         values = _as_pcm(rows, self.spec.dtype) if is_pcm else rows
         return np.asarray(values, self.spec.dtype).reshape(shape)
+
+
+@dataclass(frozen=True)
+class SoundFrameReader:
+    """Gives [steps, the input's own axes]. Silence stands before the sound, and fills its end."""
+
+    spec: InputSpec
+    frames: SoundReader
+    length: int
+    step: int
+
+    def read(self, paths: Sequence[Path]) -> Array:
+        wave = _waveform(paths[0], self.frames.rate)
+        count, before = math.ceil(len(wave) / self.step), max(self.length - self.step, 0)
+        require_affordable(self.spec.name, (count, self.length))
+        wave = np.pad(wave, (before, count * self.step - len(wave)))
+        starts = range(0, count * self.step, self.step)
+        return np.stack([self.frames.of([wave[start : start + self.length]]) for start in starts])
+
+
+def frame_readers(
+    inputs: Sequence[InputSpec], rate: int, length: int | None, step: int | None
+) -> list[SoundFrameReader]:
+    """Return a reader for each input, which cuts a file into steps."""
+    roles = sound_roles(inputs)
+    wave = inputs[roles.index("waveform")]
+    shape, axis = _shape(wave), _time_axis(wave)
+    takes = f"{wave.name!r} is {shape_text(shape)}"
+    if axis and shape[0] not in (1, None):
+        raise QuantlineError(f"{takes}, and a stream is one sound. Export it with a batch of 1.")
+    if not (length := length or shape[axis]):
+        raise QuantlineError(f"{takes}, so set frame_length to the samples that one step takes.")
+    if shape[axis] not in (None, length):
+        raise QuantlineError(f"{takes}, but frame_length is {length}. Make the two agree.")
+    return [
+        SoundFrameReader(spec, SoundReader(spec, role, 1, rate, length), length, step or length)
+        for spec, role in zip(inputs, roles, strict=True)
+    ]
 
 
 def sound_readers(
@@ -100,6 +151,8 @@ def _role(spec: InputSpec) -> Role:
     if "mask" in name:
         return "mask"
     is_count = spec.dtype.kind in "iu" and len(spec.shape or ()) <= 1
+    if is_count and re.search(r"^(sr|fs)\b|rate", name):
+        return "rate"
     return "length" if is_count and re.search(r"len|size|num_?samples", name) else "waveform"
 
 

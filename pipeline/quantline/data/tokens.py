@@ -10,6 +10,7 @@ import numpy as np
 
 from quantline.data.extras import import_extra
 from quantline.data.sentences import Sentence
+from quantline.data.steps import Decoding, State, Stepping
 from quantline.errors import QuantlineError
 from quantline.files import shown
 from quantline.signature import Array, InputSpec, shape_text
@@ -33,6 +34,7 @@ _TOKENIZER_REMEDY = (
 )
 _PAD_TOKENS = ("[PAD]", "<pad>", "<|pad|>", "<|endoftext|>", "</s>")
 _USUAL_LIMIT = 512  # if neither the model nor the tokenizer has one
+_DECODER_LIMIT = 128  # each token has a score for every word, which takes megabytes
 _TYPICAL_PERCENTILE, _LENGTH_STEP = 90, 8
 
 
@@ -40,8 +42,7 @@ def token_roles(inputs: Sequence[InputSpec]) -> list[Role]:
     """Say what each input takes from a tokenizer, or refuse the model."""
     roles: list[Role] = []
     for spec in inputs:
-        named = (role for role, names in _NAMES.items() if re.search(names, spec.name.lower()))
-        role = "ids" if len(inputs) == 1 else next(named, None)
+        role = _role(spec, len(inputs))
         has_type = role == "mask" or spec.dtype.kind in "iu"
         if not (role and has_type and len(_shape(spec)) in (1, 2)) or role in roles:
             raise QuantlineError(
@@ -57,6 +58,42 @@ def token_roles(inputs: Sequence[InputSpec]) -> list[Role]:
             "Name that one input_ids, or give the samples as .npz files."
         )
     return roles
+
+
+def takes_ids(spec: InputSpec, inputs: int) -> bool:
+    """Tell whether it takes the tokens' ids, in a model with so many inputs."""
+    return _role(spec, inputs) == "ids" and spec.dtype.kind in "iu"
+
+
+def _role(spec: InputSpec, inputs: int) -> Role | None:
+    named = (role for role, names in _NAMES.items() if re.search(names, spec.name.lower()))
+    return "ids" if inputs == 1 else next(named, None)
+
+
+def is_cache_flag(spec: InputSpec) -> bool:
+    """Tell whether the input makes a merged decoder take its cache."""
+    return spec.dtype.kind == "b" and "use_cache" in spec.name
+
+
+def decoding(
+    inputs: Sequence[InputSpec], states: tuple[State, ...], flag: InputSpec | None
+) -> Decoding:
+    """Say how a text is cut into steps for a model with these inputs and this state."""
+    by_role = dict(zip(token_roles(inputs), inputs, strict=True))
+    ids, mask = by_role["ids"], by_role.get("mask")
+    if (1, *_shape(ids))[-2] not in (1, None):
+        raise QuantlineError(
+            f"{ids.name!r} is {shape_text(_shape(ids))}, and a text is one sequence. Export the "
+            "model with a batch of 1, or with a dynamic one."
+        )
+    grows, width = any(0 in state.shape for state in states), _shape(ids)[-1]
+    if mask and _shape(mask)[-1] not in (None, None if grows else width):
+        raise QuantlineError(
+            f"{mask.name!r} has a fixed length, so it is not known which places of the cache it "
+            "covers. Export the model with dynamic lengths, or give the samples as .npz files."
+        )
+    cache_flag = flag and (flag.name, len(flag.shape or ()))
+    return Decoding(states, mask.name if mask and grows else None, cache_flag, width)
 
 
 @dataclass(frozen=True)
@@ -103,22 +140,31 @@ class TokenReader:
 
 
 def token_readers(
-    inputs: Sequence[InputSpec], sentences: Mapping[Path, Sentence], path: Path, one_length: bool
+    inputs: Sequence[InputSpec],
+    sentences: Mapping[Path, Sentence],
+    path: Path,
+    one_length: bool,
+    stepping: Stepping,
 ) -> tuple[list[TokenReader], list[str]]:
     """Tokenize with the tokenizer at `path`. Return a reader for each input, and any notes."""
     roles, (tokenizer, notes) = token_roles(inputs), _load(path)
-    fixed = _common_size([_shape(spec)[-1] for spec in inputs], "length")
+    decodes = isinstance(stepping, Decoding)
+    fixed = None if decodes else _common_size([_shape(spec)[-1] for spec in inputs], "length")
     batch = _common_size([(1, *_shape(spec))[-2] for spec in inputs], "batch") or 1
     padding, truncation = tokenizer.padding or {}, tokenizer.truncation or {}
     limit, reason = _limit(
         dict(zip(roles, inputs, strict=True)), fixed, truncation.get("max_length")
     )
+    if decodes and limit > _DECODER_LIMIT:
+        limit, reason = _DECODER_LIMIT, "which is the most for a decoder"
     tokenizer.no_padding()
     tokenizer.enable_truncation(limit, direction=truncation.get("direction", "right"))
 
     encoded = {place: _encode(tokenizer, sentence, limit) for place, sentence in sentences.items()}
     counts = [tokens.shape[1] for tokens, _ in encoded.values()]
     length = fixed or _padded_length(counts, limit, "mask" in roles, one_length or batch > 1)
+    if isinstance(stepping, Decoding):
+        length = stepping.width or 0
     known = (tokenizer.token_to_id(token) for token in _PAD_TOKENS)
     pad_id = padding.get("pad_id", next((id_ for id_ in known if id_ is not None), 0))
     tokens = _Tokens(

@@ -7,8 +7,8 @@ from quantline.export.byte_tensors import cast_bytes_first
 from quantline.export.float_functions import BFP_OPSET
 from quantline.export.float_simulation import round_to_bfloat16, round_to_blocks
 from quantline.export.qdq import Exported
+from quantline.graph.control_flow import nodes_by_id
 from quantline.graph.editing import activations_of, name_of
-from quantline.graph.layers import body_nodes
 from quantline.graph.operands import FLOAT, size_arithmetic
 from quantline.graph.retype import retype
 from quantline.graph.standardize import with_opset
@@ -54,8 +54,7 @@ def export_float_format(
 
     why_not = {node.name: reason for node, reason in reasons.items()}
     done, nodes = set(map(name_of, changed)), {}
-    inner = [found for owner in prepared.graph for found in body_nodes(owner)]
-    for node_id, node in [*((name_of(n), n) for n in prepared.graph), *inner]:
+    for node_id, node in nodes_by_id(prepared.graph):
         planned = NodePlan(op_type=node.op_type, precision=precision, reason="as the config asks")
         if node.name not in done:
             reason = why_not.get(node.name, f"{precision} does not apply to it")

@@ -1,7 +1,7 @@
 """Writes a `QuantizedGraph` as standard ONNX, with QuantizeLinear/DequantizeLinear pairs."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_ir as ir
@@ -12,11 +12,16 @@ from quantline.export.byte_tensors import bytes_as_quantized, cast_bytes_first
 from quantline.export.fp16_nodes import compute_in_float16
 from quantline.export.fusion_guards import FusionGuards
 from quantline.export.node_groups import NodeGroups
+from quantline.export.own_operators import mark_integer_lstms
 from quantline.export.qdq_weights import WeightWriter
+from quantline.export.recurrent import ScanWriter, store_weights
+from quantline.export.short_convolutions import add_second_axis
+from quantline.graph.control_flow import nested
 from quantline.graph.editing import Builder, constant, name_of, sole_consumer, take_over
-from quantline.graph.layers import Layer, body_layers, find_layers
+from quantline.graph.layers import Layer, find_layers
 from quantline.graph.operands import schema_of
 from quantline.graph.qdq import grid_before, grid_of, is_quantizer
+from quantline.graph.recurrent import find_recurrent
 from quantline.graph.saturation import clamp_bounds
 from quantline.graph.standardize import opset_of, with_opset
 from quantline.prepare.lowering.opset import lower
@@ -47,8 +52,10 @@ class OnnxExporter:
             if self._raised is None or self._raised[0] is not model:
                 self._raised = model, with_opset(model, WIDE_TYPES_OPSET)
             model = self._raised[1]
-        exported = _Emitter(model.clone(), graph.plan, graph.target).run(graph.weights)
-        lower(exported.model, _opset_needed(exported.model, graph.plan, graph.target))
+        exported = _Emitter(model.clone(), graph.plan, graph.target).run(graph)
+        opset = _opset_needed(exported.model, graph.plan, graph.target)
+        exported = replace(exported, model=nested(exported.model))
+        lower(exported.model, opset)
         return exported
 
 
@@ -69,8 +76,8 @@ class _Emitter:
         self.guards = FusionGuards(self.builder, plan, target)
         self.integer_weights: dict[str, str] = {}
 
-    def run(self, weights: Mapping[str, RoundedWeight]) -> Exported:
-        graph, plan = self.model.graph, self.plan
+    def run(self, quantized: QuantizedGraph) -> Exported:
+        graph, plan, weights = self.model.graph, self.plan, quantized.weights
         layers = find_layers(self.model)
         writer = WeightWriter(self.builder, plan.choices.unsigned_weights)
         integer_weights = self.integer_weights
@@ -104,10 +111,12 @@ class _Emitter:
             elif precision == "int4_weights":
                 writer.for_block_kernel(layer, weights[name])
                 self.guards.keep_fusable(layer)
+            if name in plan.choices.short_convolutions and precision in ("int8_weights", "float32"):
+                add_second_axis(layer, self.builder)
         writer.share_tables()
+        self._write_recurrent(quantized.recurrent)
         scores, limit = set(plan.score_products), key_limit(plan.choices.limit_pairs)
         for node in list(graph):
-            self._write_body_weights(node, weights, writer)
             if node.name in scores:
                 integer_weights[name_of(node)] = writer.for_score_product(node, limit)
             self.guards.keep_operator_float(node)
@@ -122,6 +131,16 @@ class _Emitter:
         # The pair of a result that nothing reads, such as one part of a Split, is gone.
         integer_tensors = {n: name_of(v) for n, v in self.guards.integer.items() if v.graph}
         return Exported(self.model, integer_tensors, integer_weights)
+
+    def _write_recurrent(self, weights: Mapping[str, Sequence[RoundedWeight]]) -> None:
+        layers, lstms = find_recurrent(self.model), []
+        for name, rounded in weights.items():
+            layer, is_integer = layers[name], self.plan.nodes[name].is_integer
+            if is_integer and layer.node.op_type != "LSTM":
+                self.integer_weights[name] = ScanWriter(layer, rounded, self.builder).write()
+            else:
+                lstms += [store_weights(layer, rounded, self.builder)] * is_integer
+        mark_integer_lstms(self.model, lstms)
 
     def _write_as_the_runtime_needs(self, layers: Mapping[str, Layer]) -> None:
         target, groups = self.target, NodeGroups(self.builder, self.plan, self.target)
@@ -170,18 +189,6 @@ class _Emitter:
         padded = builder.op("Pad", [source.inputs[0], pads], f"{name}_input")
         real = builder.op("DequantizeLinear", [padded, *source.inputs[1:]], f"{name}_dequantized")
         layer.node.replace_input_with(0, real)
-
-    def _write_body_weights(
-        self, node: ir.Node, weights: Mapping[str, RoundedWeight], writer: WeightWriter
-    ) -> None:
-        """Dequantize a body's weights in the outer graph: once, not in every turn of a loop."""
-        for node_id, layer in body_layers(node).items():
-            if node_id not in weights:
-                continue
-            old = layer.node.inputs[layer.weight_index]
-            writer.for_float_kernel(layer, weights[node_id])
-            if old and old.graph and not (old.uses() or old.is_graph_output()):
-                del old.graph.initializers[name_of(old)]  # the clean-up pass skips bodies
 
     def _is_inside_kernel(self, value: ir.Value) -> bool:
         """Tell whether to omit the pair before a fused activation; only onnxruntime needs it."""

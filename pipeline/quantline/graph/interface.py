@@ -69,10 +69,18 @@ def quantized_node(model: ir.Model) -> ir.Node | None:
 
 def is_quantized(model: ir.Model) -> bool:
     """Tell whether it has quantized nodes, or 8-bit weights that are cast to float."""
-    sources = (n.inputs[0] for n in model.graph.all_nodes() if is_op(n, "Cast", "Gather"))
+    return _reads_bytes(model, "Cast", "Gather") or quantized_node(model) is not None
+
+
+def has_weights_to_fold(model: ir.Model) -> bool:
+    """Tell whether it has 8-bit weights that a runtime converts when it loads the model."""
+    return _reads_bytes(model, "Cast", "Transpose")
+
+
+def _reads_bytes(model: ir.Model, *op_types: str) -> bool:
+    sources = (node.inputs[0] for node in model.graph.all_nodes() if is_op(node, *op_types))
     stored = (value for value in sources if value and value.is_initializer())
-    has_weights = any(v.dtype == ir.DataType.INT8 and len(v.shape or ()) > 1 for v in stored)
-    return has_weights or quantized_node(model) is not None
+    return any(v.dtype == ir.DataType.INT8 and len(v.shape or ()) > 1 for v in stored)
 
 
 def require_float32(model: ir.Model, path: Path) -> None:
@@ -97,7 +105,7 @@ def fix_shapes(model: ir.Model, specs: Sequence[InputSpec]) -> None:
     """Give the inputs their configured sizes, and forget inner shapes, which may be stale."""
     by_name = {spec.name: spec for spec in specs}
     for value in model.graph.inputs:
-        shape = by_name[name_of(value)].shape
+        shape = by_name[name].shape if (name := name_of(value)) in by_name else None
         if shape is not None:
             old = value.shape or [None] * len(shape)
             symbolic = [None if isinstance(size, int) else size for size in old]

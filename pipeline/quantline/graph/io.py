@@ -13,6 +13,7 @@ from google.protobuf.message import DecodeError
 from quantline.errors import QuantlineError
 from quantline.files import digest, file_digest, replacing, shown, staging
 from quantline.graph import large
+from quantline.graph.control_flow import nested
 from quantline.graph.editing import all_initializers
 from quantline.graph.large import is_heavy, is_large, put_back, weight_bytes, without_weights
 from quantline.graph.maps import attach_maps, detach_maps, has_maps
@@ -76,12 +77,12 @@ def serialize(model: ir.Model, expose: Iterable[str] = ()) -> bytes:
             "This step cannot take a model with over 2 GB of weights. Quantize it with "
             "`quantline convert` first, or split it."
         )
-    return _as_bytes(model, expose)
+    return _as_bytes(nested(model), expose)
 
 
 def runnable(model: ir.Model, expose: Iterable[str] = ()) -> bytes | Detached:
     """Serialize for a session. The weights are shared, and not copied."""
-    with without_weights(model) as weights:
+    with without_weights(model := nested(model)) as weights:
         content = _as_bytes(model, expose)
     arrays = {name: np.ascontiguousarray(tensor.numpy()) for name, tensor in weights.items()}
     return Detached(content, arrays, is_large(model)) if arrays else content

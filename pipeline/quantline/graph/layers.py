@@ -1,6 +1,5 @@
 """Layers: nodes with a constant weight, seen as a matrix with one row for each output channel."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -157,28 +156,6 @@ class Layer:
 
 def find_layers(model: ir.Model) -> dict[str, Layer]:
     return {layer.name: layer for layer in map(as_layer, model.graph) if layer}
-
-
-def body_nodes(node: ir.Node, scope: str = "") -> Iterator[tuple[str, ir.Node]]:
-    """Yield the nodes inside an If, Loop or Scan, at any depth, each with its scoped id.
-
-    A node of the main graph has its name for an id. One in a body has `owner::attribute::name`.
-    """
-    for item in node.attributes.values():
-        for inner in item.as_graph() if item.type == ir.AttributeType.GRAPH else ():
-            inner_id = f"{scope or node.name}::{item.name}::{inner.name}"
-            yield inner_id, inner
-            yield from body_nodes(inner, inner_id)
-
-
-def body_layers(node: ir.Node) -> dict[str, Layer]:
-    """Return the convolutions and matrix products inside an If, Loop or Scan, by scoped id."""
-    layers = {node_id: as_layer(inner) for node_id, inner in body_nodes(node)}
-    return {
-        node_id: layer
-        for node_id, layer in layers.items()
-        if layer and layer.node.op_type != "Gather" and np.isfinite(layer.weight).all()
-    }
 
 
 def as_layer(node: ir.Node) -> Layer | None:

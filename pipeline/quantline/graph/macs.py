@@ -5,6 +5,7 @@ from math import prod
 
 import onnx_ir as ir
 
+from quantline.graph.control_flow import is_entry
 from quantline.graph.editing import Builder, activations_of, attribute, is_op, name_of
 
 Shape = Sequence[int]
@@ -40,20 +41,25 @@ def with_shape_outputs(model: ir.Model) -> tuple[ir.Model, dict[str, str]]:
     model = model.clone()
     builder, names = Builder(model), {}
     for value in activations_of(model.graph):
-        makes_list = is_op(value.producer(), *_LIST_MAKERS)
+        maker = value.producer()
+        makes_list = maker is not None and maker.op_type in _LIST_MAKERS
+        if is_entry(maker) and value.index() == 0:  # a body's marker is no tensor
+            continue
         if value.name and (isinstance(value.type, ir.TensorType) or not (value.type or makes_list)):
             names[value.name] = name_of(builder.op("Shape", [value], f"{value.name}_shape"))
     return model, names
 
 
 def count_macs(model: ir.Model, shapes: Shapes) -> dict[str, int]:
-    """Count what a search can move, for one sample: standard products in the main graph."""
+    """Count what a search can move, for one sample: standard products outside nested bodies."""
 
     def count(node: ir.Node) -> int:
         inputs, outputs = (
             [shapes[name] for name in map(name_of, side) if name in shapes]
             for side in (node.inputs, node.outputs)
         )
+        if not outputs:  # its branch was not taken
+            return 0
         return product_macs(node.op_type, inputs, outputs, attribute(node, "equation", ""))
 
     return {name_of(node): count(node) for node in model.graph if is_op(node, *_STANDARD)}

@@ -29,7 +29,7 @@ def declare_outputs(model: ir.Model, examples: Mapping[str, object]) -> None:
 
 
 def expose(model: ir.Model, names: Iterable[str]) -> None:
-    values = ir.convenience.create_value_mapping(model.graph)
+    values = ir.convenience.create_value_mapping(model.graph, include_subgraphs=False)
     for value in (values[name] for name in dict.fromkeys(names) if name in values):
         if value.producer() is not None and not value.is_graph_output():
             model.graph.outputs.append(value)

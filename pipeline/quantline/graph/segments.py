@@ -1,19 +1,20 @@
 """Cuts a graph into consecutive pieces, so that a run can start in the middle."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 
+from quantline.graph.control_flow import Body, Scope, bodies_of, is_entry, is_owner, scopes_of
 from quantline.graph.editing import name_of
 from quantline.graph.large import is_heavy, is_large, reference_to
 from quantline.graph.operands import subgraphs_of
 from quantline.signature import Detached
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Segment:
     model: ir.Model
     nodes: list[ir.Node]
@@ -54,25 +55,64 @@ class Segment:
         return Detached(content, shared, self.is_large) if shared else content
 
 
-def split_after(model: ir.Model, tensors: Collection[str]) -> list[Segment]:
-    """Cut the graph after each of the tensors, so that all its readers are in later segments."""
+@dataclass(frozen=True)
+class Block:
+    """An If, Loop or Scan of a flat model, with the pieces of each of its bodies."""
+
+    owner: ir.Node
+    bodies: list[tuple[Body, "Pieces"]]
+
+
+Pieces = list[Segment | Block]
+
+
+def split_after(model: ir.Model, tensors: Collection[str], kept: Collection[str] = ()) -> Pieces:
+    """Cut the graph after each of the tensors, so that all its readers are in later segments.
+
+    A flat model is also cut around each body. The segments give the `kept` tensors too.
+    """
+    scopes, large = scopes_of(model), is_large(model)
+    needed = {*map(name_of, model.graph.outputs), *kept}
+
+    def block(owner: ir.Node) -> Block:
+        bodies = bodies_of(owner)
+        ends = (value for body in bodies for value in (*body.results, *body.entry.inputs))
+        needed.update(map(name_of, ends))
+        return Block(owner, [(body, pieces(body.entry)) for body in bodies])
+
+    def pieces(scope: Scope) -> Pieces:
+        found: Pieces = []
+        members = (node for node in model.graph if scopes[node] is scope and not is_entry(node))
+        for nodes in reversed(_groups(members, tensors)):
+            made = [output for node in nodes for output in node.outputs if output.name]
+            outputs = [name_of(output) for output in made if output.name in needed]
+            if is_owner(nodes[0]):
+                found.append(block(nodes[0]))
+            elif outputs:
+                read = dict.fromkeys(value for node in nodes for value in _reads(node))
+                inputs = [v for v in _without(read, made) if v.const_value is None]
+                constants = [value for value in read if value.const_value is not None]
+                found.append(Segment(model, nodes, inputs, constants, outputs, large))
+                needed.update(map(name_of, inputs))
+        return found[::-1]
+
+    return pieces(None)
+
+
+def _groups(nodes: Iterable[ir.Node], cuts: Collection[str]) -> list[list[ir.Node]]:
     groups: list[list[ir.Node]] = [[]]
-    for node in model.graph:
-        groups[-1].append(node)
-        if any(output.name in tensors for output in node.outputs):
+    for node in nodes:
+        if is_owner(node):
             groups.append([])
-    needed, large = set(model.graph.outputs), is_large(model)
-    segments = []
-    for nodes in reversed(groups):
-        made = {output for node in nodes for output in node.outputs}
-        read = [v for v in dict.fromkeys(v for n in nodes for v in _reads(n)) if v not in made]
-        outputs = [name_of(output) for node in nodes for output in node.outputs if output in needed]
-        if outputs:
-            inputs = [value for value in read if value.const_value is None]
-            constants = [value for value in read if value.const_value is not None]
-            segments.append(Segment(model, nodes, inputs, constants, outputs, large))
-            needed.update(inputs)
-    return segments[::-1]
+        groups[-1].append(node)
+        if is_owner(node) or any(output.name in cuts for output in node.outputs):
+            groups.append([])
+    return list(filter(None, groups))
+
+
+def _without(values: Iterable[ir.Value], others: Iterable[ir.Value]) -> list[ir.Value]:
+    left_out = set(others)
+    return [value for value in values if value not in left_out]
 
 
 def _reads(node: ir.Node) -> Iterator[ir.Value]:

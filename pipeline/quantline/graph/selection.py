@@ -6,8 +6,10 @@ from fnmatch import fnmatchcase
 
 import onnx_ir as ir
 
+from quantline.graph.control_flow import names_in, scopes_of
 from quantline.graph.editing import name_of
-from quantline.graph.layers import body_layers
+from quantline.graph.layers import as_layer
+from quantline.graph.operands import subgraphs_of
 
 
 def matches(pattern: str, names: Iterable[str]) -> bool:
@@ -18,13 +20,15 @@ def matches(pattern: str, names: Iterable[str]) -> bool:
 def select_nodes(model: ir.Model, pattern: str, absorbed: Mapping[str, Sequence[str]]) -> list[str]:
     """Return the nodes whose name or type matches or, failing that, whose result is so named.
 
-    A fused node also answers for the nodes that it absorbed, and an If, Loop or Scan for its
-    layers.
+    A fused node also answers for the nodes that it absorbed, and a node in a flat body for the
+    If, Loop or Scan around it. In a nested model, it is the other way round.
     """
-    found = []
+    found, scopes = [], scopes_of(model)
     for node in model.graph:
         names = [name_of(node), node.op_type, *absorbed.get(name_of(node), ())]
-        names += [n for c in body_layers(node).values() for n in (c.name, c.node.op_type)]
+        names += names_in(node, scopes[node])
+        inner = (as_layer(one) for body in subgraphs_of(node) for one in body.all_nodes())
+        names += [name for layer in inner if layer for name in (layer.name, layer.node.op_type)]
         if matches(pattern, names):
             found.append(name_of(node))
     return found or [name_of(node) for node in model.graph if pattern in map(name_of, node.outputs)]

@@ -180,17 +180,22 @@ class Evaluator:
         opened, adapter = self._open(model, CORES // WORKERS), model.adapter
         clock = time.thread_time if CORES == WORKERS else time.perf_counter  # one thread a run?
 
+        def run_step(feed: Feed) -> Outputs:
+            if adapter is None:
+                return opened.session.run(feed)
+            return adapter.from_outputs(opened.session.run(adapter.to_inputs(feed)))
+
         def run(sample: Sample, feed: Feed) -> Outputs:
             if (outputs := opened.outputs.get(sample.digest)) is None:
                 start = clock()
-                outputs = opened.session.run(adapter.to_inputs(feed) if adapter else feed)
+                outputs = sample.run(run_step, feed)
                 seconds = max(clock() - start, 1e-9)
                 self._fastest[key] = min(seconds, self._fastest.get(key, seconds))
                 is_wanted = sample.digest and key is not None and self._open_models
                 if is_wanted and (size := _bytes_of(outputs)) <= opened.spare_bytes:
                     opened.spare_bytes -= size
                     opened.outputs[sample.digest] = outputs
-            return adapter.from_outputs(outputs) if adapter else outputs
+            return outputs
 
         return run
 

@@ -16,8 +16,8 @@ def add_input_adapters(model: ir.Model, specs: Sequence[InputSpec]) -> dict[str,
     builder, inner_names = Builder(model), {}
     by_name = {spec.name: spec for spec in specs}
     for position, value in enumerate(list(model.graph.inputs)):
-        spec = by_name[name_of(value)]
-        if spec.is_image or spec.runtime_order or spec.mean or spec.scale:
+        spec = by_name.get(name_of(value))  # state has none
+        if spec and (spec.is_image or spec.runtime_order or spec.mean or spec.scale):
             if value.is_graph_output():
                 raise QuantlineError(
                     f"{spec.name!r} is also an output, so it cannot change its type or meaning. "

@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping
 
 import onnx_ir as ir
 
+from quantline.graph.control_flow import is_entry
 from quantline.graph.editing import is_op, name_of
 from quantline.graph.operands import FLOAT, is_pixels, size_arithmetic
 from quantline.quantize.plan import NodePlan
@@ -23,5 +24,6 @@ def float_nodes(
         for node in model.graph
         if any(value.dtype == FLOAT and not is_pixels(value) for value in node.outputs)
         and not (planned[name_of(node)].is_integer or node in sizes or node.name in removed)
+        and not is_entry(node)
         and not (target.one_type_per_node and is_op(node, "Cast"))
     ]

@@ -47,8 +47,9 @@ class Observer:
             values = ir.convenience.create_value_mapping(equalized.model.graph)
             views = {n: View(d.source, visible_range(values[n]), (), d) for n, d in missing.items()}
             known = {n: channels for n, d in missing.items() if (channels := self._channels(d))}
-            self._observe_few({name: views.pop(name) for name in known}, missing, known)
-            self._remember(self._collect(views, self.samples), missing, lasts=False)
+            self._observe_few({name: views[name] for name in known}, missing, known)
+            rest = {n: view for n, view in views.items() if (n, missing[n].key) not in self._found}
+            self._remember(self._collect(rest, self.samples), missing, lasts=False)
         return statistics | {name: self._found[name, d.key] for name, d in further.items()}
 
     def forget_uncalibrated(self) -> None:

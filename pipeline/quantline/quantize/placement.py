@@ -11,9 +11,11 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from quantline.graph.control_flow import is_owner
 from quantline.graph.editing import attribute, constant, is_op, name_of, operand, sole_consumer
-from quantline.graph.layers import Layer, body_layers, find_layers
+from quantline.graph.layers import Layer, find_layers
 from quantline.graph.operands import is_pixels, size_arithmetic
+from quantline.graph.recurrent import as_recurrent
 from quantline.graph.saturation import clamp_bounds
 from quantline.prepare.passes.matching import scalar
 from quantline.quantize.plan import FLOAT_PRECISIONS, Choices, NodePlan, Precision
@@ -161,9 +163,12 @@ class _Placer:
             self._set(node, chosen.precision, chosen.reason)
         elif node.name in self.scores:
             self._set(node, "dynamic", "finds the ranges of its queries and keys at run time")
-        elif count := len(body_layers(node)):
-            reason = f"the {count} layer(s) in its body compute in float, with 8-bit weights"
-            self._set(node, "int8_weights", reason)
+        elif (recurrent := as_recurrent(node)) and (kernel := self.target.layers.get(node.op_type)):
+            is_wanted = node.name in self.choices.integer_recurrent
+            if is_wanted and kernel.dynamic and recurrent.has_integer_form:
+                self._set(node, "dynamic", "finds the ranges of its input and state at run time")
+            else:
+                self._set(node, "int8_weights", "it computes in float; its weights are 8-bit")
         elif (skip := self._skip_position(node)) is not None:
             self._set(node, "int8", "reads its skip branch as integers", inputs=(skip,))
             self.result.tensors.setdefault(_data_inputs(node, _BOTH)[skip], None)
@@ -290,6 +295,8 @@ class _Placer:
         return rule if matches else None
 
     def _unsupported(self, node: ir.Node) -> str:
+        if is_owner(node):
+            return "the nodes in its body are listed by themselves"
         if node.op_type in self.target.fused_activations:
             return "it follows no integer kernel that it could be fused into"
         if node.op_type in self.target.layers and node.op_type not in self.target.operators:

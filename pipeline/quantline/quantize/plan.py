@@ -71,6 +71,8 @@ class Choices(Record):
     dynamic: bool = False
     per_row: list[str] = []  # dynamic layers that find a range for each token or other row
     integer_scores: list[str] = []  # products of queries and keys that are dynamic
+    integer_recurrent: list[str] = []  # LSTM, GRU and RNN layers that are dynamic
+    short_convolutions: list[str] = []  # those that get a second axis, if they compute in float
     equalized: dict[str, list[float]] = {}  # a layer's input → what its channels are divided by
     forced: list[str] = []  # nodes that the user wants in integers
     widths: dict[str, Widths] = {}  # by node
@@ -78,6 +80,8 @@ class Choices(Record):
     weight_bits: dict[str, Literal[4, 16]] = {}  # by layer; 8 for the others
     unsigned_weights: bool = False  # 8-bit weights are stored around 128
     rearranges_channels: bool = False  # they may be reordered and added, as suits onnxruntime
+    # False in the plans of releases that left bodies, recurrent layers and Einsum in float.
+    reaches_all_layers: bool = False
     integer_only: bool = False  # the graph was prepared for that
     rounded: dict[str, Bits] = {}  # tensors that are integers for every reader, such as outputs
     loaded_tensors: dict[str, TensorPlan] = {}  # the scales of a QAT import

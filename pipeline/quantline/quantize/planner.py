@@ -8,7 +8,7 @@ from quantline.calibrate.methods.base import Range, RangeOptions
 from quantline.calibrate.methods.mse import squared_error
 from quantline.calibrate.statistics import Statistics, TensorStatistics
 from quantline.graph.editing import constant, name_of
-from quantline.graph.layers import Layer, body_layers, body_nodes, find_layers
+from quantline.graph.layers import Layer, find_layers
 from quantline.graph.operands import is_pixels
 from quantline.graph.saturation import OPEN, clamp_bounds, visible_range
 from quantline.quantize.alignment import align_shifts
@@ -93,7 +93,7 @@ def make_plan(
     if target.shifts:
         align_shifts(model, placement.nodes, groups, tensors, target.shifts)
     nodes = _with_widths(model, placement.nodes, tensors, target.one_type_per_node)
-    return plan_for(target, choices, nodes | _plan_bodies(model, nodes), tensors)
+    return plan_for(target, choices, nodes, tensors)
 
 
 def plan_for(
@@ -148,17 +148,3 @@ def _with_widths(
         if is_wide:
             nodes[name_of(node)] = planned.but(precision="int16")
     return nodes
-
-
-def _plan_bodies(model: ir.Model, nodes: dict[str, NodePlan]) -> dict[str, NodePlan]:
-    """Plan the nodes inside each If, Loop and Scan. They compute in float: no range is known."""
-    planned = {}
-    for owner in model.graph:
-        rounded = body_layers(owner) if nodes[name_of(owner)].precision == "int8_weights" else {}
-        for node_id, node in body_nodes(owner):
-            planned[node_id] = NodePlan(
-                op_type=node.op_type,
-                precision="int8_weights" if node_id in rounded else "float32",
-                reason=f"it lies in a body of {owner.name}, whose tensors are not calibrated",
-            )
-    return planned

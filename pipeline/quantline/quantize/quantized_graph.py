@@ -1,7 +1,7 @@
 """`QuantizedGraph`: a quantized model before it is written in any file format."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
@@ -15,10 +15,11 @@ class QuantizedGraph:
     """The float graph with every decision about it. A writer only spells these out.
 
     Nodes and weights are keyed by id: the node's name, or inside an If, Loop or Scan the scoped
-    id that `body_nodes` gives. Tensors are keyed by name.
+    id that `nodes_by_id` gives. Tensors are keyed by name.
     """
 
-    model: ir.Model  # the prepared float graph, after equalization
+    model: ir.Model  # the prepared float graph, after equalization; flat, for integers
     target: Target
     plan: Plan  # each node's precision and reason, and each tensor's grid
     weights: Mapping[str, RoundedWeight]  # final, with each bias as its kernel takes it
+    recurrent: Mapping[str, Sequence[RoundedWeight]] = field(default_factory=dict)  # W, then R

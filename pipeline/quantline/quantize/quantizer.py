@@ -1,13 +1,13 @@
 """Builds the `QuantizedGraph` that a set of choices describes."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import onnx_ir as ir
 
 from quantline.calibrate.statistics import Statistics
 from quantline.graph.editing import name_of
 from quantline.graph.large import weight_bytes
-from quantline.graph.layers import Layer, body_layers, find_layers
+from quantline.graph.layers import Layer, find_layers
 from quantline.memory import free_graphs
 from quantline.quantize.bias import for_kernel
 from quantline.quantize.equalization.chains import find_chains
@@ -18,9 +18,9 @@ from quantline.quantize.placement import place
 from quantline.quantize.plan import STATIC_PRECISIONS, Choices, NodePlan, Plan
 from quantline.quantize.planner import make_plan
 from quantline.quantize.quantized_graph import QuantizedGraph
-from quantline.quantize.rounding import Hessians, WeightRounder
+from quantline.quantize.rounding import Hessians, WeightRounder, round_recurrent
 from quantline.quantize.tied import tied_tables
-from quantline.quantize.weights import RoundedWeight, WeightFormat, round_nearest
+from quantline.quantize.weights import RoundedWeight
 from quantline.targets.schema import Target
 from quantline.targets.shifts import feeds_leaky_relu
 
@@ -73,14 +73,9 @@ class Quantizer:
                 )
         if self.target.runs_in_onnxruntime and not choices.unsigned_weights:
             weights |= tied_tables(draft.layers, weights)
-        # Nothing is known of the tensors in a body, so its weights are rounded to nearest.
-        form = WeightFormat(per_channel=choices.per_channel)
-        for node in draft.model.graph:
-            for node_id, layer in body_layers(node).items():
-                if plan.nodes[node_id].precision == "int8_weights":
-                    rounded = round_nearest(layer, form.scales(layer.rows()), form)
-                    weights[node_id] = replace(rounded, bias=None)
-        return QuantizedGraph(draft.model, self.target, plan, weights)
+        return QuantizedGraph(
+            draft.model, self.target, plan, weights, round_recurrent(draft.model, plan)
+        )
 
     def place(self, choices: Choices) -> dict[str, NodePlan]:
         """Return each node's precision under these choices, without computing any scale."""

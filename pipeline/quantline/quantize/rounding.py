@@ -5,12 +5,14 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import numpy as np
+import onnx_ir as ir
 
 from quantline.calibrate.hessian import Hessian, hessian_owners
 from quantline.calibrate.statistics import Statistics
 from quantline.files import digest
 from quantline.graph.editing import name_of
 from quantline.graph.layers import Layer
+from quantline.graph.recurrent import find_recurrent
 from quantline.memo import Memo
 from quantline.parallel import ordered_map
 from quantline.progress import Progress
@@ -120,10 +122,22 @@ class WeightRounder:
         if hessian and hessian.count:
             factors = np.broadcast_to(factors, layer.input_channels)
             return round_gptq(layer, scale, hessian, factors, form, correct_bias, channels)
-        weight = round_nearest(layer, scale, form)
+        weight = round_nearest(layer.rows(), scale, form, layer.bias)
         if correct_bias and channels and layer.regular:
             return with_corrected_bias(layer, weight, channels.mean / factors)
         return weight
+
+
+def round_recurrent(model: ir.Model, plan: Plan) -> dict[str, list[RoundedWeight]]:
+    """Round each recurrent layer's weights to nearest, with a scale for each row of a gate."""
+    rounded = {}
+    for name, layer in find_recurrent(model).items():
+        if (node := plan.nodes[name]).precision not in FLOAT_PRECISIONS:
+            limit_pairs = plan.choices.limit_pairs and node.is_integer
+            form = WeightFormat(per_channel=plan.choices.per_channel, limit_pairs=limit_pairs)
+            matrices = (weight.reshape(-1, weight.shape[2]) for weight in layer.weights)
+            rounded[name] = [round_nearest(rows, form.scales(rows), form) for rows in matrices]
+    return rounded
 
 
 def _lasting(key: _Rounding, choices: Choices) -> str:

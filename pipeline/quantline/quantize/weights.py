@@ -98,11 +98,12 @@ def spread_scale(scale: Array, width: int) -> Array:
     return scale.repeat(BLOCK, axis=1)[:, :width] if scale.ndim == 2 else scale.reshape(-1, 1)
 
 
-def round_nearest(layer: Layer, scale: Array, form: WeightFormat) -> RoundedWeight:
-    rows = layer.rows()
+def round_nearest(
+    rows: Array, scale: Array, form: WeightFormat, bias: Array | None = None
+) -> RoundedWeight:
     steps = np.rint(rows / spread_scale(scale, rows.shape[1]))
     integers = np.clip(steps, -form.limit, form.limit).astype(form.dtype)
-    return RoundedWeight(integers, scale, layer.bias)
+    return RoundedWeight(integers, scale, bias)
 
 
 def with_corrected_bias(layer: Layer, weight: RoundedWeight, input_mean: Array) -> RoundedWeight:

@@ -24,8 +24,13 @@ def python_snippet(report: Report) -> str | None:
         opening.append("io = quantline.io_quantization(session)  # has the per-channel scales")
     lines += ["", *opening]
     fed, results = _variables("x", len(inputs)), _variables("y", len(outputs))
+    states = {state.input: state for state in report.state}
     for position, (variable, port) in enumerate(zip(fed, inputs, strict=True)):
-        lines.append(f"{variable} = {_stand_in(variable, port)}  # your data for {port.name!r}")
+        if state := states.get(port.name):
+            empty = _stand_in(variable, port.model_copy(update={"shape": state.empty_shape}))
+            lines.append(f"{variable} = {empty}  # {port.name!r} starts empty")
+        else:
+            lines.append(f"{variable} = {_stand_in(variable, port)}  # your data for {port.name!r}")
         if _is_quantized(port):
             lines.append(f"{variable} = {_quantized(variable, port, position)}")
     feed = ", ".join(f"{p.name!r}: {variable}" for variable, p in zip(fed, inputs, strict=True))
@@ -34,6 +39,11 @@ def python_snippet(report: Report) -> str | None:
     for position, (variable, port) in enumerate(zip(results, outputs, strict=True)):
         if _is_quantized(port):
             lines.append(f"{variable} = {_dequantized(variable, port, position)}")
+    result_of = dict(zip(names, results, strict=True))
+    lines += ["# Each further step takes the state of the one before:"] * bool(states)
+    for variable, port in zip(fed, inputs, strict=True):
+        if port.name in states and (result := result_of.get(states[port.name].output)):
+            lines.append(f"{variable} = {result}")
     return "\n".join(lines)
 
 

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from quantline.metrics.signal import DEGRADED_DB, GOOD_DB
+from quantline.metrics.step_errors import StepErrors
 from quantline.quantize.plan import Step
 from quantline.report.page_text import number
 from quantline.report.tradeoff import Tradeoff
@@ -122,6 +123,15 @@ def error_along(nodes: Sequence[NodeReport]) -> Plot | None:
         dots="".join(f"M{x.at(place)} {y.at(db)}h0" for place, db in own),
         is_capped=max(measured) > y.high,
     )
+
+
+def error_over_steps(errors: StepErrors) -> Plot:
+    step = Axis.over([0, errors.ends[-1]], least_step=1, steps=8).step
+    x, y = Axis(0, errors.ends[-1] + 0.5, step), _decibel_axis(errors.sqnr_db)
+    corners = (
+        f"{x.at(end)} {y.at(db)}" for end, db in zip(errors.ends, errors.sqnr_db, strict=True)
+    )
+    return Plot(x, y, line=f"M{'L'.join(corners)}", is_capped=max(errors.sqnr_db) > y.high)
 
 
 def search(steps: Sequence[Step]) -> Plot | None:

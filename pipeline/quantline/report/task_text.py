@@ -1,7 +1,10 @@
 """The sentences about the user's task, which the terminal and the pages share."""
 
-from quantline.metrics.figures import Evaluation, TaskFigure
+from collections.abc import Iterator, Sequence
+
+from quantline.metrics.figures import Evaluation, Figure, TaskFigure
 from quantline.report.page_text import counted
+from quantline.verify.results import Measurements
 
 _SAMPLES = {"held_out": "held-out sample", "given": "sample", "data_dir": "data_dir sample"}
 _FEW_SAMPLES = 100  # with fewer, the estimate from the margins says more than the count
@@ -13,6 +16,22 @@ def kept(task: TaskFigure) -> str:
         f"{task.agreement:.1f}% of the {task.decisions} are kept (95% interval {low:.1f} to "
         f"{high:.1f}), on {samples(task)}."
     )
+
+
+def figure_lines(figures: Sequence[Figure]) -> Iterator[str]:
+    """Give the figures that are no shares of decisions, as those of a decoder."""
+    for figure in figures:
+        name, (low, high) = figure.name[0].upper() + figure.name[1:], figure.interval
+        if figure.float_value is not None:
+            yield f"{name}: {figure.value:.4g}, against {figure.float_value:.4g} in float."
+        elif figure.value == figure.drop:
+            yield f"{name}: {figure.value:.2g} (95% interval {low:.2g} to {high:.2g})."
+
+
+def latency_label(measured: Measurements) -> str:
+    if measured.prefill:
+        return "Latency of a token"
+    return "Latency of a step" if measured.state or measured.step_errors else "Latency"
 
 
 def samples(task: TaskFigure) -> str:

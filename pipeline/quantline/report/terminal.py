@@ -16,6 +16,7 @@ from quantline.report.device_text import checked_by, device_lines, versions_text
 from quantline.report.page_text import percent, size
 from quantline.report.schema import Report, most_sensitive
 from quantline.targets.schema import Target
+from quantline.verify.results import Latency
 
 _WORST_LAYERS = 5
 _FINDINGS = _CHANGED_SAMPLES = 3
@@ -28,6 +29,8 @@ def print_summary(console: Console, report: Report) -> None:
         console.print()
         print_labelled(console, found.title, "yellow", [found.detail])
     print_task(console, report.task, report.evaluation)
+    if not report.evaluation and (lines := list(task_text.figure_lines(report.figures))):
+        print_block(console, Padding(literal("\n".join(lines)), (0, 0, 0, 2), expand=False))
     changed = _changed(report.changed_samples)
     for table in (
         _totals(report),
@@ -42,8 +45,9 @@ def print_summary(console: Console, report: Report) -> None:
     role = "held-out" if samples.held_out else "calibration" if samples.fit else "given"
     elsewhere = "" if latency.is_target else f", which says nothing about {report.target}"
     versions = f"The ONNX file has {versions_text(report)}. " * bool(report.opset)
+    own = ", each run with the model's own state" * bool(report.state)
     method = (
-        f"SQNR on {samples.report} {role} sample(s) of {samples.total}; latency in "
+        f"SQNR on {samples.report} {role} sample(s) of {samples.total}{own}; latency in "
         f"{latency.runtime} on {latency.threads} thread of {latency.cpu}{elsewhere}. "
         f"{versions}{report.target_note}"
     )
@@ -143,17 +147,17 @@ def _tail(name: str) -> str:
 
 def _totals(report: Report) -> Table:
     sizes, latency = report.sizes, report.latency
-    digits = 1 if latency.quantized_ms >= 1 else 3
-    times = (f"{ms:.{digits}f} ms" for ms in (latency.float_ms, latency.quantized_ms))
     rows = [
         ("Size", size(sizes.float_bytes), size(sizes.quantized_bytes), " ".join(sizes.change)),
-        ("Latency", *times, f"{latency.speedup:.2f}× as fast"),
+        _latency_row(task_text.latency_label(report), latency),
         *[
             ("", "", "", "({:.2f} to {:.2f})".format(*ends))
             for ends in [latency.speedup_spread]
             if ends
         ],
     ]
+    if prefill := report.prefill:
+        rows.append(_latency_row(f"Prompt of {prefill.tokens} tokens", prefill.latency))
     if (share := report.integer_mac_share) is None:
         rows.append(("Work in integers", "", "unknown", f"for {_tail(report.uncounted_nodes[0])}"))
     else:
@@ -164,6 +168,12 @@ def _totals(report: Report) -> Table:
         first = "".join(f"first {_tail(name)}" for name in report.float_nodes[:1])
         rows.append(("Nodes in float", "", str(len(report.float_nodes)), first))
     return make_table(("", "Float", "Quantized", ""), rows, text_columns=1)
+
+
+def _latency_row(label: str, latency: Latency) -> tuple[str, str, str, str]:
+    digits = 1 if latency.quantized_ms >= 1 else 3
+    before, after = (f"{ms:.{digits}f} ms" for ms in (latency.float_ms, latency.quantized_ms))
+    return label, before, after, f"{latency.speedup:.2f}× as fast"
 
 
 def _share(share: float) -> str:

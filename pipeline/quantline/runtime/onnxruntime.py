@@ -9,10 +9,12 @@ from typing import Any
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import onnxruntime
 
 from quantline.errors import QuantlineError, RuntimeRefusal
 from quantline.files import printable
+from quantline.graph.editing import name_of
 from quantline.graph.io import load_model, runnable
 from quantline.graph.macs import INTEGER_PRODUCTS
 from quantline.parallel import CORES, WORKERS
@@ -64,9 +66,9 @@ class OnnxRuntime:
         with tempfile.TemporaryDirectory() as folder:
             options.optimized_model_filepath = fused = str(Path(folder, "fused.onnx"))
             OnnxSession(_content(model), label, options, self._providers)
-            nodes = onnx.load(fused, load_external_data=False).graph.node
+            nodes = ir.load(fused).graph.all_nodes()
         products = (node for node in nodes if node.op_type in INTEGER_PRODUCTS)
-        return {name for node in products for name in (node.name, *node.input)}
+        return {name_of(item) for node in products for item in (node, *node.inputs)}
 
     def profile(self, model: Loadable, feed: Feed, optimize: bool) -> list[dict[str, Any]]:
         """Return the profiler's events of one run."""

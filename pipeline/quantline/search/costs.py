@@ -8,6 +8,7 @@ import math
 from dataclasses import dataclass
 
 from quantline.calibrate.workload import MACS_PER_VALUE, Workload
+from quantline.graph.editing import name_of
 from quantline.graph.layers import Layer
 from quantline.quantize.plan import Choices
 from quantline.quantize.planner import gets_fourth_channel
@@ -19,6 +20,7 @@ _FLOAT_MAC, _INTEGER_MAC = 0.0175, 0.0044
 _SATURATING_MAC = 0.011  # without VNNI, three instructions do the work of one
 _FLOAT_WEIGHT, _INTEGER_WEIGHT = 0.05, 0.02  # reading it, which bounds a product with few rows
 _CONVERSION, _REORDER = 0.14, 0.24  # of one value
+_START = 450  # of one node
 _LANES = 16  # channels that a kernel works on at once
 
 
@@ -30,6 +32,7 @@ class Costs:
     in_float: dict[str, float]
     per_conversion: float  # of one value, to or from an integer
     per_reorder: float  # of one value: integer and float convolutions use different layouts
+    per_start: float = 0  # of one node, which counts where a small model runs again and again
 
 
 def layer_costs(quantizer: Quantizer, choices: Choices, workload: Workload) -> Costs:
@@ -46,11 +49,11 @@ def layer_costs(quantizer: Quantizer, choices: Choices, workload: Workload) -> C
 def _on_this_cpu(layers: dict[str, Layer], workload: Workload, choices: Choices) -> Costs:
     in_integers, in_float = {}, {}
     for name, layer in layers.items():
-        positions = workload.macs[name] / layer.weight.size
-        in_integers[name], in_float[name] = kernel_nanoseconds(
-            layer, positions, gets_fourth_channel(layer, choices)
-        )
-    return Costs(in_integers, in_float, _CONVERSION, _REORDER)
+        runs = workload.runs.get(name_of(layer.output), 1)
+        positions = workload.macs_of_a_run(layer) / layer.weight.size
+        integer, real = kernel_nanoseconds(layer, positions, gets_fourth_channel(layer, choices))
+        in_integers[name], in_float[name] = runs * integer, runs * real
+    return Costs(in_integers, in_float, _CONVERSION, _REORDER, _START)
 
 
 def kernel_nanoseconds(layer: Layer, positions: float, is_padded: bool) -> tuple[float, float]:

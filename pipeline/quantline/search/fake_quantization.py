@@ -1,6 +1,6 @@
 """Fake quantization: a plan's rounding of single tensors, as changes to the float model."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Protocol
 
@@ -11,6 +11,7 @@ from quantline.files import digest
 from quantline.graph.attention import find_score_products
 from quantline.graph.editing import name_of
 from quantline.graph.layers import Layer, find_layers
+from quantline.graph.recurrent import WEIGHTS, Recurrent
 from quantline.quantize.grid import MIN_SCALE, tensor_plan
 from quantline.quantize.plan import Plan, TensorPlan
 from quantline.quantize.weights import key_limit
@@ -116,3 +117,15 @@ def weight_change(layer: Layer, weight: StoredWeight) -> Change:
         return found
 
     return Change(name_of(layer.output), weights=constants)
+
+
+def recurrent_change(layer: Recurrent, weights: Sequence[StoredWeight]) -> Change:
+    """Describe giving one recurrent layer of the float model its quantized weights."""
+
+    def constants() -> dict[str, Array]:
+        return {
+            name_of(layer.node.inputs[position]): weight.real_rows().reshape(exact.shape)
+            for position, weight, exact in zip(WEIGHTS, weights, layer.weights, strict=True)
+        }
+
+    return Change(next(filter(None, map(name_of, layer.node.outputs))), weights=constants)

@@ -52,7 +52,7 @@ class Frontier:
             + workload.macs.get(name_of(node), 0) * _time_per_mac(costs, workload)
             for node in model.graph
             if self._unit(name_of(node)) is None
-        )
+        ) + costs.per_start * sum(workload.runs.values())
 
     def point(self, floats: frozenset[str]) -> Point:
         time = sum(term.cost(floats) for term in self._times)
@@ -151,14 +151,16 @@ class Frontier:
             passes = 3 * workload.size(name_of(layer.input)) + _size(layer.node, workload)
             yield Term(tuple(filter(self._unit, [name])), costs.per_conversion * passes)
         for tensor, users in self._users(model):
-            yield Term.unless_alike(users, costs.per_conversion * workload.size(tensor))
+            start = costs.per_start * workload.runs.get(tensor, 0)
+            yield Term.unless_alike(users, costs.per_conversion * workload.size(tensor) + start)
         before: dict[ir.Value | None, ir.Node] = {}  # the latest convolution behind each tensor
         for node in model.graph:
             last = next((before[value] for value in node.inputs if value in before), None)
             if is_op(node, "Conv") and node.name in layers:
                 users = [self._unit(name_of(last)), self._unit(name_of(node))]
-                size = workload.size(name_of(node.inputs[0]))
-                yield Term.unless_alike(users, costs.per_reorder * size * (last is not None))
+                size = workload.size(source := name_of(node.inputs[0]))
+                time = costs.per_reorder * size + costs.per_start * workload.runs.get(source, 0)
+                yield Term.unless_alike(users, time * (last is not None))
                 last = node
             if last is not None:
                 before.update(dict.fromkeys(node.outputs, last))

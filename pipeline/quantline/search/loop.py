@@ -13,6 +13,7 @@ from quantline.search.missed_aim import record_if_missed
 from quantline.search.options import Options
 from quantline.search.per_token import try_per_token
 from quantline.search.ranking import try_mixed_ranges
+from quantline.search.recurrent import try_integer_recurrence
 from quantline.search.size_budget import fill_size, shrink_to_size
 from quantline.search.speed_budget import most_accurate_at_speed
 from quantline.search.trials import Trials
@@ -129,6 +130,8 @@ class Search:
             return self._fastest_for_goal(options)
         if self._has_speed_goal and self.aim.min_speedup:
             choices = most_accurate_at_speed(options, self.aim.min_speedup)
+            if not self.trials.timings.has_speedup(choices, self.aim.min_speedup):
+                choices = self._with_integer_recurrence(choices)
         elif self.aim.max_bytes and not self.quantizer.target.float_is_costly:
             reason = "max_size_mb asks for the most accurate model; min_speedup keeps integers"
             choices = options.precision.in_float(options.start, reason)
@@ -158,7 +161,11 @@ class Search:
             choices = try_integer_scores(trials, choices, goal)
         if not is_short:
             choices = self._without_spare_muls(options, choices)
-        return options.precision.never_slower(choices)
+        return self._with_integer_recurrence(options.precision.never_slower(choices))
+
+    def _with_integer_recurrence(self, choices: Choices) -> Choices:
+        is_allowed = self.aim.allows_dynamic
+        return try_integer_recurrence(self.trials, choices, self.goal) if is_allowed else choices
 
     def _widened(self, options: Options) -> Options:
         trials, goal, target, widen = self.trials, self.goal, self.quantizer.target, widen_tensors

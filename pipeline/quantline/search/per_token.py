@@ -1,5 +1,6 @@
 """Per-token quantization, which keeps one token's outliers from coarsening the others."""
 
+import math
 from collections.abc import Mapping
 
 from quantline.graph.editing import name_of
@@ -23,7 +24,8 @@ def with_token_ranges(
     readers: dict[str, list[str]] = {}
     for name, layer in find_layers(draft.model).items():
         tensor = name_of(layer.input)
-        if nodes[name].precision == "dynamic" and workload.size(tensor) > layer.input_channels:
+        has_rows = math.prod(workload.shapes.get(tensor, ())) > layer.input_channels
+        if nodes[name].precision == "dynamic" and has_rows:
             readers.setdefault(tensor, []).append(name)
     ranked = sorted(readers, key=lambda tensor: -losses.get(tensor, 0) / workload.size(tensor))
     return [

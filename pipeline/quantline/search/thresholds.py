@@ -8,6 +8,7 @@ from dataclasses import dataclass
 # The aim, as the SQNR of the worst slice.
 DEFAULT_AIM_DB = 25.5  # new data scores up to 3 dB lower, and must still be `good` (20 dB)
 INT4_AIM_DB = 21.5  # 4-bit weights were asked for, so it is enough to stay `good`
+STATE_MARGIN_DB = 4.0  # errors build up in state, and real sequences are longer than the samples
 LIMIT_MARGIN_DB = 1.0  # the config's limit is judged on other samples than the search sees
 LEAST_DEFAULT_DB = 22.5  # `good` with that margin, where the task's decisions are kept anyway
 LEAST_BUDGET_DB = 12.0  # a budget on decisions may leave the model `degraded`, but not `broken`
@@ -32,6 +33,7 @@ SIMILAR_PLANS_DB, LEAST_POOLED_PLANS = 3.0, 3  # so many plans, this near in SQN
 MAX_HEADROOM_DB = 20.0  # what a model has that changes no decision with 16 times its error
 MAX_OVERFIT_DB = 3.0  # a larger gap to the few held-out samples is more likely their bad luck
 WORSE_SHARE = 0.3  # of the decisions that change, about so many more become wrong than right
+PERPLEXITY_SHARE = 0.7  # of an allowed rise, for the divergence; the rest is for a text's luck
 DROP_ERRORS = 1.3  # nine in ten labelled sets show a drop within this many standard errors
 SPEED_MARGIN = 1.04  # the report times the model anew, and must find min_speedup met again
 SIZE_MARGIN_BYTES = 2048  # for the metadata, and the nodes that the config adds at the ports
@@ -54,6 +56,7 @@ MIN_DYNAMIC_SHARE = 0.01  # of the MACs; so little can as well go to float
 MIN_ATTENTION_SHARE = 0.1  # of the MACs; less saves no more time than its conversions cost
 MIN_TRANSFORMER_SHARE = 0.5  # of the MACs in matrix products, for a model with attention
 MAX_HEAD_SHARE = 0.005  # of the MACs; a last layer this small costs no time in float
+MOST_SINGLE_RECURRENT = 8  # recurrent layers that are tried one by one
 MIN_VALUES_SEEN = 20_000  # of a tensor; with fewer, a tight range wins here and clips new data
 
 # Time.

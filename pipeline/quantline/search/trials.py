@@ -12,8 +12,10 @@ import onnx_ir as ir
 
 from quantline.calibrate.workload import Workload, affordable
 from quantline.data.samples import Sample, Split
+from quantline.export.own_operators import with_own_operators
 from quantline.export.qdq import OnnxExporter
 from quantline.files import digest
+from quantline.graph.editing import name_of
 from quantline.graph.io import runnable
 from quantline.graph.large import is_large, weight_bytes
 from quantline.memory import free_graphs, trim_heap
@@ -58,6 +60,7 @@ class Steering:
     max_bytes: float | None = None
     key: str = ""  # a hash of the task, without its budgets
     runtime: Runtime | None = None  # that the model is deployed in, if it is not the quantizer's
+    has_own_operators: bool = False  # it is deployed as a folder that may use onnxruntime's
 
 
 class Trials:
@@ -72,7 +75,11 @@ class Trials:
     ) -> None:
         self.quantizer, self.workload, self.effort, self.task = quantizer, workload, effort, task
         self.steps: list[Step] = []
-        output_bytes = 4 * sum(workload.size(v.name or "") for v in quantizer.model.graph.outputs)
+        states = {state.output for state in split.fit[0].stepping.states}
+        results = (
+            name for name in map(name_of, quantizer.model.graph.outputs) if name not in states
+        )
+        output_bytes = 4 * sum(map(workload.size, results))
         pool = [s.as_whole() for s in (*split.choose, *(split.fit if split.held_out else ()))]
         least = effort.least_samples
         most = affordable(thresholds.MAX_TRIAL_OUTPUT_BYTES, output_bytes, least)
@@ -281,7 +288,10 @@ class Trials:
 
     def candidate(self, choices: Choices) -> Candidate:
         return Candidate(
-            lambda: self.model_of(choices), key=choices.key, is_ours=True, runtime=self.task.runtime
+            lambda: with_own_operators(self.model_of(choices)),
+            key=choices.key,
+            is_ours=True,
+            runtime=self.task.runtime,
         )
 
     def model_of(self, choices: Choices) -> ir.Model:

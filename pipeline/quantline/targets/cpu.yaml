@@ -14,6 +14,9 @@ layers:
   MatMul: {float_output: true, dynamic: true}
   ConvTranspose: {integer_kernel: false}
   Gather: {integer_kernel: false}
+  LSTM: {dynamic: true}
+  GRU: {dynamic: true}
+  RNN: {dynamic: true}
 
 fused_activations: [Relu, Clip]
 

@@ -15,3 +15,6 @@ layers:
   Gemm: {float_output: true}
   MatMul: {float_output: true}
   Gather: {integer_kernel: false}
+  LSTM: {integer_kernel: false}
+  GRU: {integer_kernel: false}
+  RNN: {integer_kernel: false}

@@ -16,7 +16,9 @@ WeightType = Literal["int8", "uint8", "int4", "int16"]
 BackendName = Literal["onnxruntime", "tensorrt", "tvm", "openvino", "litert", "vela"]
 TFLITE_BACKENDS = ("litert", "vela")
 Leniency = Literal["integer_operators", "per_axis_activations", "any_bias", "any_weights"]
-LayerOperator = Annotated[str, Field(pattern="^(Conv|ConvTranspose|Gemm|MatMul|Gather)$")]
+LayerOperator = Annotated[
+    str, Field(pattern="^(Conv|ConvTranspose|Gemm|MatMul|Gather|LSTM|GRU|RNN)$")
+]
 
 LEAST_OPSET = 11  # the lowest that a model can be brought down to
 PER_AXIS_OPSET = 13  # the first whose DequantizeLinear takes a scale for each channel

@@ -10,11 +10,17 @@ import onnx_ir as ir
 from quantline.calibrate.workload import affordable
 from quantline.graph.editing import name_of
 from quantline.graph.layers import find_layers
+from quantline.graph.recurrent import find_recurrent
 from quantline.metrics.noise import RelativeNoise, felt_noise
 from quantline.metrics.selections import find_selections
 from quantline.metrics.signal import LIMIT_DB
 from quantline.quantize.plan import Plan
-from quantline.search.fake_quantization import FakeQuantizer, rounding_change, weight_change
+from quantline.search.fake_quantization import (
+    FakeQuantizer,
+    recurrent_change,
+    rounding_change,
+    weight_change,
+)
 from quantline.search.sensitivity import Sensitivity
 from quantline.signature import Array
 from quantline.verify.model_pair import ModelPair
@@ -64,6 +70,9 @@ def attribute_error(
             rows = slice(None, None, -(-layer.weight.shape[layer.axis] // _RATED_ROWS))
             rating = suspicion(layer.rows(rows), weight.real_rows(rows))
             suspects.append((rating, name, "", change))
+    for name, recurrent in find_recurrent(model).items():
+        if weights := pair.recurrent.get(name):
+            suspects.append((math.inf, name, "", recurrent_change(recurrent, weights)))
     cost = pair.workload.total / 2  # on average half the model runs again
     suspects.sort(key=lambda suspect: -suspect[0])
     count = min(affordable(budget, cost, _LEAST_CHANGES), _MOST_CHANGES)

@@ -44,6 +44,7 @@ class ModelPair:
     is_ours: bool = False  # so the plan's reasons are known, and not recovered
     decisions: Decisions[Any] | None = None
     absorbed: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    recurrent: Mapping[str, Sequence[StoredWeight]] = field(default_factory=dict)  # W, then R
     removed: Collection[str] = ()  # the nodes that are left to the application
 
     @property

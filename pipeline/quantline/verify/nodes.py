@@ -1,9 +1,11 @@
 """The report's table of nodes, and its worst tensors."""
 
 from dataclasses import dataclass
+from itertools import filterfalse
 
 import onnx_ir as ir
 
+from quantline.graph.control_flow import is_entry, is_owner
 from quantline.graph.editing import name_of
 from quantline.search.fake_quantization import fake_quantizers
 from quantline.verify.attribution import NodeError, attribute_error
@@ -25,7 +27,8 @@ class Examination:
 
 
 def _is_opaque(node: ir.Node) -> bool:
-    return bool(node.domain) or node.op_type in ("Attention", "DeformConv", "If", "Loop", "Scan")
+    kinds = ("Attention", "DeformConv", "If", "Loop", "Scan")
+    return not is_owner(node) and (bool(node.domain) or node.op_type in kinds)
 
 
 def examine(pair: ModelPair, budget: float, sqnr_db: float) -> Examination:
@@ -37,6 +40,7 @@ def examine(pair: ModelPair, budget: float, sqnr_db: float) -> Examination:
     errors = compare_nodes(pair, pair.load_quantized()) if pair.load_quantized else {}
     fake_quant = fake_quantizers(model, plan)
     seen = sample_tensors(pair, fake_quant) if fake_quant else {}
+    fake_quant = {name: fake_quant[name] for name in fake_quant if name in seen}
     node_errors, is_complete = attribute_error(pair, fake_quant, seen, budget)
     own = {error.node: error for error in node_errors}
     total = sum(error.noise for error in node_errors)
@@ -45,7 +49,7 @@ def examine(pair: ModelPair, budget: float, sqnr_db: float) -> Examination:
     results = node_results(model, plan)
 
     nodes = []
-    for node in model.graph:
+    for node in filterfalse(is_entry, model.graph):
         name, planned = name_of(node), plan.nodes[name_of(node)]
         read = [name_of(node.inputs[position]) for position in planned.inputs]
         tensor = next((t for t in (results.get(name, ""), *read) if t in plan.tensors), None)

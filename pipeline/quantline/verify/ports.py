@@ -15,7 +15,7 @@ _COUNT, _SIDE = 6, 160
 def thumbnails(specs: Sequence[InputSpec], samples: Sequence[Sample]) -> Iterator[Thumbnail]:
     """Decode pictures from the very arrays that were fed, so that a wrong layout shows."""
     for sample in samples[:_COUNT]:
-        feed = sample.feed()
+        feed = sample.first_step()
         for spec in specs:
             if found := picture_of(spec, feed[spec.name]):
                 yield Thumbnail(

@@ -5,8 +5,9 @@ from typing import Literal
 from pydantic import BaseModel
 
 from quantline.data.samples import Split
-from quantline.metrics.figures import ChangedSample, TaskFigure
+from quantline.metrics.figures import ChangedSample, Figure, TaskFigure
 from quantline.metrics.signal import Verdict
+from quantline.metrics.step_errors import StepErrors
 from quantline.quantize.plan import Precision, Step
 from quantline.runtime.compilers.manifest import Tensor, TfliteFacts
 
@@ -97,6 +98,14 @@ class Port(BaseModel):
     content: str | None = None  # such as "bgr pixels, 0-255"
 
 
+class StatePort(BaseModel):
+    """An output that the next step takes as an input."""
+
+    output: str
+    input: str
+    empty_shape: list[int]  # of the zeros that the first step takes, at a batch of 1
+
+
 class Sizes(BaseModel):
     float_bytes: int
     quantized_bytes: int
@@ -119,6 +128,13 @@ class Latency(BaseModel):
     threads: int
     cpu: str
     is_target: bool  # if not, these timings say nothing about the target
+
+
+class Prefill(BaseModel):
+    """A decoder's first step, which takes a prompt."""
+
+    tokens: int
+    latency: Latency
 
 
 class SampleCounts(BaseModel):
@@ -180,6 +196,10 @@ class Measurements(BaseModel):
     oldest_onnxruntime: str | None = None  # the first release that has both
     sizes: Sizes
     latency: Latency
+    prefill: Prefill | None = None  # of a decoder, whose `latency` is that of one further token
+    state: list[StatePort] = []
+    step_errors: StepErrors | None = None  # if the samples are sequences
+    figures: list[Figure] = []  # of a task that needs no labels, on the report's samples
     samples: SampleCounts
     violations: list[str]  # of the target's rules
     search: list[Step]

@@ -66,6 +66,7 @@ def sample_tensors(
         return {
             name: _sample(tensors[name], visible[name], rounder, pair.plan.tensors.get(name))
             for name, rounder in fake_quant.items()
+            if name in tensors
         }
 
     total: dict[str, TensorSample] = {}
@@ -73,7 +74,7 @@ def sample_tensors(
         pair.evaluator.runtime, pair.float_model, fake_quant, pair.few_samples, reduce
     )
     for seen in pair.evaluator.progress.track(found, len(pair.few_samples), "looking at tensors"):
-        total = {name: total[name] + one if total else one for name, one in seen.items()}
+        total |= {name: total[name] + one if name in total else one for name, one in seen.items()}
     return total
 
 

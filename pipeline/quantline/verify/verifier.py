@@ -19,10 +19,11 @@ from quantline.metrics.outputs import OutputErrors
 from quantline.metrics.selections import find_selections
 from quantline.metrics.signal import sqnr_interval
 from quantline.metrics.slices import OutputError
+from quantline.metrics.step_errors import ErrorBySteps, StepErrors
 from quantline.metrics.tasks.decisions import Decisions
 from quantline.quantize.float_nodes import float_nodes
 from quantline.runtime.host import cpu_name, saturates
-from quantline.signature import sizes_of
+from quantline.signature import Feed, sizes_of
 from quantline.targets.conformance import violations
 from quantline.targets.schema import Target
 from quantline.verify.decisions import held_out_decisions
@@ -37,9 +38,11 @@ from quantline.verify.results import (
     Latency,
     Measurements,
     OutputReport,
+    Prefill,
     SampleCounts,
     Sizes,
     SliceReport,
+    StatePort,
 )
 from quantline.verify.unquantized import nearly_nothing
 from quantline.verify.verdict import verdict_of
@@ -62,6 +65,7 @@ class Verifier:
         kept = pair.decisions and held_out_decisions(
             pair.evaluator, pair.shipped, pair.decisions, samples, pair.workload.total
         )
+        prefill, step_errors = self._prefill(), self._step_errors(outputs)
         pair.evaluator.close()
         if is_large(pair.float_model):
             release_memory()
@@ -88,6 +92,20 @@ class Verifier:
                 ratio=quantized_bytes / float_bytes,
             ),
             latency=latency,
+            prefill=prefill,
+            state=[
+                StatePort(
+                    output=s.output,
+                    input=s.input,
+                    empty_shape=[1 if n is None else n for n in s.shape],
+                )
+                for s in samples.report[0].stepping.states
+                if s.input
+            ],
+            step_errors=step_errors,
+            figures=kept.figures
+            if kept and pair.decisions and pair.decisions.labels_itself
+            else [],
             samples=SampleCounts.of(samples),
             float_nodes=self._float_nodes() if self.target.float_is_costly else None,
             device_check=check,
@@ -103,6 +121,34 @@ class Verifier:
             model_outputs=model_outputs,
         )
         return measured, examination
+
+    def beside_standard_file(self, measured: Measurements) -> Measurements:
+        """Where the folder's model was measured, add what the standard ONNX file gives."""
+        path = self.pair.path
+        standard = replace(self.pair.shipped, load=lambda: path, key=None)
+        sqnr_db, speedup = worst_db(self.outputs(standard)), self.latency(standard).speedup
+        reason = (
+            "The figures are those of the compiled folder, whose LSTM layers use onnxruntime's own "
+            f"integer operator. {path.name} is standard ONNX, and computes them in float: it is "
+            f"{speedup:.2f}× as fast as the float model."
+        )
+        changes = {"reason": reason, "onnx_sqnr_db": sqnr_db, "file": "compiled/model.onnx"}
+        check = measured.device_check and measured.device_check.model_copy(update=changes)
+        return measured.model_copy(update={"device_check": check})
+
+    def _prefill(self) -> Prefill | None:
+        if (feed := self.pair.workload.prefill) is None:
+            return None
+        tokens = self.pair.samples.report[0].stepping.length(feed)
+        return Prefill(tokens=tokens, latency=self.latency(self.pair.shipped, feed))
+
+    def _step_errors(self, outputs: Sequence[OutputReport]) -> StepErrors | None:
+        pair, samples = self.pair, self.pair.samples.report
+        if not samples[0].stepping.is_sequence:
+            return None
+        worst = min((one for one in outputs if one.judged), key=lambda one: one.worst_slice.sqnr_db)
+        metric = ErrorBySteps(worst.name, samples[0].stepping, pair.felt)
+        return pair.evaluator.score(pair.shipped, samples, metric)
 
     def _device_check(self, written: ir.Model, sqnr_db: float) -> tuple[DeviceCheck, list[str]]:
         """Say whether the target's own runtime has just run the file. Else ask its parser."""
@@ -155,8 +201,9 @@ class Verifier:
         errors = pair.evaluator.score(candidate, pair.samples.report, metric)
         return [output_report(error, pair.decisions) for error in errors]
 
-    def latency(self, candidate: Candidate) -> Latency:
-        timing = self.pair.evaluator.timing(candidate, self.timed_float, self.pair.workload.feed)
+    def latency(self, candidate: Candidate, feed: Feed | None = None) -> Latency:
+        feed = feed or self.pair.workload.feed
+        timing = self.pair.evaluator.timing(candidate, self.timed_float, feed)
         return Latency(
             float_ms=timing.other_ms,
             quantized_ms=timing.own_ms,

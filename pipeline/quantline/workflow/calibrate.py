@@ -1,6 +1,6 @@
 """The calibrate stage: collects statistics of the tensors that will be quantized."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
@@ -20,6 +20,7 @@ from quantline.calibrate.storage import load_statistics, save_statistics
 from quantline.data.dump import dump_samples
 from quantline.export.float_formats import tensors_that_may_overflow
 from quantline.files import digest
+from quantline.graph.control_flow import unreached_bodies
 from quantline.graph.editing import name_of
 from quantline.graph.io import load_model, output_digest
 from quantline.graph.layers import find_layers
@@ -30,7 +31,7 @@ from quantline.quantize.rounding import Hessians
 from quantline.runtime.host import cpu_name, has_cuda
 from quantline.runtime.registry import get_runtime
 from quantline.workflow.cache import Outcome
-from quantline.workflow.choices import initial_choices, require_integers
+from quantline.workflow.choices import initial_choices, require_integers, without_ranges
 from quantline.workflow.prepare import Prepared
 from quantline.workflow.request import Context, Request
 from quantline.workflow.tflite import require_writable
@@ -50,6 +51,7 @@ class Calibrated:
 
 class _Record(Outcome):
     sample_notes: list[str]
+    unreached: list[str]  # the nodes of the bodies that no sample has run
 
 
 def calibrate(context: Context, request: Request, prepared: Prepared) -> tuple[Calibrated, Outcome]:
@@ -81,9 +83,10 @@ def calibrate(context: Context, request: Request, prepared: Prepared) -> tuple[C
         for path in (files.hessians, files.memo):
             path.unlink(missing_ok=True)
         searches = config.searches and prepared.effort != "fast" and not request.saved_plan
-        return _calibrate(request, prepared, observe(searches or choices.compensate))
+        return _calibrate(request, prepared, tensors, observe(searches or choices.compensate))
 
     done = context.cache.run("calibrate", reads, [files.statistics], _Record, compute)
+    choices = without_ranges(choices, prepared, done.unreached)
     notes = (*prepared.data.sample_notes, *done.sample_notes)
     outcome = done.model_copy(update={"warnings": warnings + done.warnings})
     memo = partial(open_memo, files.memo, digest(key, request.target.model_dump(), cpu_name()))
@@ -108,7 +111,9 @@ def _observe(
     return statistics
 
 
-def _calibrate(request: Request, prepared: Prepared, statistics: Statistics) -> _Record:
+def _calibrate(
+    request: Request, prepared: Prepared, wanted: Collection[str], statistics: Statistics
+) -> _Record:
     config, samples = request.config, prepared.samples.fit
     wants_cuda = config.calibration_parameters.calibration_device == "cuda"
     on_cuda = wants_cuda and has_cuda()
@@ -128,9 +133,18 @@ def _calibrate(request: Request, prepared: Prepared, statistics: Statistics) -> 
             "Calibration fell back to the CPU, as onnxruntime's CUDA provider did not start. It "
             "needs onnxruntime-gpu in place of onnxruntime, CUDA, cuDNN and an NVIDIA GPU."
         )
+    bodies = unreached_bodies(prepared.model, set(wanted) - statistics.keys())
+    warnings += [
+        f"No sample reaches {body}, so it computes in float, with 8-bit weights, and nothing has "
+        "checked it. If your application reaches it, add samples that do."
+        for body in bodies
+    ]
     notes = []
     if not config.uses_random_data and request.files.stem.stat().st_size:
         stem = load_model(request.files.stem)
         notes = list(normalization_warnings(request.runtime, stem, samples[:4]))
     summary = f"{len(statistics)} tensors over {len(samples)} samples" + ", on CUDA" * on_cuda
-    return _Record(summary=summary, warnings=warnings + notes, sample_notes=notes)
+    unreached = [name for names in bodies.values() for name in names]
+    return _Record(
+        summary=summary, warnings=warnings + notes, sample_notes=notes, unreached=unreached
+    )

@@ -4,14 +4,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from quantline.config.inputs import resolve_inputs
 from quantline.config.load import in_brief
 from quantline.config.overrides import Overrides, resolve_overrides
 from quantline.config.schema import Config
 from quantline.data.listing import Listing
-from quantline.errors import QuantlineError
+from quantline.errors import QuantlineError, advising
 from quantline.files import shown
-from quantline.graph.interface import declared_inputs
+from quantline.graph.fixed_inputs import deciding_inputs
 from quantline.graph.standardize import opset_of
 from quantline.quantize.saved_plan import read_plan
 from quantline.runtime.registry import get_runtime
@@ -25,7 +24,8 @@ from quantline.workflow.files import OutputFiles
 from quantline.workflow.inputs import endangered, given_paths
 from quantline.workflow.preprocess import list_samples
 from quantline.workflow.request import Context, Request
-from quantline.workflow.source import load_source, unknown_names
+from quantline.workflow.source import BadInputValue, load_source, unknown_names
+from quantline.workflow.state import Ports, resolve_ports, state_advice
 from quantline.workflow.target import as_planned, configured_target, for_opset
 
 
@@ -41,16 +41,16 @@ def check(
         try:
             yield
         except QuantlineError as error:
-            problems.append(given.about(key, str(error)) if key else str(error))
+            is_blamed = not key or isinstance(error, BadInputValue)
+            problems.append(str(error) if is_blamed else given.about(key or "", str(error)))
 
     config, overrides, warnings = given, Overrides(), list[str]()
-    inputs, sample_files, source, plan = list[InputSpec](), list[Listing](), None, None
+    ports, sample_files, source, plan = Ports(), list[Listing](), None, None
     target: Target | None = None
     with collecting():
         config, overrides, warnings = resolve_overrides(given)
     with collecting("onnx_model"):
         loaded = load_source(config)
-        declared = declared_inputs(loaded.model, path)
         runtime.open(loaded.runnable, shown(path), optimize=False)
         source = loaded
     with collecting():
@@ -59,9 +59,13 @@ def check(
     if source:
         problems += unknown_names(source, given, overrides)
         with collecting():
-            inputs = resolve_inputs(config, declared)
+            ports = resolve_ports(config, source)
+    inputs, advice = ports.inputs, state_advice(config, source.model) if source else []
     if not config.uses_random_data:
-        with collecting("src_dir" if config.is_set("src_dir") else "cal_data_dir"):
+        with (
+            collecting("src_dir" if config.is_set("src_dir") else "cal_data_dir"),
+            advising(advice),
+        ):
             sample_files = list_samples(config, inputs, context.archives)
     if plan_path := config.quantization_parameters.plan:
         with collecting("plan"):
@@ -85,13 +89,15 @@ def check(
         files=files,
         target=as_planned(target, plan) if plan else target,
         runtime=runtime,
-        inputs=tuple(inputs),
+        ports=ports,
+        advice=tuple(advice),
+        deciding_inputs=tuple(deciding_inputs(source.model)),
         source=lambda: checked.pop() if checked else load_source(config),
         model_to_run=lambda: file or load_source(config).runnable,
         node_names=source.node_names,
         sample_files=tuple(sample_files),
         overrides=overrides,
-        aim=aim_of(config, overrides),
+        aim=aim_of(config, overrides, any(state.input for state in ports.states)),
         saved_plan=plan,
         is_external=is_external,
     )
@@ -104,7 +110,7 @@ def check(
     check_evaluation(context, request, source)
     takes = "; ".join(map(_describe, inputs))
     summary = f"{path.name}, opset {opset_of(source.model)}, takes {takes}"
-    return request, Outcome(summary=summary, warnings=warnings)
+    return request, Outcome(summary=summary, warnings=warnings + advice)
 
 
 def _describe(spec: InputSpec) -> str:

@@ -1,5 +1,6 @@
 """What the config, the target or a saved plan decides before anything is measured."""
 
+from collections.abc import Collection
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +9,7 @@ import onnx_ir as ir
 from quantline.calibrate.methods import METHODS
 from quantline.calibrate.methods.base import DEFAULT_PERCENTILE
 from quantline.errors import QuantlineError
+from quantline.export.short_convolutions import is_short
 from quantline.files import shown
 from quantline.graph.editing import name_of
 from quantline.graph.layers import Layer, find_layers
@@ -15,7 +17,7 @@ from quantline.graph.selection import cut_advice
 from quantline.quantize.float_nodes import float_nodes
 from quantline.quantize.placement import place
 from quantline.quantize.plan import Choices, NodeChoice, Plan
-from quantline.quantize.saved_plan import plan_fits
+from quantline.quantize.saved_plan import choices_of, plan_fits
 from quantline.quantize.weights import LIMIT
 from quantline.runtime.host import saturates
 from quantline.targets.layer_rules import rows_saturate
@@ -38,7 +40,7 @@ def initial_choices(request: Request, prepared: Prepared) -> tuple[Choices, list
     }
     if plan := request.saved_plan:
         warnings = _check_saved_plan(request, plan, model)
-        return with_interface(request, model, plan.choices.but(**qat)), warnings
+        return with_interface(request, model, choices_of(plan).but(**qat)), warnings
     method = _ALIASES.get(calibration.calibration_type, calibration.calibration_type)
     method = method if method in METHODS else "mse"  # as under default, mix, skip and load
     if calibration.calibration_type == "max" and calibration.max_percentile:
@@ -52,6 +54,8 @@ def initial_choices(request: Request, prepared: Prepared) -> tuple[Choices, list
         dynamic=settings.quant_type == "dynamic",
         correct_bias=request.overrides.correct_bias is not False and not config.uses_random_data,
         rearranges_channels=request.rearranges_channels,
+        reaches_all_layers=True,
+        short_convolutions=_short_convolutions(request, prepared),
         integer_only=request.target.integer_only,
         unsigned_weights=settings.weight_dtype == "uint8",
     )
@@ -68,6 +72,29 @@ def initial_choices(request: Request, prepared: Prepared) -> tuple[Choices, list
     if choices.dynamic:
         choices = _without_static_layers(model, request.target, choices)
     return choices, warnings
+
+
+def _short_convolutions(request: Request, prepared: Prepared) -> list[str]:
+    """Only onnxruntime's kernels for x86 gain by a second axis."""
+    is_for_x86 = request.target.runs_here and request.target.host != "arm"
+    if not (is_for_x86 and request.backend == "onnxruntime" and request.config.is_integer):
+        return []
+    layers = {n: one for n, one in find_layers(prepared.model).items() if one.weight.ndim == 3}
+    return [n for n, one in layers.items() if is_short(one, prepared.workload.macs_of_a_run(one))]
+
+
+def without_ranges(choices: Choices, prepared: Prepared, nodes: Collection[str]) -> Choices:
+    """Keep these nodes from computing in integers, as no sample has shown their ranges."""
+    if not nodes:
+        return choices
+    layers, reason = find_layers(prepared.model), "no sample reaches its branch"
+    weights = NodeChoice(precision="int8_weights", reason=reason)
+    chosen = {
+        name: weights if name in layers else weights.but(precision="float32") for name in nodes
+    }
+    forced = [name for name in choices.forced if name not in chosen]
+    widths = {name: asked for name, asked in choices.widths.items() if name not in chosen}
+    return choices.but(nodes=chosen | choices.nodes, forced=forced, widths=widths)
 
 
 def require_integers(request: Request, prepared: Prepared, choices: Choices) -> None:

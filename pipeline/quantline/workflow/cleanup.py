@@ -10,7 +10,7 @@ from pathlib import Path
 import onnx_ir as ir
 
 from quantline.data.random import trial_samples
-from quantline.data.samples import Sample, joined
+from quantline.data.samples import Sample
 from quantline.errors import QuantlineError, RuntimeRefusal
 from quantline.graph.interface import declared_inputs
 from quantline.graph.outputs import with_logits
@@ -19,8 +19,8 @@ from quantline.metrics.outputs import OutputErrors, is_numeric
 from quantline.metrics.signal import LIMIT_DB
 from quantline.parallel import CORES
 from quantline.prepare.simplify import passes_for, simplified
-from quantline.runtime.protocol import Loadable, Runtime, Session
-from quantline.signature import Outputs
+from quantline.runtime.protocol import Loadable, Runtime
+from quantline.signature import Feed, Outputs
 
 _LOG = logging.getLogger(__name__)
 SAME_DB = 60.0  # folding reorders float32 sums, which costs far less than this
@@ -42,9 +42,13 @@ class ExpectedOutputs:
         self._runtime, self._samples = runtime, samples[:_CHECKED_SAMPLES]
         self._has_adapter = has_adapter  # whether the models to compare have the input adapter
         session = runtime.open(model, label, threads=CORES)
-        *self.outputs, again = (
-            _as_trained(session, sample) for sample in (*self._samples, samples[0])
-        )
+        self.last_step: Outputs = {}  # with any state
+
+        def run(feed: Feed) -> Outputs:
+            self.last_step = session.run(feed)
+            return self.last_step
+
+        *self.outputs, again = (one.run_original(run) for one in (*self._samples, samples[0]))
         if not any(map(is_numeric, again.values())):
             raise QuantlineError(
                 f"{label} has no numeric tensor among its outputs, so nothing could be "
@@ -67,7 +71,7 @@ class ExpectedOutputs:
     def _run(self, model: ir.Model, is_ours: bool) -> list[Outputs]:
         session = self._runtime.open(model, "the prepared model", threads=CORES, is_ours=is_ours)
         return [
-            session.run(sample.feed()) if self._has_adapter else _as_trained(session, sample)
+            sample.run(session.run) if self._has_adapter else sample.run_original(session.run)
             for sample in self._samples
         ]
 
@@ -75,10 +79,6 @@ class ExpectedOutputs:
 def _worst_db(expected: Sequence[Outputs], actual: Sequence[Outputs]) -> float:
     errors = OutputErrors().summarize(zip(expected, actual, strict=False))
     return min(error.worst().energy.sqnr_db for error in errors)
-
-
-def _as_trained(session: Session, sample: Sample) -> Outputs:
-    return joined([session.run(feed) for feed in sample.original_feeds()])
 
 
 def cleaned_up(

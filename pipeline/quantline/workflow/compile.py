@@ -200,7 +200,7 @@ def _float_model(request: Request) -> ir.Model | None:
 
 def _further_feeds(prepared: Prepared) -> list[Feed]:
     """Read samples to check a build on, besides the workload's."""
-    first, feeds = prepared.workload.feed, (sample.feed() for sample in prepared.samples.report)
+    first, feeds = prepared.workload.feed, (s.first_step() for s in prepared.samples.report)
     others = (feed for feed in feeds if not all(np.array_equal(feed[n], first[n]) for n in first))
     return list(islice(others, SAMPLES - 1))
 

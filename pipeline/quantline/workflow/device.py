@@ -124,7 +124,7 @@ def check_on_device(
     samples, sizes = prepared.samples, sizes_of(prepared.workload.feed)
     if has_fixed_sizes and any(s.shape is None or None in s.shape for s in prepared.data.inputs):
         fit, choose, report = (
-            tuple(sample for sample in role if sizes_of(sample.feed()) == sizes)
+            tuple(sample for sample in role if sizes_of(sample.first_step()) == sizes)
             for role in (samples.fit, samples.choose, samples.report)
         )
         held_out = samples.held_out and bool(report)

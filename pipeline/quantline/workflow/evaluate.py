@@ -35,7 +35,7 @@ def check_evaluation(context: Context, request: Request, source: Source) -> None
     with config.blaming("data_dir"):
         samples = data.dataset.samples(data.items[:EXAMPLES])
         examples = [pair for sample in samples for pair in run_original(model, sample)]
-    metric = metric_for(Task(config, request.inputs, examples, data.truth))
+    metric = metric_for(Task(config, request.inputs, examples, data.truth, request.has_state))
     with config.blaming(deciding_key(config)):
         metric.compare(*examples[0], examples[0][1])
 
@@ -87,7 +87,7 @@ def _score(
     evaluator = Evaluator(request.runtime, float_reference(request), context.progress)
     samples = dataset.samples(data.items, config.input_parameters.input_batch)
     examples = [(item, outputs) for item, outputs, _ in evaluator.infer(None, samples[:EXAMPLES])]
-    metric = metric_for(Task(config, prepared.data.inputs, examples, data.truth))
+    metric = metric_for(Task(config, prepared.data.inputs, examples, data.truth, request.has_state))
     candidate = None if float_only else deployed_model(request, prepared)
     evaluation = evaluator.score(candidate, samples, metric, "evaluating")
     if request.sample_files and not float_only:

@@ -76,7 +76,9 @@ def _explore(
         path = files.tradeoff_plan(number)
         point.plan = path.relative_to(files.tradeoff.parent).as_posix()
         plan = trials.quantizer.draft(choices).plan.but(
-            effort=prepared.effort, graph=graph_digest(prepared.model), candidates_seen=seen
+            effort=prepared.effort,
+            graph=graph_digest(prepared.model, choices),
+            candidates_seen=seen,
         )
         write_atomically(path, plan.model_dump_json(indent=1))
     evaluation = found[0][2]

@@ -3,18 +3,21 @@
 from pathlib import Path
 
 import onnx
+import onnx_ir as ir
 
+from quantline.export.own_operators import has_own_operators, with_own_operators
 from quantline.export.qdq import Exported
 from quantline.export.stamp import stamp
 from quantline.files import write_atomically
-from quantline.graph.editing import name_of
-from quantline.graph.io import runnable_file, save_model
+from quantline.graph.editing import is_op, name_of
+from quantline.graph.io import load_model, runnable_file, save_model
 from quantline.graph.large import is_large
 from quantline.graph.layers import find_layers
 from quantline.graph.streaming import file_pieces
 from quantline.metrics.evaluator import Candidate
 from quantline.quantize.quantized_graph import QuantizedGraph
 from quantline.runtime.adapters import RemovedNodes
+from quantline.runtime.protocol import Loadable
 from quantline.signature import Feed
 from quantline.targets.support import ALLOWS_FLOAT_KEY
 from quantline.verify.layer_errors import node_results
@@ -48,7 +51,8 @@ def write_model(
     if config.model_parameters.layer_out_dump:
         results, layers = node_results(prepared.model, graph.plan), find_layers(prepared.model)
         names = [results.get(name, name_of(layer.output)) for name, layer in layers.items()]
-        dump_layers(exported, {name: len(prepared.workload.shapes[name]) for name in names})
+        shapes = prepared.workload.shapes
+        dump_layers(exported, {name: len(shapes[name]) for name in names if name in shapes})
     stamp(exported.model)
     if request.target.one_type_per_node and _allows_float(request):
         exported.model.metadata_props[ALLOWS_FLOAT_KEY] = "true"
@@ -82,7 +86,19 @@ def shipped_model(request: Request, prepared: Prepared) -> Candidate:
         graph, steps = prepared.model.graph, (files.input_steps, files.output_steps)
         inputs, outputs = (list(map(name_of, side)) for side in (graph.inputs, graph.outputs))
         adapter = RemovedNodes(request.runtime, inputs, outputs, *steps)
-    return Candidate(lambda: files.quantized, is_ours=True, adapter=adapter)
+    has_lstms = any(is_op(node, "LSTM") for node in prepared.model.graph)
+
+    def load() -> Loadable:
+        if has_lstms and has_own_operators(model := load_model(files.quantized)):
+            return as_shipped(request, model)
+        return files.quantized
+
+    return Candidate(load, is_ours=True, adapter=adapter)
+
+
+def as_shipped(request: Request, model: ir.Model) -> ir.Model:
+    """Return the quantized model as `compiled/` has it, with any of onnxruntime's own operators."""
+    return with_own_operators(model) if request.has_own_operators else model
 
 
 def shipped_feed(request: Request, prepared: Prepared) -> Feed:

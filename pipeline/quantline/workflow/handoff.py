@@ -101,7 +101,7 @@ def _float_model(
     opset = min(cap, max(opset_of(source.model), LEAST_OPSET))
     model = with_opset(source.model, PER_AXIS_OPSET)
     set_shapes(model, sizes)
-    declare_outputs(model, expected.outputs[0])
+    declare_outputs(model, expected.last_step)
     cleaned, _, notes = cleaned_up(model, target.fusion_limit, expected)
     chains = find_chains(cleaned)
     factors = {

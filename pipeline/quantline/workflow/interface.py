@@ -111,7 +111,7 @@ def _has_bytes(request: Request) -> bool:
 def dump_layers(exported: Exported, results: Mapping[str, int]) -> None:
     """Add the named results, of the given ranks, to the outputs, as their readers get them."""
     model, builder = exported.model, Builder(exported.model)
-    values = ir.convenience.create_value_mapping(model.graph)
+    values = ir.convenience.create_value_mapping(model.graph, include_subgraphs=False)
     for name, rank in results.items():
         value, integer = values.get(name), values.get(exported.integer_tensors.get(name, ""))
         if value is None or value.is_graph_output():

@@ -14,6 +14,7 @@ from quantline.calibrate.workload import Workload, measure_workload
 from quantline.data.samples import Split
 from quantline.errors import QuantlineError, RuntimeRefusal
 from quantline.files import shown, write_atomically
+from quantline.graph.control_flow import flattened
 from quantline.graph.editing import absorbed_names, name_of
 from quantline.graph.interface import fix_shapes
 from quantline.graph.io import (
@@ -62,7 +63,8 @@ class Prepared:
 
     @cached_property
     def model(self) -> ir.Model:
-        return self.load()
+        """For integers it is flat, so that the nodes in bodies are quantized like any others."""
+        return flattened(self.load()) if self.request.config.is_integer else self.load()
 
     @cached_property
     def workload(self) -> Workload:
@@ -94,7 +96,7 @@ def prepare(context: Context, request: Request, data: Preprocessed) -> tuple[Pre
     files, config = request.files, request.config
     reads = (
         model_digest(config.model_parameters.onnx_model),
-        data.inputs,
+        (data.inputs, request.ports.others, config.input_parameters.input_values),
         (request.target.min_opset, request.target.fusion_limit, request.target.max_ir_version),
         (config.model_parameters.output_nodes, config.input_parameters.input_batch),
         (config.imports_qat, request.rearranges_channels, _integer_operators(request)),
@@ -225,14 +227,14 @@ def _adapted(
     request: Request, inputs: Sequence[InputSpec], model: ir.Model, expected: ExpectedOutputs
 ) -> tuple[ir.Model, dict[str, str]]:
     """Give the model its configured inputs. Also return the tensor that stands for each old one."""
-    fix_shapes(model, inputs)
+    fix_shapes(model, [*inputs, *request.ports.others])
     model = with_opset(within_caps(request, model), max(request.target.min_opset, PER_AXIS_OPSET))
     if (batch := request.config.input_parameters.input_batch) > 1:
         fold_constants(model)
         set_batch(model, batch)
     adapted_inputs = add_input_adapters(model, inputs)
     infer_shapes(model)
-    declare_outputs(model, expected.outputs[0])
+    declare_outputs(model, expected.last_step)
     return model, adapted_inputs
 
 

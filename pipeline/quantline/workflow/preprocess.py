@@ -1,7 +1,9 @@
 """The preprocess stage: writes samples from images if asked, then checks and splits all samples."""
 
-from collections.abc import Sequence
+import json
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 
 from quantline.config.consistency import item_for
@@ -14,8 +16,10 @@ from quantline.data.limits import require_affordable
 from quantline.data.listing import Listing, input_folders, list_images, list_sequences, list_tensors
 from quantline.data.random import random_shape, random_sources
 from quantline.data.samples import Sample, Split, batches, in_batches, split_samples, typical_first
+from quantline.data.steps import Stepping
+from quantline.data.tokens import is_cache_flag
 from quantline.data.writer import SampleFolder
-from quantline.errors import QuantlineError
+from quantline.errors import QuantlineError, advising
 from quantline.files import digest, file_digest, shown
 from quantline.signature import InputSpec, shape_text
 from quantline.workflow.cache import Outcome, code_digest
@@ -31,7 +35,11 @@ class Preprocessed:
 
 def preprocess(context: Context, request: Request) -> tuple[Preprocessed, Outcome]:
     is_random = request.config.uses_random_data
-    split, notes, outcome = _draw_samples(request) if is_random else _read_samples(context, request)
+    with advising(request.advice):
+        split, notes, outcome = (
+            _draw_samples(request) if is_random else _read_samples(context, request)
+        )
+    outcome.warnings += () if is_random else _steady_inputs(request, split)
     inputs = list(request.inputs)
     for index, spec in enumerate(inputs if request.target.static_graph else ()):
         if spec.shape is None or None in spec.shape:
@@ -72,7 +80,8 @@ def preprocessing_key(config: Config) -> object:
     """Return all that decides how a file becomes a sample, for data that is not read ahead."""
     settings = config.preprocess_parameters
     own = [step.name for step in settings.transformers if is_reference(step.name)]
-    return settings.model_dump(mode="json"), [source_digest(name, config.folder) for name in own]
+    read = settings.model_dump(mode="json"), config.input_parameters.state
+    return read, [source_digest(name, config.folder) for name in own]
 
 
 def read_options(request: Request, for_calibration: bool = False) -> ReadOptions:
@@ -87,13 +96,34 @@ def read_options(request: Request, for_calibration: bool = False) -> ReadOptions
         tokenizer=images.tokenizer,
         sample_rate=images.sample_rate,
         one_length=request.target.static_graph or config.input_parameters.input_batch > 1,
+        states=request.ports.states,
+        cache_flag=next(filter(is_cache_flag, request.ports.others), None),
+        frame_length=images.frame_length,
+        frame_step=images.frame_step,
     )
 
 
+def _steady_inputs(request: Request, split: Split) -> Iterator[str]:
+    """Suggest input_values for each input that picks a branch, and is the same in all samples."""
+    for spec in request.inputs:
+        if spec.name in request.deciding_inputs and None not in (spec.shape or ()):
+            sources = (source for sample in split.all() for source in sample.parts[0])
+            arrays = (r.read(paths) for r, paths in sources if r.spec.name == spec.name)
+            first = next(arrays).astype(spec.dtype).ravel()
+            if first.size and all((array == first[0]).all() for array in chain([first], arrays)):
+                setting = json.dumps({spec.name: first[0].item()}, ensure_ascii=False)
+                yield (
+                    f"{spec.name!r} picks a branch of the model, and is the same in all samples. "
+                    f"If it always is, set `input_values: {setting}`. The other branch is then "
+                    "dropped, which makes the model smaller and faster."
+                )
+
+
 def _only_shape(spec: InputSpec, split: Split, target_name: str) -> tuple[int, ...]:
-    sources = (source for sample in split.all() for source in sample.parts[0])
     shapes = {
-        reader.read(paths).shape for reader, paths in sources if reader.spec.name == spec.name
+        step[spec.name].shape
+        for sample in split.all()
+        for step in sample.stepping.steps(sample.original_feeds()[0])
     }
     if len(shapes) > 1:
         raise QuantlineError(
@@ -105,7 +135,10 @@ def _only_shape(spec: InputSpec, split: Split, target_name: str) -> tuple[int, .
 
 def _draw_samples(request: Request) -> tuple[Split, list[str], Outcome]:
     drawn = enumerate(random_sources(request.inputs))
-    samples = [Sample([sources], digest(request.inputs, n)) for n, sources in drawn]
+    stepping = Stepping(request.ports.states)
+    samples = [
+        Sample([part], digest(request.inputs, stepping, n), (), stepping) for n, part in drawn
+    ]
     warnings = [
         f"{spec.name} has dynamic axes, so its random samples are "
         f"{shape_text(random_shape(spec))}. Set input_shape for another size."
@@ -155,7 +188,8 @@ def _unused_sound_keys(config: Config) -> list[str]:
     """Warn of keys that the config alone could not tell to be idle, now that tensors are found."""
     if not config.preprocess_parameters.sample_rate:
         return []
-    keys = ("max_samples", *["sample_rate"] * (not config.evaluation_parameters.data_dir))
+    for_sound = ("sample_rate", "frame_length", "frame_step")
+    keys = ("max_samples", *for_sound * (not config.evaluation_parameters.data_dir))
     message = "no effect, because cal_data_dir holds no sound files."
     return [config.about(key, message) for key in keys if config.is_set(key)]
 

@@ -13,6 +13,7 @@ from quantline.files import digest, printable, shown
 from quantline.graph.io import output_digest
 from quantline.graph.large import is_large
 from quantline.graph.layers import find_layers
+from quantline.graph.recurrent import find_recurrent
 from quantline.quantize.observed import Observer
 from quantline.quantize.plan import Choices, Plan, Step
 from quantline.quantize.quantized_graph import QuantizedGraph
@@ -134,6 +135,7 @@ def make_trials(
         request.aim.max_bytes,
         finder.key_without_budgets,
         runtime,
+        request.has_own_operators,
     )
     return Trials(
         quantizer, prepared.samples, prepared.workload, EFFORTS[prepared.effort], steering
@@ -164,7 +166,7 @@ def job_digest(
         [sample.digest for sample in samples.fit],
         [sample.digest for sample in samples.choose] if searches else None,
         (prepared.effort, request.aim, finder.key, cpu_name()) if searches else settings.plan,
-        (request.overrides, settings.precision),
+        (request.overrides, settings.precision, request.has_own_operators),
         request.target.model_dump(),
         calibrated.choices.key,
     )
@@ -189,7 +191,7 @@ def _quantize(
         graph, exported = export_float_format(
             prepared.model, number_format, request.target, choices, calibrated.statistics()
         )
-    hashes = {"graph": graph_digest(prepared.model), "job": job}
+    hashes = {"graph": graph_digest(prepared.model, choices), "job": job}
     plan = graph.plan.but(
         steps=list(decided.steps), candidates_seen=decided.seen, effort=prepared.effort, **hashes
     )
@@ -200,7 +202,10 @@ def _quantize(
     warnings += [step.reason for step in decided.steps if step.choice == MISSED_AIM]
     if request.config.imports_qat:
         warnings += _qat_warnings(prepared, graph.plan)
-    counts = Counter(graph.plan.nodes[name].precision for name in find_layers(prepared.model))
+    counts = Counter(
+        graph.plan.nodes[name].precision
+        for name in (*find_layers(prepared.model), *find_recurrent(prepared.model))
+    )
     layers = ", ".join(f"{count} {precision}" for precision, count in counts.most_common())
     return graph, _Record(
         summary=printable(f"layers: {layers or 'none'}; {decided.how}"),

@@ -18,6 +18,7 @@ from quantline.targets.schema import TFLITE_BACKENDS, BackendName, Target
 from quantline.workflow.cache import StageCache
 from quantline.workflow.files import OutputFiles
 from quantline.workflow.source import Source
+from quantline.workflow.state import Ports
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,9 @@ class Request:
     files: OutputFiles
     target: Target  # narrowed to the types that the config or the saved plan picks
     runtime: Runtime
-    inputs: Sequence[InputSpec]
+    ports: Ports
+    advice: Sequence[str]  # on state, which may also explain why the samples do not fit
+    deciding_inputs: Sequence[str]  # whose value alone picks a branch
     source: Callable[[], Source]  # the first call hands over what was checked; later ones load it
     model_to_run: Callable[[], Loadable]  # the user's own
     node_names: frozenset[str]  # of the user's own file
@@ -37,6 +40,21 @@ class Request:
     aim: Aim
     saved_plan: Plan | None  # to replay in place of a search
     is_external: bool  # `files.quantized` is another tool's model, which is only verified
+
+    @property
+    def inputs(self) -> Sequence[InputSpec]:
+        """Those that the samples feed."""
+        return self.ports.inputs
+
+    @property
+    def has_state(self) -> bool:
+        return bool(self.ports.states)
+
+    @property
+    def has_own_operators(self) -> bool:
+        """Whether what is shipped is a folder for onnxruntime, which may use its own operators."""
+        is_for_cpu = self.target.runs_in_onnxruntime and self.backend == "onnxruntime"
+        return is_for_cpu and self.keeps_folder
 
     @property
     def keeps_folder(self) -> bool:

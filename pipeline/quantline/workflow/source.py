@@ -12,7 +12,8 @@ from quantline.config.schema import Config
 from quantline.errors import QuantlineError, did_you_mean
 from quantline.files import shown
 from quantline.graph.editing import name_of
-from quantline.graph.interface import quantized_node, require_float32
+from quantline.graph.fixed_inputs import fold_inputs
+from quantline.graph.interface import declared_inputs, quantized_node, require_float32
 from quantline.graph.io import load_model, runnable
 from quantline.graph.outputs import cut_at
 from quantline.graph.retype import widen_float16
@@ -20,12 +21,17 @@ from quantline.graph.selection import matches
 from quantline.graph.standardize import as_runnable, standardize
 from quantline.prepare.qat_import import QatScales, import_qat
 from quantline.prepare.unfusing.rewrite import require_plain_layout, unfuse
-from quantline.signature import Detached
+from quantline.signature import Detached, InputSpec
+
+
+class BadInputValue(QuantlineError):
+    """A fault of the key `input_values`, which shows only once the model is loaded."""
 
 
 @dataclass(frozen=True)
 class Source:
     model: ir.Model  # standardized
+    inputs: Sequence[InputSpec]  # as declared, with those that `input_values` has folded in
     runnable: Path | bytes | Detached  # the user's own file wherever that will do
     node_count: int
     node_names: frozenset[str]
@@ -48,8 +54,12 @@ def load_source(config: Config) -> Source:
     require_plain_layout(model, path)
     content, node_count = as_runnable(model, path), len(model.graph)
     standardize(model)
-    nodes = list(model.graph.all_nodes())
+    nodes, order = list(model.graph.all_nodes()), list(map(name_of, model.graph.inputs))
     keys = config.input_parameters  # what converts the inputs does so in float32
+    try:
+        folded = fold_inputs(model, keys.input_values)
+    except QuantlineError as error:
+        raise BadInputValue(config.about("input_values", str(error))) from error
     adapts = keys.has_images or any((keys.mean_value, keys.scale_value, keys.std_value))
     is_half = widen_float16(model, keep_interface=not adapts)
     tensors = frozenset(name_of(value) for node in model.graph for value in node.outputs)
@@ -58,7 +68,9 @@ def load_source(config: Config) -> Source:
     ]
     if cuts:
         cut_at(model, cuts)
-    if cuts or is_half:  # still fused, so that onnxruntime's own operators check their formulas
+    if (
+        cuts or is_half or folded
+    ):  # still fused, so that onnxruntime's own operators check their formulas
         content = runnable(model)
     unfused = unfuse(model)
     model = unfused.model
@@ -68,6 +80,7 @@ def load_source(config: Config) -> Source:
     require_float32(model, path)
     return Source(
         model,
+        sorted([*declared_inputs(model, path), *folded], key=lambda spec: order.index(spec.name)),
         runnable(model) if qat else content,
         node_count,
         frozenset(map(name_of, nodes)),

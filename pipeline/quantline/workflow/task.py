@@ -8,18 +8,20 @@ from typing import Any
 
 from quantline.config.plugins import is_reference, source_digest
 from quantline.config.schema import TASK_BUDGETS, Config
-from quantline.data.samples import Item, Sample, joined
+from quantline.data.samples import Item, Sample
 from quantline.errors import QuantlineError
 from quantline.files import digest, file_digest, shown
 from quantline.metrics.tasks import find_decisions
 from quantline.metrics.tasks.agreement import Agreement
 from quantline.metrics.tasks.base import GroundTruth, Task, TaskMetric
 from quantline.metrics.tasks.decisions import Decisions
+from quantline.metrics.tasks.perplexity import DIVERGENCE, Perplexity
 from quantline.metrics.tasks.user import UserMetric
 from quantline.parallel import CORES
 from quantline.runtime.protocol import Session
 from quantline.search.aim import agreement_limit, drop_limit
 from quantline.search.goal import Limit
+from quantline.search.thresholds import PERPLEXITY_SHARE
 from quantline.signature import Outputs
 from quantline.workflow.cache import Outcome
 from quantline.workflow.evaluation_data import (
@@ -108,7 +110,7 @@ class TaskFinder:
         model = self.request.runtime.open(self.request.model_to_run(), shown(path), threads=CORES)
         for count in (EXAMPLES, _MORE_EXAMPLES):
             examples = [pair for sample in samples[:count] for pair in run_original(model, sample)]
-            task = Task(config, self.data.inputs, examples, self._truth)
+            task = Task(config, self.data.inputs, examples, self._truth, self.request.has_state)
             if not isinstance(decisions := metric_for(task), Decisions):
                 return KnownTask()
             limits = _limits(config, decisions, model, data)
@@ -170,8 +172,7 @@ def metric_for(task: Task) -> TaskMetric:
 
 def run_original(model: Session, sample: Sample) -> list[tuple[Item, Outputs]]:
     """Run the user's own model on each part of the sample, and return its items' outputs."""
-    runs = [model.run(feed) for feed in sample.original_feeds()]
-    return sample.by_item(sample.feed(), joined(runs))
+    return sample.by_item(sample.feed(), sample.run_original(model.run))
 
 
 def deciding_key(config: Config) -> str:
@@ -203,6 +204,10 @@ def _limits(
         limits.append(agreement_limit(decisions, settings.min_agreement, _is_counted(config)))
     if (drop := settings.max_accuracy_drop) is not None and isinstance(decisions, UserMetric):
         limits.append(Limit((decisions.lead,), drop / decisions.unit, decisions.lead, is_drop=True))
+    elif drop is not None and isinstance(decisions, Perplexity):
+        # The mean surprise rises by about the divergence, which varies far less between texts.
+        most = math.log1p(drop / 100) * PERPLEXITY_SHARE
+        limits.append(Limit((DIVERGENCE,), most, "nats of KL divergence", is_drop=True))
     elif drop is not None and data:
         wrong = _share_wrong(config, decisions, model, data) if decisions.has_labels else 0
         limits.append(drop_limit(decisions, drop, len(data.items), wrong))

@@ -9,6 +9,7 @@ from quantline.errors import QuantlineError
 from quantline.export.tflite.flatbuffer import read_subgraph, to_bytes
 from quantline.export.tflite.writer import translate
 from quantline.files import write_atomically
+from quantline.graph.control_flow import nested
 from quantline.graph.io import load_model
 from quantline.metrics.evaluator import Candidate
 from quantline.runtime.adapters import TflitePorts
@@ -29,7 +30,7 @@ def require_writable(request: Request, prepared: Prepared) -> None:
     if not (request.writes_tflite and request.keeps_folder):
         return
     try:
-        translate(_with_fixed_sizes(prepared.model.clone(), prepared.workload.feed))
+        translate(_with_fixed_sizes(nested(prepared.model).clone(), prepared.workload.feed))
     except QuantlineError as error:
         other = "" if request.target.integer_only else " For ONNX alone, set backend: onnxruntime."
         raise QuantlineError(f"{error}{other}") from error

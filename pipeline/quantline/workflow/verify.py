@@ -3,11 +3,14 @@
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 from quantline.calibrate.workload import affordable
 from quantline.export.qdq import OnnxExporter
 from quantline.files import digest, file_digest
+from quantline.graph.control_flow import names_in, scopes_of
+from quantline.graph.editing import name_of
 from quantline.graph.io import load_model, output_digest, runnable
 from quantline.graph.large import is_large
 from quantline.metrics.evaluator import Candidate, Evaluator
@@ -28,7 +31,13 @@ from quantline.verify.verifier import Verifier, worst_db
 from quantline.workflow.cache import Outcome
 from quantline.workflow.calibrate import Calibrated
 from quantline.workflow.device import in_own_runtime, installed_compilers, named_in
-from quantline.workflow.export import float_reference, plain_model, shipped_feed, shipped_model
+from quantline.workflow.export import (
+    as_shipped,
+    float_reference,
+    plain_model,
+    shipped_feed,
+    shipped_model,
+)
 from quantline.workflow.interface import removed_nodes
 from quantline.workflow.prepare import Prepared
 from quantline.workflow.quantize import Quantized, open_quantizer
@@ -75,6 +84,8 @@ def verify(
             with calibrated.memo() as memo:
                 recall_outputs(memo, verifier.pair.evaluator, [*samples.choose, *samples.fit])
         measured, examination = verifier.measure(budget)
+        if not isinstance(verifier.pair.shipped.load(), Path):
+            measured = verifier.beside_standard_file(measured)
         with ExitStack() as stack:
             opening = open_quantizer(context, request, prepared, calibrated)
             quantizer = cache(lambda: stack.enter_context(opening))
@@ -130,6 +141,7 @@ def _verifier(
         plan=graph.plan,
         # A random model's own noise would be blamed on its nodes.
         weights={} if prepared.is_random else graph.weights,
+        recurrent={} if prepared.is_random else graph.recurrent,
         load_quantized=None if prepared.is_random else lambda: load_model(plain_model(request)),
         integer_nodes=integer_nodes,
         work=work_of(
@@ -154,10 +166,12 @@ def _integer_nodes(
     if not (is_own and request.config.is_integer):
         return plan.integer_nodes
     runtime = shipped.runtime or request.runtime
-    kernels = runtime.integer_kernels(request.files.quantized, "the quantized model")
+    kernels = runtime.integer_kernels(shipped.load(), "the quantized model")
     if shipped.runtime:
         return named_in(kernels, graph.model) & plan.integer_nodes
-    return {name for name in plan.nodes if quantized.integer_weights.get(name, name) in kernels}
+    scopes, weights = scopes_of(graph.model), quantized.integer_weights
+    names = {name_of(node): names_in(node, scope)[0] for node, scope in scopes.items()}
+    return {name for name, own in names.items() if weights.get(name, own) in kernels}
 
 
 def _remedies(
@@ -174,7 +188,7 @@ def _remedies(
     def attempt(choices: Choices) -> Trial:
         graph = quantizer().build(choices)
         model, integer_nodes = exporter.export(graph).model, graph.plan.integer_nodes
-        content = runnable(model)
+        content = runnable(as_shipped(request, model))
         candidate = Candidate(lambda: content, is_ours=True, runtime=verifier.pair.shipped.runtime)
         return Trial(
             worst_db(verifier.outputs(candidate)),

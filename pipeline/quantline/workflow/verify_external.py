@@ -7,8 +7,9 @@ from quantline.calibrate.workload import measure_workload
 from quantline.errors import QuantlineError
 from quantline.files import shown
 from quantline.graph.editing import name_of
+from quantline.graph.fixed_inputs import fold_inputs
 from quantline.graph.interface import fix_shapes, quantized_node
-from quantline.graph.io import load_model
+from quantline.graph.io import load_model, runnable
 from quantline.graph.standardize import as_runnable, infer_shapes, standardize
 from quantline.metrics.evaluator import Candidate, Evaluator
 from quantline.prepare.passes.constants import fold_constants
@@ -58,15 +59,23 @@ def _model_pair(
     content, is_quantized = as_runnable(quantized, path), quantized_node(quantized) is not None
     request.runtime.open(content, shown(path))  # so that a bad file is refused in plain words
     standardize(quantized)
+    values, taken = (
+        request.config.input_parameters.input_values,
+        map(name_of, quantized.graph.inputs),
+    )
+    if fold_inputs(quantized, {name: values[name] for name in taken if name in values}):
+        content = runnable(quantized)
     # Only constants are folded: fusing would remove tensors that the other tool rounded.
     model = source.model
-    fix_shapes(model, data.inputs)
+    fix_shapes(model, [*data.inputs, *request.ports.others])
     fold_constants(model)
     infer_shapes(model)
     inputs, outputs = (
         list(map(name_of, side)) for side in (model.graph.inputs, model.graph.outputs)
     )
-    ports = QuantizedPorts(path, inputs, outputs)
+    interface = io_quant.read(path)
+    interface.inputs[:] = [port for port in interface.inputs if port.name not in values]
+    ports = QuantizedPorts(path, inputs, outputs, interface)
     workload = measure_workload(request.runtime, model, samples.report)
     weights = recover_weights(model, quantized)
     plan, integer_tensors = recover_plan(model, quantized, weights, request.target)

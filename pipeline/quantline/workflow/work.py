@@ -6,6 +6,7 @@ import onnx_ir as ir
 
 from quantline.signature import Feed
 from quantline.verify.work import Work, count_work
+from quantline.workflow.export import as_shipped
 from quantline.workflow.request import Request
 
 
@@ -13,4 +14,4 @@ def work_of(request: Request, model: ir.Model, feed: Feed, integer_nodes: Collec
     """`integer_nodes` count only where onnxruntime's kernels say nothing about the target."""
     libraries = request.config.model_parameters.custom_op_library
     told = None if request.target.runs_in_onnxruntime else integer_nodes
-    return count_work(model, feed, libraries, told)
+    return count_work(as_shipped(request, model), feed, libraries, told)

@@ -48,6 +48,7 @@ class Task:
     inputs: Sequence[InputSpec]
     examples: Sequence[tuple[Item, Outputs]]  # the float model's outputs on a few items
     truth: GroundTruth = field(default_factory=GroundTruth)
+    has_state: bool = False
 
     @property
     def metric(self) -> str | None:

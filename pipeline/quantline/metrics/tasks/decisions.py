@@ -41,6 +41,7 @@ class Decisions(TaskMetric, Generic[Reading]):
     felt_part = "without padding"  # what `felt` gives, as the report says after an output's name
     compares_items = False  # true if an item's decision depends on the other items
     has_labels = False
+    labels_itself = False  # true if the samples alone give figures of accuracy, as a text does
     guess: Guess | None = None
 
     def __init__(self, task: Task, kinds: dict[str, Kind], notes: Sequence[str] = ()) -> None:

@@ -3,6 +3,7 @@
 import numpy as np
 
 from quantline.data.padding import real_positions
+from quantline.data.tokens import takes_ids
 from quantline.metrics.box_layouts import find_layout
 from quantline.metrics.output_kinds import (
     are_shares,
@@ -56,6 +57,13 @@ def _guess(task: Task, name: str) -> Guess | None:
         return Guess("top1", f"{name} has a score for each class", is_plain)
     if kind == "tokens":
         takes_tokens = any(spec.dtype.kind in "iu" for spec in task.inputs if not spec.is_image)
+        vocabulary = [s.table_rows for s in task.inputs if takes_ids(s, len(task.inputs))]
+        if (
+            task.has_state
+            and vocabulary
+            and (vocabulary[0] or output.shape[-1]) == output.shape[-1]
+        ):
+            return Guess("perplexity", f"{name} scores each next token, and the model has state")
         if not takes_tokens and find_blank(task, name) is not None:
             return Guess("ctc", f"{name} has class scores for each step, and many steps are blank")
         return Guess("tokens", f"{name} has class scores for each position")

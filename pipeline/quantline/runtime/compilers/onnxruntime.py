@@ -4,8 +4,9 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+from quantline.export.own_operators import with_own_operators
 from quantline.files import shown, write_atomically
-from quantline.graph.interface import quantized_node
+from quantline.graph.interface import has_weights_to_fold, quantized_node
 from quantline.graph.io import load_model, open_model, serialize
 from quantline.graph.versions import declare_least
 from quantline.runtime.compilers.base import (
@@ -34,7 +35,10 @@ def build(model: ir.Model, recipe: Recipe, folder: Path) -> Built:
         level = 0  # an old runtime may lack the operators that this one fuses
     file = "model.ort" if recipe.ort_format else "model.onnx"
     with failing_as("onnxruntime cannot save the optimized model", "Try a lower opt_level."):
-        save_optimized(serialize(model), folder / file, level, recipe.arch == "aarch64")
+        content = serialize(model if is_cuda else with_own_operators(model))
+        # Folding would store 8-bit weights as floats, or twice. An .ort file cannot fold later.
+        folds = recipe.ort_format or not has_weights_to_fold(model)
+        save_optimized(content, folder / file, level, recipe.arch == "aarch64", folds)
     if not recipe.ort_format:  # onnxruntime imports every domain that it knows
         saved = open_model(folder / file)
         declare_least(saved)

@@ -21,17 +21,23 @@ def _quiet_options() -> onnxruntime.SessionOptions:
     return options
 
 
-def save_optimized(model: bytes, path: Path, level: int, for_arm: bool = False) -> None:
+def save_optimized(
+    model: bytes, path: Path, level: int, for_arm: bool = False, folds: bool = True
+) -> None:
     """Save the optimized graph, as `.onnx` or `.ort` according to the suffix.
 
-    Level 0 changes nothing, 1 is the same for every provider, and 2 fuses for the CPU.
+    Level 0 changes nothing, 1 is the same for every provider, and 2 fuses for the CPU. Unless it
+    `folds`, what is constant is left to be computed when the file is loaded.
     """
     options = _quiet_options()
     options.graph_optimization_level = _SAVED_LEVELS[level]
     options.optimized_model_filepath = os.fsencode(path)  # a name need not be UTF-8
     if for_arm:  # x86 builds would turn int8 activations into uint8, or leave their layers float
         options.add_session_config_entry("session.qdqisint8allowed", "1")
-    onnxruntime.InferenceSession(model, options, [_CPU], enable_fallback=False)
+    skipped = [] if folds else ["ConstantFolding"]
+    onnxruntime.InferenceSession(
+        model, options, [_CPU], enable_fallback=False, disabled_optimizers=skipped
+    )
 
 
 def output_types(model: bytes) -> dict[str, tuple[str, list[int | str | None]]]:

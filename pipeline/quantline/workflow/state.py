@@ -1,0 +1,112 @@
+"""Works out from the config and the model which inputs the steps feed, and not the samples."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from quantline.config.inputs import resolve_inputs
+from quantline.config.schema import Config
+from quantline.data.sentences import is_text
+from quantline.data.steps import State
+from quantline.data.tokens import is_cache_flag
+from quantline.errors import QuantlineError, did_you_mean
+from quantline.graph.editing import name_of
+from quantline.graph.state import cache_pairs, could_take, empty_shape, likely_state
+from quantline.signature import InputSpec
+from quantline.workflow.source import Source
+
+
+@dataclass(frozen=True)
+class Ports:
+    inputs: Sequence[InputSpec] = ()  # those that the samples feed
+    states: tuple[State, ...] = ()
+    others: Sequence[InputSpec] = ()  # the inputs of the state, and a merged decoder's flag
+
+
+def resolve_ports(config: Config, source: Source) -> Ports:
+    model, keys = source.model, config.input_parameters
+    caches, reads_text = cache_pairs(model), _reads_text(config)
+    with config.blaming("state"):
+        _check_pairs(model, keys.state)
+    # Samples of tensors hold a decoder's cache themselves, unless the config names it as state.
+    pairs = {output: name if reads_text else None for output, name in caches.items()} | keys.state
+    fed = set(filter(None, pairs.values()))
+    flags = {spec.name for spec in source.inputs if fed and reads_text and is_cache_flag(spec)}
+    specs = resolve_inputs(config, source.inputs, {*fed, *flags, *keys.input_values})
+    by_name, values = {s.name: s for s in specs}, {name_of(v): v for v in model.graph.inputs}
+    states = []
+    for output, name in pairs.items():
+        if name is None:
+            states.append(State(output))
+            continue
+        if (shape := by_name[name].shape) is None:
+            message = f"the model does not give the shape of {name!r}. Set it in input_shape."
+            raise QuantlineError(config.about("state", message))
+        empty = empty_shape(values[name], output in caches) if values[name].shape else ()
+        sizes = (size or own for size, own in zip(shape, empty or shape, strict=True))
+        states.append(State(output, name, by_name[name].dtype, tuple(sizes)))
+    others = [spec for spec in specs if spec.name in fed | flags and spec.name in values]
+    inputs = [spec for spec in specs if spec.name in values and spec not in others]
+    if not inputs:
+        message = "no input is left for the samples. Name only those that carry state."
+        raise QuantlineError(config.about("state", message))
+    if fed and keys.input_batch > 1:
+        message = "a model with state takes one sequence at a time. Remove this key."
+        raise QuantlineError(config.about("input_batch", message))
+    return Ports(tuple(inputs), tuple(states), tuple(others))
+
+
+def state_advice(config: Config, model: ir.Model) -> list[str]:
+    """Say what the config could tell of state that it does not."""
+    if config.input_parameters.state or config.uses_random_data:
+        return []
+    if caches := cache_pairs(model):
+        return [
+            "The samples give the decoder's cache, so each is run as one step, and the error that "
+            "builds up in the cache is not measured. To measure it, set tokenizer, and give a text "
+            "file as cal_data_dir."
+        ] * (any(caches.values()) and not _reads_text(config))
+    if not (pairs := likely_state(model)):
+        return []
+    output, name = next(iter(pairs.items()))
+    return [
+        f"The output {output!r} matches the input {name!r}. If each step takes it from the step "
+        f"before, set `state: {json.dumps(pairs, ensure_ascii=False)}` and give sequences as "
+        "samples. Otherwise the error that builds up over the steps is not measured."
+    ]
+
+
+def _reads_text(config: Config) -> bool:
+    paths = config.calibration_parameters.cal_data_dir
+    return not config.uses_random_data and any(is_text(p) and not p.is_dir() for p in paths)
+
+
+def _check_pairs(model: ir.Model, pairs: dict[str, str]) -> None:
+    inputs, outputs = (
+        {name_of(v): v for v in side} for side in (model.graph.inputs, model.graph.outputs)
+    )
+    for output, name in pairs.items():
+        if output in inputs and name in outputs and output not in outputs:
+            raise QuantlineError(
+                f"write the output first, and then its input: {{{name}: {output}}}."
+            )
+        for kind, given, known in (("output", output, outputs), ("input", name, inputs)):
+            if given not in known:
+                raise QuantlineError(
+                    f"the model has no {kind} {given!r}.{did_you_mean(given, known)} "
+                    f"Its {kind}s are: {'; '.join(known)}."
+                )
+        if not could_take(inputs[name], outputs[output]):
+            raise QuantlineError(
+                f"the input {name!r} cannot take {output!r}, as their types or shapes differ. "
+                "Pair each output with the input that it feeds."
+            )
+    if len(set(pairs.values())) < len(pairs):
+        raise QuantlineError("two outputs feed one input. Give each its own.")
+    if pairs and len(pairs) == len(outputs):
+        raise QuantlineError(
+            "every output is state, so nothing is left to judge. Export the model with its result "
+            "as a further output, even if that is a copy of the state."
+        )
