@@ -12,6 +12,7 @@ from quantline.prepare.passes.affine import fold_affine
 from quantline.prepare.passes.attention import bound_masks, drop_needless_masking
 from quantline.prepare.passes.channels import widen_depthwise
 from quantline.prepare.passes.constants import fold_constants
+from quantline.prepare.passes.einsum import einsums_as_products
 from quantline.prepare.passes.fusions import with_fusions
 from quantline.prepare.passes.padding import fold_padding
 from quantline.prepare.passes.primitives import spell_out, tables_as_operands
@@ -30,6 +31,7 @@ def passes_for(
     chosen: dict[str, Pass] = {
         "spelling out onnxruntime's operators": lambda model: unfuse(model).model,
         "folding constants": _fold_constants,
+        "writing Einsums as products": einsums_as_products,
         "fusing activations and norms": partial(_fused, max_opset=max_opset),
         "folding padding": fold_padding,
         "removing needless masks": drop_needless_masking,
