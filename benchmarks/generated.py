@@ -6,6 +6,7 @@ import sys
 import tempfile
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 
 from rich.console import Console
@@ -26,12 +27,18 @@ def main() -> int:
     parser.add_argument("--jobs", type=int, default=1, help="processes")
     parser.add_argument("--keep", type=Path, help="a new folder in which to keep each conversion")
     parser.add_argument("--verbose", action="store_true", help="print a line for each graph")
+    parser.add_argument(
+        "--stepwise",
+        action="store_true",
+        help="graphs with integer inputs, recurrent layers, Einsum or control flow",
+    )
     arguments = parser.parse_args()
     seeds = range(arguments.start, arguments.start + arguments.count)
+    trial = partial(_trial, keep=arguments.keep, stepwise=arguments.stepwise)
     outcomes = []
     with ProcessPoolExecutor(arguments.jobs) as pool:
         try:
-            for outcome in pool.map(_trial, seeds, [arguments.keep] * len(seeds)):
+            for outcome in pool.map(trial, seeds):
                 outcomes.append(outcome)
                 if outcome.fault or arguments.verbose:
                     print(outcome, flush=True)
@@ -41,11 +48,11 @@ def main() -> int:
     return int(len(outcomes) < len(seeds) or any(outcome.fault for outcome in outcomes))
 
 
-def _trial(seed: int, keep: Path | None) -> Outcome:
+def _trial(seed: int, keep: Path | None, stepwise: bool) -> Outcome:
     if keep:
-        return run_trial(seed, keep / str(seed))
+        return run_trial(seed, keep / str(seed), stepwise=stepwise)
     with tempfile.TemporaryDirectory() as folder:
-        return run_trial(seed, Path(folder))
+        return run_trial(seed, Path(folder), stepwise=stepwise)
 
 
 def _print_tally(outcomes: list[Outcome]) -> None:

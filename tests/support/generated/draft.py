@@ -1,6 +1,6 @@
 """A graph under construction. It is run after each step, so its shapes and sizes are known."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -22,6 +22,8 @@ class Tensor:
     shape: tuple[int, ...]  # at the smallest size of each dynamic axis
     dynamic: frozenset[int] = frozenset()
     rms: float = 1.0
+    values: range | None = None  # what an input holds, unless it is float
+    dtype: type = np.float32
 
     @property
     def rank(self) -> int:
@@ -36,19 +38,29 @@ class Tensor:
             f"{self.name}_{axis}" if axis in self.dynamic else size
             for axis, size in enumerate(self.shape)
         ]
-        return helper.make_tensor_value_info(self.name, onnx.TensorProto.FLOAT, sizes)
+        kind = helper.np_dtype_to_tensor_dtype(np.dtype(self.dtype))
+        return helper.make_tensor_value_info(self.name, kind, sizes)
+
+    def drawn(self, random: np.random.Generator, growth: int) -> Array:
+        shape = [n + growth * (axis in self.dynamic) for axis, n in enumerate(self.shape)]
+        if self.values is None:
+            return np.asarray(self.rms * random.standard_normal(shape), self.dtype)
+        return np.asarray(random.choice(self.values, shape), self.dtype)
 
 
 def sample(inputs: Sequence[Tensor], seed: int, growth: int) -> Feed:
-    """Normal values, with each dynamic axis longer by `growth`."""
+    """Random values, with each dynamic axis longer by `growth`."""
     random = np.random.default_rng(seed)
-    return {
-        x.name: (
-            x.rms
-            * random.standard_normal([n + growth * (a in x.dynamic) for a, n in enumerate(x.shape)])
-        ).astype(np.float32)
-        for x in inputs
-    }
+    return {x.name: x.drawn(random, growth) for x in inputs}
+
+
+def graphs_of(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
+    """The graph, and its bodies at any depth."""
+    yield graph
+    for node in graph.node:
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                yield from graphs_of(attribute.g)
 
 
 def open_session(model: bytes | str) -> onnxruntime.InferenceSession:
@@ -76,6 +88,8 @@ class Draft:
     nodes: list[onnx.NodeProto] = field(default_factory=list)
     constants: dict[str, Array] = field(default_factory=dict)
     weights: list[str] = field(default_factory=list)
+    scope: str = ""  # begins the names within a body
+    probes: int = 3  # how many samples a step is tried on
 
     def pick(self, *items: Item) -> Item:
         return items[self.random.integers(len(items))]
@@ -93,9 +107,21 @@ class Draft:
         return np.asarray(self.random.standard_normal(shape) * scale, np.float32)
 
     def constant(self, value: Any, dtype: type = np.float32) -> str:
-        name = f"c{len(self.constants)}"
+        name = f"{self.scope}c{len(self.constants)}"
         self.constants[name] = np.asarray(value, dtype)
         return name
+
+    def input(
+        self,
+        shape: tuple[int, ...],
+        dynamic: frozenset[int] = frozenset(),
+        values: range | None = None,
+        dtype: type = np.int64,
+    ) -> str:
+        """A new input of the model: one of these `values`, or else a float."""
+        kind = np.float32 if values is None else dtype
+        self.inputs.append(Tensor(f"x{len(self.inputs)}", shape, dynamic, 0.5, values, kind))
+        return self.inputs[-1].name
 
     def integers(self, *values: int) -> str:
         return self.constant(values, np.int64)
@@ -114,7 +140,7 @@ class Draft:
         return self.weights[-1]
 
     def node(self, op_type: str, inputs: Sequence[str], count: int, **attributes: Any) -> list[str]:
-        outputs = [f"t{len(self.nodes)}_{index}" for index in range(count)]
+        outputs = [f"{self.scope}t{len(self.nodes)}_{index}" for index in range(count)]
         self.nodes.append(helper.make_node(op_type, inputs, outputs, **attributes))
         return outputs
 
@@ -137,22 +163,25 @@ class Draft:
 
     def attempt(self, step: "Step", x: Tensor) -> Tensor | None:
         """Keeps the step if the float graph then runs and gives a result that varies."""
-        saved = list(self.nodes), dict(self.constants), list(self.weights)
+        saved = list(self.nodes), dict(self.constants), list(self.weights), list(self.inputs)
         try:
             self.tensors.append(self._measured(step(self, x)))
         except Unsuitable:
-            self.nodes, self.constants, self.weights = saved
+            self.nodes, self.constants, self.weights, self.inputs = saved
             return None
         return self.tensors[-1]
 
-    def _measured(self, name: str) -> Tensor:
+    def results(self, name: str) -> list[Array]:
         model = self.model([helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None)])
         try:
             onnx.shape_inference.infer_shapes(model, check_type=True, strict_mode=True)
             session = open_session(model.SerializeToString())
-            results = [session.run(None, sample(self.inputs, n, n))[0] for n in range(3)]
+            return [session.run(None, sample(self.inputs, n, n % 3))[0] for n in range(self.probes)]
         except Exception as error:  # onnxruntime's errors share no narrower base
             raise Unsuitable from error
+
+    def _measured(self, name: str) -> Tensor:
+        results = self.results(name)
         first = results[0]
         require(first.ndim and 1 < first.size <= MAX_VALUES)
         require(all(r.ndim == first.ndim and np.isfinite(r).all() and r.std() > 0 for r in results))

@@ -6,11 +6,16 @@ import numpy as np
 import onnx
 
 from generated.arithmetic import ARITHMETIC
-from generated.draft import Draft, Feed, Step, Tensor, sample
+from generated.control import CONTROL
+from generated.draft import Draft, Feed, Step, Tensor, graphs_of, sample
+from generated.einsums import EINSUMS
+from generated.integers import INTEGERS, looked_up
 from generated.layers import LAYERS
 from generated.movement import MOVEMENT
 from generated.quirks import add_quirks
+from generated.recurrent import RECURRENT
 
+STEPWISE = (CONTROL, CONTROL, CONTROL, RECURRENT, RECURRENT, INTEGERS, EINSUMS)
 _ATTEMPTS = 20
 
 
@@ -26,17 +31,39 @@ class Generated:
         return {value.name: a for value, a in zip(self.model.graph.input, arrays, strict=False)}
 
 
-def generate(seed: int) -> Generated:
+def generate(seed: int, stepwise: bool = False) -> Generated:
+    """With `stepwise`, it has integer inputs, recurrent layers, Einsum or control flow."""
     random = np.random.default_rng(seed)
+    draft, steps = _stepwise(random) if stepwise else _feed_forward(random)
+    model = _finished(draft, _outputs(draft))
+    add_quirks(model, random)
+    return Generated(model, draft.inputs, [step for step in steps if step])
+
+
+def _feed_forward(random: np.random.Generator) -> tuple[Draft, list[str | None]]:
     draft = Draft(random, int(random.integers(7, 24)), [], [])
     draft.inputs += _inputs(draft)
     draft.tensors += draft.inputs
     kinds = [LAYERS] * draft.between(1, 4)
     kinds += [draft.pick(ARITHMETIC, ARITHMETIC, MOVEMENT) for _ in range(draft.between(1, 8))]
-    steps = [_grow(draft, kinds[index]) for index in random.permutation(len(kinds))]
-    model = _finished(draft, _outputs(draft))
-    add_quirks(model, random)
-    return Generated(model, draft.inputs, [step for step in steps if step])
+    return draft, [_grow(draft, kinds[index]) for index in random.permutation(len(kinds))]
+
+
+def _stepwise(random: np.random.Generator) -> tuple[Draft, list[str | None]]:
+    d = Draft(random, int(random.integers(11, 24)), [], [], probes=12)
+    shape = (d.pick(1, 1, 2, 3), d.pick(1, 4, 7, 12), d.pick(8, 16, 32))
+    sequence = Tensor("x0", shape, frozenset(d.pick((), (0,), (1,), (0, 1))))
+    if d.chance(0.2):
+        d.tensors.append(replace(sequence, name=looked_up(d, sequence)[0]))
+    else:
+        d.inputs += [sequence] if d.chance(0.5) else _inputs(d)
+        d.tensors += d.inputs
+    kinds = [d.pick(*STEPWISE) for _ in range(d.pick(1, 1, 2, 3))] + [LAYERS] * d.between(0, 2)
+    kinds += [d.pick(ARITHMETIC, ARITHMETIC, MOVEMENT) for _ in range(d.between(0, 4))]
+    steps = [_grow(d, kinds[index]) for index in random.permutation(len(kinds))]
+    while not {step.__name__ for kind in STEPWISE for step in kind} & set(steps):
+        steps.append(_grow(d, d.pick(*STEPWISE)))
+    return d, steps
 
 
 def _finished(d: Draft, outputs: list[Tensor]) -> onnx.ModelProto:
@@ -71,7 +98,7 @@ def _grow(d: Draft, steps: tuple[Step, ...]) -> str | None:
 
 def _outputs(d: Draft) -> list[Tensor]:
     """The last result, most loose ends, and now and then an inner tensor or an input."""
-    read = {name for node in d.nodes for name in node.input}
-    loose = [t for t in d.tensors[len(d.inputs) :] if t.name not in read and d.chance(0.9)]
+    read = {name for g in graphs_of(d.model([]).graph) for node in g.node for name in node.input}
+    loose = [t for t in d.tensors if t not in d.inputs and t.name not in read and d.chance(0.9)]
     inner = [t for t in d.tensors if d.chance(0.06)]
     return list(dict.fromkeys([d.tensors[-1], *loose, *inner]))

@@ -4,6 +4,8 @@ import numpy as np
 import onnx
 from onnx import helper
 
+from generated.draft import graphs_of
+
 # Some are names that a quantizer might choose for what it adds.
 _SUFFIXES = ("_scale", "_zero_point", "_quantized", "_q", "_dq", "_float", "_1", ":0")
 _AWKWARD = (
@@ -32,19 +34,21 @@ def add_quirks(model: onnx.ModelProto, random: np.random.Generator) -> None:
 
 
 def _rename_tensors(graph: onnx.GraphProto, random: np.random.Generator) -> None:
-    holders: list[onnx.ValueInfoProto | onnx.TensorProto] = [*graph.input, *graph.initializer]
-    old = [*(item.name for item in holders), *(name for node in graph.node for name in node.output)]
+    graphs = list(graphs_of(graph))
+    nodes = [node for g in graphs for node in g.node]
+    holders = [item for g in graphs for item in (*g.input, *g.initializer)]
+    old = [*(item.name for item in holders), *(name for node in nodes for name in node.output)]
     new: dict[str, str] = {}
-    for index, name in enumerate(old):
+    for index, name in enumerate(dict.fromkeys(filter(None, old))):
         derived = str(random.choice([*new.values(), "x"])) + str(random.choice(_SUFFIXES))
         is_free = derived not in new.values() and random.random() < 0.5
         new[name] = derived if is_free else str(random.choice(_AWKWARD)).format(index)
-    holders += graph.output
+    holders += [item for g in graphs for item in g.output]
     for item in holders:
         item.name = new[item.name]
-    for node in graph.node:
+    for node in nodes:
         node.input[:] = [name and new[name] for name in node.input]
-        node.output[:] = [new[name] for name in node.output]
+        node.output[:] = [name and new[name] for name in node.output]
 
 
 def _use_constant_nodes(model: onnx.ModelProto) -> None:
@@ -66,7 +70,7 @@ def _list_initializers_as_inputs(model: onnx.ModelProto) -> None:
 
 def _name_nodes(graph: onnx.GraphProto, random: np.random.Generator) -> None:
     style = random.integers(6)
-    for index, node in enumerate(graph.node):
+    for index, node in [pair for g in graphs_of(graph) for pair in enumerate(g.node)]:
         awkward = str(random.choice(_AWKWARD)).format(index)
         own = f"{node.op_type}_{index}"
         node.name = ("", node.op_type, node.output[0], awkward, own, own * (index % 2))[style]

@@ -1,6 +1,7 @@
 """Converts a generated graph, and judges the result without trusting its report."""
 
 import json
+import re
 import traceback
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,7 +11,7 @@ import onnx
 import onnx_ir as ir
 
 import quantline
-from generated.draft import Array, open_session
+from generated.draft import Array, graphs_of, open_session
 from generated.graph import Generated, generate
 from quantline.config.load import load_config
 from quantline.graph.layers import find_layers
@@ -28,6 +29,8 @@ FRESH_SEEDS = range(1000, 1032)
 # A verdict is silently wrong if an output is this far below the verdict's floor on fresh samples.
 FLOORS_DB = {"good": 20.0, "degraded": 10.0}
 MARGIN_DB = 6.0
+# Some targets have no form of these at all. That is no fault if the user is told.
+_LACKING = "(If|Loop|Scan|LSTM|GRU|RNN|Einsum)"
 
 
 @dataclass
@@ -46,16 +49,19 @@ class Fault(Exception):
     """Its arguments are the kind of fault and the detail."""
 
 
-def run_trial(seed: int, folder: Path, setting: tuple[str, str] | None = None) -> Outcome:
+def run_trial(
+    seed: int, folder: Path, setting: tuple[str, str] | None = None, stepwise: bool = False
+) -> Outcome:
     outcome = Outcome(seed, *(setting or SETTINGS[seed % len(SETTINGS)]))
     try:
-        case = generate(seed)
+        case = generate(seed, stepwise)
         onnx.checker.check_model(case.model, full_check=True)
         _judge(case, folder, outcome)
     except Fault as fault:
         outcome.fault, outcome.detail = fault.args
     except quantline.QuantlineError as error:
         is_expected = load_target(outcome.target).integer_only and "output_nodes" in str(error)
+        is_expected |= bool(re.search(rf"\({_LACKING}\) cannot be written to a .tfl", str(error)))
         outcome.fault, outcome.detail = None if is_expected else "refused", str(error)
         outcome.verdict = "refused"
     except Exception:
@@ -76,7 +82,10 @@ def _judge(case: Generated, folder: Path, outcome: Outcome) -> None:
     except Exception as error:
         raise Fault("invalid", str(error)) from error
     model = ir.load(run.files.quantized)
-    if broken := violations(model, target.but(prefers_integers=False)):
+    broken = violations(model, target.but(prefers_integers=False))
+    if outcome.verdict != "good":
+        broken = [text for text in broken if not re.search(rf"has no {_LACKING}\.$", text)]
+    if broken:
         raise Fault("violates its target", " ".join(broken))
     # Some operators have no integer form on `qnn`. That is no fault if the verdict tells of it.
     if outcome.verdict == "good" and (in_float := violations(model, target)):
@@ -128,8 +137,9 @@ def unnamed(model: onnx.ModelProto) -> bytes:
     """onnxruntime refuses repeated node names."""
     copy = onnx.ModelProto()
     copy.CopyFrom(model)
-    for node in copy.graph.node:
-        node.name = ""
+    for graph in graphs_of(copy.graph):
+        for node in graph.node:
+            node.name = ""
     return copy.SerializeToString()
 
 
