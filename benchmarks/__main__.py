@@ -14,6 +14,8 @@ from benchmarks.models.catalog import prepare
 from benchmarks.models.photos import find_photos
 from benchmarks.options import parse_options
 from benchmarks.results import RunResult
+from benchmarks.stepwise.catalog import Stepwise
+from benchmarks.stepwise.running import run_stepwise
 from benchmarks.tables import model_markdown, run_markdown
 from benchmarks.tools.catalog import TOOLS, default_tools
 from benchmarks.tools.conversion import Limits
@@ -29,8 +31,11 @@ def run_benchmarks(options: argparse.Namespace, machine: Machine) -> int:
     run = RunResult(f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC", machine)
     print(machine, flush=True)
 
-    unprepared = False
+    unprepared, stepwise_status = False, 0
     for benchmark in options.models:
+        if isinstance(benchmark, Stepwise):
+            stepwise_status = max(stepwise_status, run_stepwise(benchmark, options, limits))
+            continue
         if benchmark.needs_photos and not photos:
             print(f"{benchmark.name}: skipped, as it needs photos; pass --photos DIR")
             continue
@@ -58,7 +63,7 @@ def run_benchmarks(options: argparse.Namespace, machine: Machine) -> int:
         for result in model.tools
         if result.tool in ours
     )
-    return 2 if unprepared else int(we_failed)
+    return 2 if unprepared else max(int(we_failed), stepwise_status)
 
 
 def main() -> int:

@@ -7,8 +7,10 @@ from typing import TypeVar
 
 from benchmarks.machine import Machine
 from benchmarks.models.catalog import BENCHMARKS
+from benchmarks.stepwise.catalog import STEPWISE
 from benchmarks.tools.catalog import TOOLS
 
+MODELS = BENCHMARKS | STEPWISE
 USABLE_MEMORY_SHARE = 0.75
 
 Entry = TypeVar("Entry")
@@ -29,10 +31,10 @@ def parse_options(machine: Machine) -> argparse.Namespace:
     )
     parser.add_argument(
         "--models",
-        type=_chosen_from(BENCHMARKS),
-        default=list(BENCHMARKS.values()),
+        type=_chosen_from(MODELS),
+        default=list(MODELS.values()),
         metavar="A,B",
-        help=f"of {', '.join(BENCHMARKS)} (default: all)",
+        help=f"of {', '.join(MODELS)} (default: all)",
     )
     parser.add_argument(
         "--tools",
