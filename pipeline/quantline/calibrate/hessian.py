@@ -55,20 +55,29 @@ class Hessian:
 
 
 def hessian_owners(layers: Mapping[str, Layer]) -> dict[str, str]:
-    """Name for each layer the first that multiplies the same vectors, as queries and keys do."""
+    """Name for each layer the first that multiplies the same vectors, as queries and keys do.
+
+    Twins share theirs too.
+    """
     first: dict[object, str] = {}
-    return {
-        name: first.setdefault(name if layer.is_convolution else layer.input, name)
-        for name, layer in layers.items()
-        if layer.is_plain_product
-    }
+    owners = {}
+    for name, layer in layers.items():
+        if layer.is_plain_product:
+            keys = layer.twin_key, name if layer.is_convolution else layer.input
+            owners[name] = next((first[key] for key in keys if key in first), name)
+            first |= dict.fromkeys(keys, owners[name])
+    return owners
 
 
 class HessianSampler:
     """Rides along on a pass over the samples: `draw` on any thread, then `add` in their order."""
 
     def __init__(self, layers: Mapping[str, Layer], samples: Sequence[Sample]) -> None:
-        self._layers = {name: layers[name] for name in hessian_owners(layers).values()}
+        owners = hessian_owners(layers)
+        self._layers = {name: layers[name] for name in owners.values()}
+        self._readers = {
+            (owner, layers[name].input): layers[name] for name, owner in owners.items()
+        }
         self._digests = {sample.digest for sample in samples[:_SAMPLES]}
         self._hessians = {name: Hessian.empty(layer) for name, layer in self._layers.items()}
         self._waiting: dict[str, list[Array]] = {name: [] for name in self._layers}
@@ -76,15 +85,16 @@ class HessianSampler:
     def draw(self, sample: Sample, feed: Feed, tensors: Mapping[str, Array]) -> dict[str, Array]:
         if sample.digest not in self._digests:
             return {}
-        random, vectors = np.random.default_rng(int(sample.digest[:16], 16)), {}
-        for name, layer in self._layers.items():
-            if (tensor := tensors.get(name_of(layer.input))) is None:
+        random, vectors = np.random.default_rng(int(sample.digest[:16], 16)), dict[str, Array]()
+        for (name, source), layer in self._readers.items():
+            if (tensor := tensors.get(name_of(source))) is None:
                 continue  # its branch was not taken
             if not layer.is_convolution:
                 tensor = with_less_padding(feed, tensor)
             wanted = _VECTORS_PER_INPUT * self._hessians[name].total.shape[1]
             wanted = min(max(wanted, _LEAST_VECTORS), _MOST_VECTORS)
-            vectors[name] = draw_inputs(layer, tensor, -(-wanted // len(self._digests)), random)
+            drawn = draw_inputs(layer, tensor, -(-wanted // len(self._digests)), random)
+            vectors[name] = np.concatenate([vectors[name], drawn], 2) if name in vectors else drawn
         return vectors
 
     def add(self, drawn: Mapping[str, Array]) -> None:

@@ -1,7 +1,7 @@
 """From sentences to a text model's inputs: tokenizing, truncating and padding."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
@@ -180,6 +180,12 @@ def token_readers(
         )
     readers = [TokenReader(s, role, batch, tokens) for s, role in zip(inputs, roles, strict=True)]
     return readers, notes
+
+
+def token_speller(path: Path) -> Callable[[int], str]:
+    """Return what gives a token's text, in quotes."""
+    tokenizer = _load(path)[0]
+    return lambda token: repr(tokenizer.decode([token], False)) if token >= 0 else "NaN"
 
 
 def _shape(spec: InputSpec) -> tuple[int | None, ...]:

@@ -11,6 +11,7 @@ So a tensor enters or leaves a body only through those two, and a node lies in t
 inputs. Constants belong to no body. No runtime knows this form, so it is nested again to be run.
 """
 
+import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -20,6 +21,7 @@ from quantline.graph.editing import Builder, attribute, is_op, made_by, name_of
 from quantline.graph.large import is_large
 
 _DOMAIN, _ENTRY, _SEPARATOR = "quantline.flat", "Body", "::"
+_SCOPE = re.compile(r"^.*::(then_branch|else_branch|body)::", re.DOTALL)
 Scope = ir.Node | None  # a body's entry; None is the main graph
 
 
@@ -63,10 +65,14 @@ def is_flat(model: ir.Model) -> bool:
     return _DOMAIN in model.opset_imports
 
 
-def is_scoped(node_id: str) -> bool:
-    """Tell whether the id is that of a node in a body."""
-    names = ("then_branch", "else_branch", "body")
-    return any(f"{_SEPARATOR}{name}{_SEPARATOR}" in node_id for name in names)
+def unscoped(node_id: str) -> str:
+    """Return the name that a node of a flat model has in its own graph."""
+    return _SCOPE.sub("", node_id)
+
+
+def scope_text(node_id: str) -> str:
+    """Return the start of the id that names the node's body. It is empty in the main graph."""
+    return node_id.removesuffix(unscoped(node_id))
 
 
 def bodies_of(owner: ir.Node) -> list[Body]:
@@ -90,9 +96,11 @@ def nodes_by_id(graph: ir.Graph, scope: str = "") -> Iterator[tuple[str, ir.Node
 
 def names_in(node: ir.Node, scope: Scope) -> list[str]:
     """Return the name that the node has in the user's file, and its owners' names and types."""
-    own = name_of(node).removeprefix(f"{scope.name}{_SEPARATOR}" if scope else "")
     keys = ("owner", "owner_type")
-    return [own, *(attribute(entry, key) for entry in path_to(scope) for key in keys)]
+    return [
+        unscoped(name_of(node)),
+        *(attribute(entry, key) for entry in path_to(scope) for key in keys),
+    ]
 
 
 def scopes_of(model: ir.Model) -> dict[ir.Node, Scope]:
@@ -254,7 +262,7 @@ def _as_graph(
         results.append(value)
     builder.graph.remove(nodes)
     for node in nodes:
-        node.name = name_of(node).removeprefix(f"{body.entry.name}{_SEPARATOR}")
+        node.name = unscoped(name_of(node))
     for value in constants:
         del builder.graph.initializers[name_of(value)]
     return ir.Graph(inputs, results, nodes=nodes, initializers=constants, name=body.entry.name)

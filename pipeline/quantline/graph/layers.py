@@ -6,6 +6,7 @@ from functools import cached_property
 import numpy as np
 import onnx_ir as ir
 
+from quantline.graph.control_flow import scope_text
 from quantline.graph.editing import (
     Builder,
     attribute,
@@ -102,10 +103,30 @@ class Layer:
 
     @property
     def is_tied(self) -> bool:
-        """Whether other products have its large weight, which fitting it to each would copy."""
+        """Whether other products have its large weight, which fitting it to each would copy.
+
+        Twins do not count, as they are fitted together.
+        """
+        return len(self._sharers) > 1 and not self._has_twins
+
+    @property
+    def twin_key(self) -> object:
+        """What it has in common with layers that use its large weight alike, in other bodies."""
+        return self.node.inputs[self.weight_index] if self._has_twins else self.node
+
+    @property
+    def _sharers(self) -> list[ir.Node]:
         stored = self.node.inputs[self.weight_index]
         readers = stored.consumers() if stored and is_heavy(self.weight) else ()
-        return sum(is_op(node, "Conv", "Gemm", "MatMul") for node in readers) > 1
+        return [node for node in readers if is_op(node, "Conv", "Gemm", "MatMul")]
+
+    @property
+    def _has_twins(self) -> bool:
+        nodes = self._sharers
+        forms = {(n.op_type, attribute(n, "transB", 0), attribute(n, "group", 1)) for n in nodes}
+        is_apart = len({scope_text(name_of(node)) for node in nodes}) == len(nodes) > 1
+        is_second = all(node.inputs[1] is self.node.inputs[self.weight_index] for node in nodes)
+        return is_apart and is_second and len(forms) == 1 and self.node in nodes
 
     @cached_property
     def is_filter_bank(self) -> bool:

@@ -20,6 +20,7 @@ from quantline.quantize.planner import make_plan
 from quantline.quantize.quantized_graph import QuantizedGraph
 from quantline.quantize.rounding import Hessians, WeightRounder, round_recurrent
 from quantline.quantize.tied import tied_tables
+from quantline.quantize.twins import find_twins, treated_alike
 from quantline.quantize.weights import RoundedWeight
 from quantline.targets.schema import Target
 from quantline.targets.shifts import feeds_leaky_relu
@@ -51,7 +52,7 @@ class Quantizer:
         )
         self.layers, self.chains = find_layers(self.model), find_chains(self.model)
         self.rounder = WeightRounder(self.layers, self.chains, self.statistics, hessians, self.memo)
-        self._equalized = Equalized(self.model, {})
+        self.twins, self._equalized = find_twins(self.layers), Equalized(self.model, {})
         self._draft: Draft | None = None
 
     def build(self, choices: Choices) -> QuantizedGraph:
@@ -79,10 +80,11 @@ class Quantizer:
 
     def place(self, choices: Choices) -> dict[str, NodePlan]:
         """Return each node's precision under these choices, without computing any scale."""
-        return place(self.model, self.target, choices).nodes
+        return place(self.model, self.target, treated_alike(choices, self.twins)).nodes
 
     def draft(self, choices: Choices) -> Draft:
         """Plan the choices. The last draft is kept, as one step of a search asks for it often."""
+        choices = treated_alike(choices, self.twins)
         if self._draft is None or self._draft.plan.choices != choices:
             self._draft = None
             equalized = self._equalize(choices)

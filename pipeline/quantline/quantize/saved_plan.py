@@ -9,7 +9,7 @@ from quantline.calibrate.methods import METHODS
 from quantline.errors import QuantlineError
 from quantline.files import digest, shown
 from quantline.graph.attention import find_score_products
-from quantline.graph.control_flow import is_scoped, nested
+from quantline.graph.control_flow import nested, scope_text
 from quantline.graph.layers import find_layers
 from quantline.graph.recurrent import RECURRENT
 from quantline.quantize.equalization.chains import find_chains
@@ -47,7 +47,7 @@ def choices_of(plan: Plan) -> Choices:
     fixed = {
         name: NodeChoice(precision=node.precision, reason="as in the saved plan")
         for name, node in plan.nodes.items()
-        if is_scoped(name) or node.op_type in RECURRENT
+        if scope_text(name) or node.op_type in RECURRENT
         if node.precision in ("int8_weights", "float32")
         and node.op_type not in ("If", "Loop", "Scan")
     }

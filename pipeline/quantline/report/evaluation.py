@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from rich.console import Console
 
 from quantline.metrics.figures import Evaluation, Figure
-from quantline.report.terminal import make_table, print_indented
+from quantline.report.terminal import make_table, named, print_indented
 
 _CHANGED_SAMPLES = 5
 
@@ -30,7 +30,7 @@ def print_evaluation(console: Console, evaluation: Evaluation, float_only: bool 
     labelled = any(sample.label is not None for sample in changed)
     changes = [
         (
-            s.text or s.sample,
+            named(s),
             *[s.label or ""] * labelled,
             s.float_answer,
             s.answer,

@@ -20,7 +20,7 @@ from quantline.verify.results import Latency
 
 _WORST_LAYERS = 5
 _FINDINGS = _CHANGED_SAMPLES = 3
-_NAME_WIDTH = 42
+_NAME_WIDTH, _TEXT_WIDTH = 42, 100
 _COLOURS = {"good": "green", "degraded": "yellow", "broken": "red", "unverified": "yellow"}
 
 
@@ -185,8 +185,14 @@ def _device(report: Report) -> Table:
     return make_table(("The .tflite file", ""), rows, text_columns=2)
 
 
+def named(sample: ChangedSample) -> str:
+    """Give the start of a sentence, or the name of any other sample."""
+    text = sample.text or sample.sample
+    return text[: _TEXT_WIDTH - 1] + "…" if sample.text and len(text) > _TEXT_WIDTH else text
+
+
 def _changed(samples: Sequence[ChangedSample]) -> Table:
-    rows = [(s.text or s.sample, s.float_answer, s.answer) for s in samples[:_CHANGED_SAMPLES]]
+    rows = [(named(s), s.float_answer, s.answer) for s in samples[:_CHANGED_SAMPLES]]
     return make_table(("Decision changed", "Float", "Quantized"), rows, text_columns=3)
 
 

@@ -7,6 +7,7 @@ from quantline.graph.selection import leading_to
 from quantline.quantize.plan import Choices
 from quantline.search import thresholds
 from quantline.search.bisection import first_that
+from quantline.search.equalization import Found, with_factors
 from quantline.search.goal import Goal
 from quantline.search.ranking import weight_losses
 from quantline.search.techniques import keep_if_better
@@ -127,3 +128,28 @@ def narrow_weights(trials: Trials, choices: Choices, layers: Sequence[str], goal
     score = trials.score(narrowed(count), trials.held_out)
     trials.record(name, True, f"as many as keep {goal}", score, "weight_bits")
     return narrowed(count)
+
+
+def integers_for_the_rest(
+    trials: Trials, choices: Choices, layers: Sequence[str], found: Found, goal: Goal
+) -> Choices:
+    """Let those of a decoder's layers that keep 8 bits compute in integers, if that costs little.
+
+    A token's time goes to reading the weights, and a float kernel holds them in 32 bits.
+    """
+    nodes, chains = trials.quantizer.place(choices), trials.quantizer.chains
+    rest = [name for name in layers if nodes[name].precision == "int8_weights"]
+    tensors = [t for t in found if all(layer.name in rest for layer in chains[t].readers)]
+    chosen = {name: choice for name, choice in choices.nodes.items() if name not in rest}
+    candidate = with_factors(choices.but(nodes=chosen, dynamic=True, per_row=rest), found, tensors)
+    if not (rest and trials.quantizer.target.layers["MatMul"].dynamic):
+        return choices
+    gain = trials.gain(candidate, choices).db
+    is_clean = trials.score(candidate, trials.held_out).sqnr_db >= goal.sqnr_db
+    kept = is_clean and (not goal.limits or trials.meets(candidate, goal))
+    kept |= not goal.is_required and gain > -thresholds.NEAR_BEST_DB
+    name = f"integers for the {len(rest)} layer(s) with 8 bits"
+    trials.record(
+        name, kept, f"{gain:+.2f} dB", trials.score(candidate, trials.held_out), "per_row"
+    )
+    return candidate if kept else choices

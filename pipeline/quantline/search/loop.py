@@ -6,7 +6,12 @@ from quantline.quantize.plan import Choices, NodeChoice
 from quantline.search import equalization, techniques, thresholds
 from quantline.search.aim import Aim, accelerator_goal
 from quantline.search.attention import try_integer_scores
-from quantline.search.bit_widths import narrow_weights, widen_for_litert, widen_tensors
+from quantline.search.bit_widths import (
+    integers_for_the_rest,
+    narrow_weights,
+    widen_for_litert,
+    widen_tensors,
+)
 from quantline.search.fast_rules import by_structure, is_transformer
 from quantline.search.goal import Goal
 from quantline.search.missed_aim import record_if_missed
@@ -43,8 +48,13 @@ class Search:
         self.options = self._free_gains(choices)
         choices = self._within_budgets(self.options)
         if narrow:
-            for_int4 = goal if goal.is_required else Goal(thresholds.INT4_AIM_DB)
+            is_decoder = trials.workload.prefill is not None
+            usual_db = thresholds.INT4_DECODER_AIM_DB if is_decoder else thresholds.INT4_AIM_DB
+            for_int4 = goal if goal.is_required else Goal(usual_db)
             choices = narrow_weights(trials, choices, narrow, for_int4)
+            if is_decoder and self.aim.allows_dynamic:
+                found = self.options.equalizations
+                choices = integers_for_the_rest(trials, choices, narrow, found, for_int4)
         choices = shrink_to_size(trials, choices)
         self.withdraw_unused(choices)
         return choices

@@ -90,7 +90,11 @@ def weight_losses(trials: Trials, choices: Choices) -> dict[str, float]:
     layers, rounded = draft.layers, trials.quantizer.round_weights(draft)
     changes = [fake.weight_change(layers[name], weight) for name, weight in rounded.items()]
     losses = _rank(trials, draft, changes, thresholds.BUDGET_WEIGHTS)
-    return dict(zip(rounded, losses.tolist(), strict=True))
+    found = dict(zip(rounded, losses.tolist(), strict=True))
+    for group in trials.quantizer.twins:
+        names = [layer.name for layer in group if layer.name in found]
+        found |= dict.fromkeys(names, sum(found[name] for name in names))
+    return found
 
 
 def _rank(trials: Trials, draft: Draft, changes: Sequence[Change], share: float) -> Array:

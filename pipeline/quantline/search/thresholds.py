@@ -8,6 +8,7 @@ from dataclasses import dataclass
 # The aim, as the SQNR of the worst slice.
 DEFAULT_AIM_DB = 25.5  # new data scores up to 3 dB lower, and must still be `good` (20 dB)
 INT4_AIM_DB = 21.5  # 4-bit weights were asked for, so it is enough to stay `good`
+INT4_DECODER_AIM_DB = 15.0  # a divergence of about 0.1 nats, which is usual for 4-bit decoders
 STATE_MARGIN_DB = 4.0  # errors build up in state, and real sequences are longer than the samples
 LIMIT_MARGIN_DB = 1.0  # the config's limit is judged on other samples than the search sees
 LEAST_DEFAULT_DB = 22.5  # `good` with that margin, where the task's decisions are kept anyway

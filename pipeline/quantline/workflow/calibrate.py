@@ -28,6 +28,7 @@ from quantline.memo import Memo, open_memo
 from quantline.quantize.plan import Choices
 from quantline.quantize.planner import tensors_to_observe
 from quantline.quantize.rounding import Hessians
+from quantline.quantize.twins import find_twins, with_joint_statistics
 from quantline.runtime.host import cpu_name, has_cuda
 from quantline.runtime.registry import get_runtime
 from quantline.workflow.cache import Outcome
@@ -104,11 +105,12 @@ def _observe(
     config, runtime, samples = request.config, request.runtime, prepared.samples.fit
     if config.calibration_parameters.calibration_device == "cuda" and has_cuda():
         runtime = get_runtime(config.model_parameters.custom_op_library, cuda=True)
-    sampler = HessianSampler(find_layers(prepared.model), samples) if hessians_key else None
+    layers = find_layers(prepared.model)
+    sampler = HessianSampler(layers, samples) if hessians_key else None
     statistics = collect(runtime, prepared.model, tensors, samples, context.progress, sampler)
     if sampler and hessians_key:
         save_hessians(sampler.finish(), request.files.hessians, hessians_key)
-    return statistics
+    return with_joint_statistics(statistics, find_twins(layers))
 
 
 def _calibrate(

@@ -88,6 +88,7 @@ def cleaned_up(
     keep: Collection[str] = (),
     rearranges_channels: bool = False,
     integer_operators: Collection[str] | None = None,
+    reaches_all_layers: bool = True,
 ) -> tuple[ir.Model, float, list[str]]:
     """Return the model after its sound passes, its agreement in dB, and a warning for the rest."""
 
@@ -95,7 +96,13 @@ def cleaned_up(
         """Return the result and its agreement, or what went wrong."""
         try:
             result = simplified(
-                start, max_opset, keep, rearranges_channels, integer_operators, only
+                start,
+                max_opset,
+                keep,
+                rearranges_channels,
+                integer_operators,
+                only,
+                reaches_all_layers,
             )
             agreement = expected.agreement(result, is_ours=True)
             if not agreement >= SAME_DB and expected.agreement(model) >= SAME_DB:
@@ -110,7 +117,7 @@ def cleaned_up(
     if not isinstance(outcome := attempt(model, None), str):
         return *outcome, []
     agreement, warnings = expected.agreement(model), []
-    names = passes_for(max_opset, rearranges_channels, integer_operators)
+    names = passes_for(max_opset, rearranges_channels, integer_operators, reaches_all_layers)
     for name in names if agreement >= SAME_DB else ():  # otherwise no pass is to blame
         if isinstance(outcome := attempt(model, name), str):
             warnings.append(

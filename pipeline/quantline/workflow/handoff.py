@@ -102,7 +102,9 @@ def _float_model(
     model = with_opset(source.model, PER_AXIS_OPSET)
     set_shapes(model, sizes)
     declare_outputs(model, expected.last_step)
-    cleaned, _, notes = cleaned_up(model, target.fusion_limit, expected)
+    cleaned, _, notes = cleaned_up(
+        model, target.fusion_limit, expected, reaches_all_layers=request.reaches_all_layers
+    )
     chains = find_chains(cleaned)
     factors = {
         name: values

@@ -14,7 +14,7 @@ from quantline.calibrate.workload import Workload, measure_workload
 from quantline.data.samples import Split
 from quantline.errors import QuantlineError, RuntimeRefusal
 from quantline.files import shown, write_atomically
-from quantline.graph.control_flow import flattened
+from quantline.graph.control_flow import flattened, nodes_by_id, unscoped
 from quantline.graph.editing import absorbed_names, name_of
 from quantline.graph.interface import fix_shapes
 from quantline.graph.io import (
@@ -100,7 +100,7 @@ def prepare(context: Context, request: Request, data: Preprocessed) -> tuple[Pre
         (request.target.min_opset, request.target.fusion_limit, request.target.max_ir_version),
         (config.model_parameters.output_nodes, config.input_parameters.input_batch),
         (config.imports_qat, request.rearranges_channels, _integer_operators(request)),
-        request.target.runs_in_onnxruntime,
+        (request.target.runs_in_onnxruntime, request.reaches_all_layers),
     )
     writes, made = (files.original, files.optimized, files.fused, files.stem), list[ir.Model]()
 
@@ -141,6 +141,7 @@ def _prepare(request: Request, data: Preprocessed) -> tuple[ir.Model, _Record]:
         qat_tensors,
         request.rearranges_channels,
         _integer_operators(request),
+        request.reaches_all_layers,
     )
     if agreement < SAME_DB and source.wholes:
         raise QuantlineError(
@@ -177,7 +178,9 @@ def _prepare(request: Request, data: Preprocessed) -> tuple[ir.Model, _Record]:
     return optimized, _Record(
         summary=f"{source.node_count} nodes to {len(optimized.graph)}; outputs {checked}",
         warnings=[*notes, *warnings],
-        absorbed={name_of(n): names for n in optimized.graph if (names := _known_as(n, source))},
+        absorbed={
+            i: names for i, n in nodes_by_id(optimized.graph) if (names := _known_as(n, source))
+        },
         is_random=expected.repeat_db < _JUDGEABLE_DB,
         is_fused=is_fused,
         qat_tensors=qat_tensors,
@@ -197,7 +200,7 @@ def _without_maps(request: Request, source: Source) -> list[str]:
 
 def _known_as(node: ir.Node, source: Source) -> list[str]:
     """Return the names of the nodes that this one took in, and of those that it is a part of."""
-    names = absorbed_names(node)
+    names = list(map(unscoped, absorbed_names(node)))
     wholes = (source.wholes.get(name) for name in (name_of(node), *names))
     return list(dict.fromkeys([*names, *filter(None, wholes)]))
 

@@ -82,6 +82,10 @@ class Request:
         return tuple(spec.name for spec in self.inputs if is_written and spec.is_image)
 
     @property
+    def reaches_all_layers(self) -> bool:
+        return self.saved_plan.choices.reaches_all_layers if self.saved_plan else True
+
+    @property
     def rearranges_channels(self) -> bool:
         """Whether channels may be reordered and added. A saved plan knows what it was made for."""
         if self.saved_plan:

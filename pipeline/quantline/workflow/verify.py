@@ -9,8 +9,7 @@ from typing import Any
 from quantline.calibrate.workload import affordable
 from quantline.export.qdq import OnnxExporter
 from quantline.files import digest, file_digest
-from quantline.graph.control_flow import names_in, scopes_of
-from quantline.graph.editing import name_of
+from quantline.graph.control_flow import unscoped
 from quantline.graph.io import load_model, output_digest, runnable
 from quantline.graph.large import is_large
 from quantline.metrics.evaluator import Candidate, Evaluator
@@ -169,9 +168,8 @@ def _integer_nodes(
     kernels = runtime.integer_kernels(shipped.load(), "the quantized model")
     if shipped.runtime:
         return named_in(kernels, graph.model) & plan.integer_nodes
-    scopes, weights = scopes_of(graph.model), quantized.integer_weights
-    names = {name_of(node): names_in(node, scope)[0] for node, scope in scopes.items()}
-    return {name for name, own in names.items() if weights.get(name, own) in kernels}
+    weights = quantized.integer_weights
+    return {name for name in plan.nodes if weights.get(name, unscoped(name)) in kernels}
 
 
 def _remedies(

@@ -1,20 +1,21 @@
 """Scores that each decide yes or no at a threshold: one of them, or one for each of many labels."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
 from quantline.data.samples import Item
 from quantline.errors import QuantlineError
 from quantline.metrics.amplification import sigmoid
-from quantline.metrics.figures import Score
+from quantline.metrics.figures import ChangedSample, Score
 from quantline.metrics.output_kinds import are_shares, sums_to_one
-from quantline.metrics.tasks.base import Task
+from quantline.metrics.tasks.base import Row, Task
 from quantline.metrics.tasks.decisions import Decisions
 from quantline.signature import Array, Outputs
 
 _SAME = "same side of the threshold"
-_SHOWN = 6
+_SHOWN, _CHANGED, _MANY = 6, 3, 32
 
 
 def make_metric(task: Task, name: str) -> "Binary":
@@ -60,6 +61,21 @@ class Binary(Decisions[Array]):
         places = np.flatnonzero(reading > self._threshold)
         listed = " ".join(map(str, places[:_SHOWN])) + " …" * (len(places) > _SHOWN)
         return f"yes at {listed}" if listed else "no"
+
+    def row(self, item: Item, wanted: Array, found: Array, sqnr_db: float) -> Row:
+        """Of many scores, such as a stream's, show those whose decision changed."""
+        row = super().row(item, wanted, found, sqnr_db)
+        places = np.flatnonzero((wanted > self._threshold) != (found > self._threshold))[:_CHANGED]
+        if (describe := row.describe) is None or wanted.size <= _MANY or not places.size:
+            return row
+
+        def with_changes() -> ChangedSample:
+            before, after = (
+                ", ".join(f"{s[n]:.0%} at {n}" for n in places) for s in (wanted, found)
+            )
+            return describe().model_copy(update={"float_answer": before, "answer": after})
+
+        return replace(row, describe=with_changes)
 
     def accuracy(self, item: Item, wanted: Array, found: Array) -> Iterator[Score]:
         if (label := self._labels.get(item.name)) is None:

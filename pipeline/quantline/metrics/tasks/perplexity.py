@@ -1,7 +1,7 @@
 """A text decoder's guesses at each next token. The text itself says which one is right."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -9,9 +9,9 @@ import numpy as np
 
 from quantline.data.padding import real_positions
 from quantline.data.samples import Item
-from quantline.data.tokens import takes_ids
+from quantline.data.tokens import takes_ids, token_speller
 from quantline.errors import QuantlineError
-from quantline.metrics.figures import Evaluation, Figure, Score
+from quantline.metrics.figures import ChangedSample, Evaluation, Figure, Score
 from quantline.metrics.intervals import Interval, mean_interval
 from quantline.metrics.output_kinds import sums_to_one
 from quantline.metrics.tasks.agreement import best_class
@@ -21,7 +21,7 @@ from quantline.signature import Array, Outputs
 
 SAME_TOKEN, DIVERGENCE, _SURPRISE = "same next token", "KL divergence", "surprise"
 _LIKELY_TOKENS = 256  # at each position; they hold nearly all the probability
-_SHOWN = 8
+_SHOWN = 4
 
 
 class Guesses(NamedTuple):
@@ -58,6 +58,8 @@ class Perplexity(Decisions[Guesses]):
     def __init__(self, task: Task, ids: str, output: str) -> None:
         super().__init__(task, {output: "tokens"})
         self._ids, self._are_shares = ids, sums_to_one(task.outputs[output], -1)
+        tokenizer = task.config.preprocess_parameters.tokenizer
+        self._spell: Callable[[int], str] = token_speller(tokenizer) if tokenizer else str
 
     def read(self, item: Item, outputs: Outputs) -> Guesses:
         ids, logits = np.atleast_2d(item.feed[self._ids]), self._logits(item, outputs)
@@ -89,8 +91,23 @@ class Perplexity(Decisions[Guesses]):
         yield Score(DIVERGENCE, "errors", 0, max(divergence, 0), (len(was), len(was)))
 
     def answer(self, reading: Guesses) -> str:
-        best = best_class(reading.log_probabilities[-_SHOWN:], 1)
-        return "… " * (len(reading.log_probabilities) > _SHOWN) + " ".join(map(str, best))
+        """Give the likeliest token at each of the first positions."""
+        best = best_class(reading.log_probabilities[:_SHOWN], 1).tolist()
+        return " ".join(map(self._spell, best)) + " …" * (len(reading.log_probabilities) > _SHOWN)
+
+    def _where_changed(
+        self, sample: ChangedSample, wanted: Guesses, found: Guesses
+    ) -> ChangedSample:
+        is_changed = best_class(wanted.log_probabilities, 1) != best_class(
+            found.log_probabilities, 1
+        )
+        if is_changed.any():
+            parts = (
+                one._replace(log_probabilities=one.log_probabilities[is_changed])
+                for one in (wanted, found)
+            )
+            sample.float_answer, sample.answer = map(self.answer, parts)
+        return sample
 
     def compare(self, item: Item, expected: Outputs, actual: Outputs) -> Row:
         wanted = found = self.read(item, expected)
@@ -99,7 +116,7 @@ class Perplexity(Decisions[Guesses]):
             found = self.read(item, actual)
             row = self.row(item, wanted, found, self.sqnr_db(item, expected, actual))
             if describe := row.describe:  # a row that held the readings would hold megabytes
-                sample = describe()
+                sample = self._where_changed(describe(), wanted, found)
                 row = replace(row, describe=lambda: sample)
         sums, count = (float(one.surprises.sum()) for one in (wanted, found)), len(wanted.surprises)
         return replace(row, scores=[Score(_SURPRISE, "errors", *sums, (count, count)), *row.scores])  # type: ignore[call-arg]

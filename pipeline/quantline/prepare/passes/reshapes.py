@@ -5,6 +5,7 @@ A decoder has hundreds of such nodes, which run again for every token.
 
 import numpy as np
 import onnx_ir as ir
+from onnx_ir.passes import common as passes
 
 from quantline.graph.editing import (
     Builder,
@@ -24,14 +25,14 @@ from quantline.prepare.passes.formula import Formula
 Size = int | tuple[ir.Value, int]  # a number, or the size of a tensor's axis
 
 
-def simplify_reshapes(model: ir.Model) -> bool:
+def simplify_reshapes(model: ir.Model) -> None:
     builder = Builder(model)
     for node in [node for node in model.graph if is_op(node, "Gemm")]:
         _as_matmul(Formula(builder, node, opset_of(model)))
     for node in [node for node in model.graph if is_op(node, "Reshape")]:
         _fix_shape(node, builder)
     model.graph.sort()
-    return True
+    passes.RemoveUnusedNodesPass()(model)
 
 
 def _as_matmul(f: Formula) -> None:
