@@ -41,7 +41,7 @@ class FrameReader:
     sequences: TensorReader  # for `as_sequence` of that input
 
     def read(self, paths: Sequence[Path]) -> Array:
-        (steps,) = self.sequences.read(paths)
+        steps: Array = self.sequences.read(paths)[0]
         if not len(steps):
             raise QuantlineError(f"{shown(paths[0])} holds no step. Replace it or remove it.")
         return steps if steps.ndim > len(self.spec.shape or ()) else steps[:, None]

@@ -92,7 +92,7 @@ def decoding(
             f"{mask.name!r} has a fixed length, so it is not known which places of the cache it "
             "covers. Export the model with dynamic lengths, or give the samples as .npz files."
         )
-    cache_flag = flag and (flag.name, len(flag.shape or ()))
+    cache_flag = (flag.name, len(flag.shape or ())) if flag else None
     return Decoding(states, mask.name if mask and grows else None, cache_flag, width)
 
 

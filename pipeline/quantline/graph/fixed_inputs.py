@@ -53,7 +53,7 @@ def _as_input(value: ir.Value, given: object) -> Array:
 def deciding_inputs(model: ir.Model) -> list[str]:
     """Return the inputs whose value alone decides the branch of an If."""
     sources: dict[ir.Value | None, set[ir.Value | None]] = {v: {v} for v in model.graph.inputs}
-    found = []
+    found: list[str] = []
     for node in model.graph.all_nodes():
         read = {source for value in node.inputs for source in sources.get(value, ())}
         if is_op(node, "If") and len(read) == 1:

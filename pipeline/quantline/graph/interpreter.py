@@ -41,7 +41,7 @@ class Interpreter(ABC):
                 self.write(self.run_segment(piece, inputs))
             else:
                 body = piece.bodies[0][0]
-                operands = [value and self.read(value, [body.entry]) for value in body.operands]
+                operands = [self.read(v, [body.entry]) if v else None for v in body.operands]
                 run = {"If": self._if, "Loop": self._loop, "Scan": self._scan}[piece.owner.op_type]
                 names = map(name_of, piece.owner.outputs)
                 self.write(dict(zip(names, run(piece, operands), strict=False)))

@@ -118,8 +118,10 @@ class Perplexity(Decisions[Guesses]):
             if describe := row.describe:  # a row that held the readings would hold megabytes
                 sample = self._where_changed(describe(), wanted, found)
                 row = replace(row, describe=lambda: sample)
-        sums, count = (float(one.surprises.sum()) for one in (wanted, found)), len(wanted.surprises)
-        return replace(row, scores=[Score(_SURPRISE, "errors", *sums, (count, count)), *row.scores])  # type: ignore[call-arg]
+        was, now = (float(one.surprises.sum()) for one in (wanted, found))
+        count = len(wanted.surprises)
+        surprise = Score(_SURPRISE, "errors", was, now, (count, count))
+        return replace(row, scores=[surprise, *row.scores])
 
     def felt(self, item: Item, expected: Outputs, actual: Outputs) -> tuple[Outputs, Outputs]:
         """Give each logit z as √p·(z − Σ p·z), with the float model's probabilities p.
