@@ -160,3 +160,66 @@ def test_legacy_names_are_found_in_a_long_file_and_on_the_disk(tmp_path, name, e
 def test_folders_with_legacy_names_sort_as_python_sorts_them():
     items = [Item(f"{folder}/a.jpg", (Path("a.jpg"),)) for folder in ("b\\xe4r", "bison")]
     assert folder_labels(items).folders == ["bison", "b\\xe4r"]
+
+
+def table(header, delimiter=",", cut=0):
+    """Write the columns that the header names. `cut` takes the suffix off each file."""
+    files = [name[4 : len(name) - cut] for name in NAMES]
+    columns = {"species": TRUTH, "label": TRUTH, "copy": TRUTH, "fold": [1, 0, 1, 1, 2, 2]}
+    columns |= {"fname": files, "clip": files, "path": NAMES, "notes": [""] * 6, "": range(6)}
+    columns |= {"id": range(6), "split": ["val"] * 6}
+    names = header.split(",")
+    rows = zip(*map(columns.get, names), strict=True)
+    return "\n".join(delimiter.join(f'"{cell}"' for cell in row) for row in (names, *rows))
+
+
+@pytest.mark.parametrize("delimiter", ",;\t ")
+@pytest.mark.parametrize(
+    "header",
+    ["species,fname,fold", "fold,species,fname", "fname,species,split", "id,species,path,fold"],
+)
+def test_several_columns_that_could_be_the_label_are_refused(tmp_path, header, delimiter):
+    for title, cut in (("", 0), ("Sample labels\n\n", 0), ("Labels,second try\n", 4)):
+        with pytest.raises(QuantlineError, match=r"species.*could hold the label.*`label`"):
+            top1(tmp_path / "labels", title + table(header, delimiter, cut))
+        renamed = title + table(header.replace("species", "label"), delimiter, cut)
+        assert top1(tmp_path / "labels", renamed) == (TRUTH, [])
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        table("fname,species"),
+        table("fname,species", " "),
+        table("fname,species", " ").replace('"', ""),
+        table("species,clip"),
+        table(",fname,species"),
+        table("id,species,fname,notes", ";"),
+        table("path,fname,species,copy"),
+        table("species,fname,notes", cut=4),
+        table("id,fname,species").replace('"id",', ""),
+    ],
+)
+def test_the_only_column_that_can_be_the_label_is_named(tmp_path, content):
+    found, (warning,) = top1(tmp_path / "labels", content)
+    assert (found, "from the column `species`" in warning) == (TRUTH, True)
+
+
+def test_columns_without_a_known_name_are_never_dropped_in_silence(tmp_path):
+    with pytest.raises(QuantlineError, match="`species` and `fold`"):
+        top1(tmp_path / "labels", table("species,clip,fold"))
+    found, (warning,) = top1(tmp_path / "labels", table("split,fname,species").partition("\n")[2])
+    assert (found, "is ignored" in warning) == (TRUTH, True)
+
+
+def test_several_columns_can_make_one_label(tmp_path):
+    (path := tmp_path / "labels").write_text("file,cat,dog\ne.jpg,0,1\n0.jpg,1,1")
+    labels = read_labels(path, ITEMS)
+    assert (labels.by_item["fox/e.jpg"].indices, len(labels.notes)) == ([0, 1], 1)
+    path.write_text("file,animal,colour\ne.jpg,fox,red")
+    assert read_labels(path, ITEMS, joins_words=True).by_item["fox/e.jpg"].text == "fox red"
+
+
+def test_a_list_of_classes_is_no_table_of_files_with_numbers_for_names(tmp_path):
+    content = "id,name,legs\n0,cat,four\n1,fox,four\n2,dog,four"
+    assert top1(tmp_path / "labels", content) == (TRUTH, [])

@@ -13,13 +13,13 @@ from quantline.errors import QuantlineError
 
 # Spreadsheets write 3,0 and numpy.savetxt writes 3.000e+00.
 _NUMBER = re.compile(r"[-+]?\d+(\.\d*|,0{1,2})?(e[-+]?\d+)?", re.IGNORECASE)
-_FILE_HEADER = re.compile(r".*(file|path|fname|image|img|sample|photo|picture).*|name|id")
+FILE_HEADER = re.compile(r".*(file|path|fname|image|img|sample|photo|picture).*|name|id")
 _LABEL_HEADER = re.compile(
     r"(true|gt|image|img)?(label|class|classes|target|category|y|gt|groundtruth|truth)s?"
     r"(index|idx|id|no|num|number|name|true)?"
 )
-_SUFFIX = re.compile(r"\.[A-Za-z]\w*$")
-_DELIMITERS = "\t;,|"
+SUFFIX = re.compile(r"\.[A-Za-z]\w*$")
+DELIMITERS = "\t;,|"
 _ADD_HEADER = "Add a header that names one column `file` and one `label`."
 
 
@@ -83,6 +83,7 @@ def labelled_files(
     """Return the items and the label of each line that names some, and notes on any guess."""
     found, header = list[tuple[Match, Label]](), None
     row_numbers: list[tuple[str, int]] = []  # what stands before a file whose label follows it
+    ignored: list[str] = []  # the lines with any other cell there
     for number, line in enumerate(lines, start=1):
         origin = f"{name}:{number}"
         if not found and (named := _header(line, finder)):
@@ -95,20 +96,26 @@ def labelled_files(
             if any(words) and not is_comment:
                 found.append((match, Label(tuple(words), origin)))
                 row_numbers += [(origin, n) for cell in before for n in whole_numbers(cell) or ()]
+                ignored += [origin for cell in before if not whole_numbers(cell)]
             break
     if any(first >= second for (_, first), (_, second) in pairwise(row_numbers)):
         raise QuantlineError(
             f"{row_numbers[0][0]} has a number before the file's name and a cell after it, and "
             f"either could be the label. {_ADD_HEADER}"
         )
-    return found, [
+    notes = [
         f"The labels are taken from after the files' names, and the number before, as at {origin}, "
         f"is taken to count the rows. {_ADD_HEADER}"
         for origin, _ in row_numbers[:1]
     ]
+    return found, notes or [
+        f"The labels are taken from after the files' names, and what stands before, as at "
+        f"{origin}, is ignored. {_ADD_HEADER}"
+        for origin in ignored[:1]
+    ]
 
 
-def _cells(line: str, delimiter: str) -> list[str]:
+def cells_of(line: str, delimiter: str) -> list[str]:
     line = " ".join(line.split()) if delimiter == " " else line
     with suppress(csv.Error):
         cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
@@ -119,13 +126,13 @@ def _cells(line: str, delimiter: str) -> list[str]:
 def _header(line: str, finder: ItemFinder) -> _Header | None:
     """Return the columns, if the line names that of the label beside others."""
     line = line.lstrip("# ")
-    for delimiter in [d for d in _DELIMITERS if d in line.strip(d)] or [" "]:
-        cells = _cells(line, delimiter)
+    for delimiter in [d for d in DELIMITERS if d in line.strip(d)] or [" "]:
+        cells = cells_of(line, delimiter)
         names = list(map(plain_name, cells))
         labels = [n for n, cell in enumerate(cells) if is_label_header(cell)]
         others = [name for n, name in enumerate(names) if name and n not in labels]
-        names_files = any(map(_FILE_HEADER.fullmatch, others))
-        is_data = any(_SUFFIX.search(cell) and finder.find(cell) for cell in cells)
+        names_files = any(map(FILE_HEADER.fullmatch, others))
+        is_data = any(SUFFIX.search(cell) and finder.find(cell) for cell in cells)
         if labels and others and (names_files or delimiter != " ") and not is_data:
             return _Header(delimiter, names, labels, names_files)
     return None
@@ -133,10 +140,10 @@ def _header(line: str, finder: ItemFinder) -> _Header | None:
 
 def _by_header(cells: list[str], header: _Header, origin: str) -> tuple[str, list[str], list[str]]:
     others = [n for n, cell in enumerate(cells) if cell and n not in header.labels]
-    named = [n for n in others if _FILE_HEADER.fullmatch(header.names[n])]
+    named = [n for n in others if FILE_HEADER.fullmatch(header.names[n])]
     file = min(
         others,
-        key=lambda n: (not _SUFFIX.search(cells[n]), n not in named, header.names[n][-2:] == "id"),
+        key=lambda n: (not SUFFIX.search(cells[n]), n not in named, header.names[n][-2:] == "id"),
         default=None,
     )
     # Beside a class's name, its index is the label.
@@ -155,9 +162,9 @@ def _readings(
     line: str, header: _Header | None, origin: str
 ) -> Iterator[tuple[str, list[str], list[str]]]:
     """Yield the ways to cut a line, likeliest first: a file, its label, and any cells before."""
-    if header and len(cells := _cells(line, header.delimiter)) > 1:
+    if header and len(cells := cells_of(line, header.delimiter)) > 1:
         width = len(header.names)
-        with_suffix = {n for n, cell in enumerate(cells) if _SUFFIX.search(cell)}
+        with_suffix = {n for n, cell in enumerate(cells) if SUFFIX.search(cell)}
         is_title = with_suffix and with_suffix <= set(header.labels) and not header.names_files
         if not (is_title or any(cells[width:])):
             yield _by_header((cells + [""] * width)[:width], header, origin)
@@ -165,14 +172,14 @@ def _readings(
                 return
         elif len(cells) == width + 1 and 0 not in with_suffix:
             yield _by_header(cells[1:], header, origin)  # R's header skips the rows' numbers
-    for delimiter in filter(line.__contains__, _DELIMITERS):
-        cells = list(filter(None, _cells(line, delimiter)))
+    for delimiter in filter(line.__contains__, DELIMITERS):
+        cells = list(filter(None, cells_of(line, delimiter)))
         # A bare number after the first cell is a label, even if some file has it for a stem.
-        named = [n for n, cell in enumerate(cells) if _SUFFIX.search(cell)]
+        named = [n for n, cell in enumerate(cells) if SUFFIX.search(cell)]
         for column in (named[:1] or [0]) if len(cells) > 1 else ():
             before, after = cells[:column], cells[column + 1 :]
             yield (cells[column], after, before) if after else (cells[column], before, [])
-    line = line.strip().rstrip(_DELIMITERS)
+    line = line.strip().rstrip(DELIMITERS)
     if found := re.fullmatch(r"(.+?\.[A-Za-z]\w*[\"']?)[\s,;:=]+(\S.*)", line):
         yield found[1], [found[2]], []
     elif found := re.fullmatch(r"([-+]?\d+)\s+(.+\.[A-Za-z]\w*)", line):

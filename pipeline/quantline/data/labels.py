@@ -8,8 +8,9 @@ from pathlib import Path
 
 from quantline.data.class_list import ClassList
 from quantline.data.item_finder import ItemFinder, Match
+from quantline.data.label_columns import read_table
 from quantline.data.label_lines import Label as Label
-from quantline.data.label_lines import is_label_header, labelled_files, lines_of, whole_numbers
+from quantline.data.label_lines import is_label_header, lines_of, whole_numbers
 from quantline.data.numpy_files import NumpyFiles
 from quantline.data.samples import Item
 from quantline.data.sentences import Sentence
@@ -78,14 +79,16 @@ def loose_files(items: Sequence[Item]) -> list[str]:
     ]
 
 
-def read_labels(path: Path, items: Sequence[Item]) -> Labels:
+def read_labels(path: Path, items: Sequence[Item], joins_words: bool = False) -> Labels:
+    """With `joins_words`, all the cells after a file's name may make up its label."""
     name, rows = shown(path), _rows_of_files(items)
     if path.suffix.lower() in NUMPY_SUFFIXES and path.is_file():
         array = NumpyFiles("labels", lambda sizes: len(sizes) == 1).whole(path)
         return Labels(_in_order([Label((str(value),), name) for value in array.flat], rows, name))
     text = read_text(path, _REMEDY)
     lines = lines_of(text.content)
-    matches, notes = labelled_files(name, lines, ItemFinder(list(rows)))
+    table = read_table(name, lines, ItemFinder(list(rows)), joins_words)
+    matches = table.matches
     # In `0,cat`, the index of a class may be the stem of a file as well.
     is_doubtful = len(matches) < len(rows) and not any(match.rank[1] for match, _ in matches)
     folders = folder_labels(items)
@@ -99,11 +102,13 @@ def read_labels(path: Path, items: Sequence[Item]) -> Labels:
         else:
             if len(listed.by_item) > len(matches):
                 return listed
+    if table.doubt:
+        raise QuantlineError(table.doubt)
     if by_file := _assign(matches):
         by_item: dict[str, Label] = {}
         for file in rows:
             by_item |= _shared(by_file[file.name], file, rows) if file.name in by_file else {}
-        return Labels(by_item, notes=text.notes + notes)
+        return Labels(by_item, notes=text.notes + table.notes)
     if len(rows) < len(items):
         return Labels(_in_order(_column(lines, name), rows, name), notes=text.notes)
     message = (

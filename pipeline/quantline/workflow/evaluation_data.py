@@ -86,7 +86,7 @@ def _labels(config: Config, dataset: Dataset, path: Path | None) -> tuple[Labels
     if path is None:
         return folder_labels(items), loose_files(items)
     with config.blaming("labels"):
-        labels = read_labels(path, items)
+        labels = read_labels(path, items, joins_words=is_reference(settings.metric or ""))
         # A classifier knows its count of classes, and then says for itself what is doubtful.
         is_classifier = settings.metric in (None, "top1", "top5")
         return labels, labels.notes + ([] if is_classifier else labels.for_classes(None)[1])
