@@ -223,3 +223,43 @@ def test_several_columns_can_make_one_label(tmp_path):
 def test_a_list_of_classes_is_no_table_of_files_with_numbers_for_names(tmp_path):
     content = "id,name,legs\n0,cat,four\n1,fox,four\n2,dog,four"
     assert top1(tmp_path / "labels", content) == (TRUTH, [])
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("cat,2\nfox,2\ndog,1", "the same number"),
+        ("cat 0\nfox 1\ndog 1", "the same number"),
+        ("7;cat\n7;fox\n5;dog", "the same number"),
+        (json.dumps({"cat": 50, "fox": 50, "dog": 50}), "the same number"),
+        ("cat,2\nfox,0\ndog,1\nowl,5\nbat,5", "the same number"),
+        ("name,count\ncat,2\nfox,2\ndog,1", "`count`"),
+        ("name,count\ncat,2\nfox,0\ndog,1", "`count`"),
+        ("class num_images\ncat 7\nfox 8\ndog 9", "`num_images`"),
+    ],
+)
+def test_counts_in_a_list_of_classes_are_no_indices(tmp_path, content, cause):
+    with pytest.raises(QuantlineError, match=cause):
+        top1(tmp_path / "labels", content)
+    (listed := tmp_path / "classes.txt").write_text(content)
+    with pytest.raises(QuantlineError, match=cause):
+        top1(tmp_path / "labels", "\n".join(f"{n},{n[:3]}" for n in NAMES), vocabulary=listed)
+
+
+def test_names_may_share_a_class(tmp_path):
+    path, merged = tmp_path / "labels", [0, 0, 1, 1, 1, 1]
+    assert top1(path, "cat 0\nfox 1\ndog 1", classes=2) == (merged, [])
+    assert top1(path, "name,index\ncat,0\nfox,1\ndog,1", classes=9) == (merged, [])
+    assert top1(path, "version: 1\ncat: 0\nfox: 1\ndog: 2\ndog: 2") == (TRUTH, [])
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "Pet images\ncat 0\nfox 1\ndog 2",
+        "0: cat\n1: fox\n2: dog\nnc: 9\nversion: 1",
+        "0,cat\n1,fox\n2,dog\n3,1",
+    ],
+)
+def test_other_numbers_and_titles_leave_the_indices_alone(tmp_path, content):
+    assert top1(tmp_path / "labels", content, classes=4) == (TRUTH, [])

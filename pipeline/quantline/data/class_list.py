@@ -12,6 +12,11 @@ from quantline.errors import QuantlineError
 _COMMENT = re.compile(r"#|//|sep=.$|[\s,;|\"\[\]{}-]*$", re.IGNORECASE)
 _TITLE_ROWS = 3
 _INDEX_HEADERS = ("index", "idx", "id")
+_COUNT_HEADER = re.compile(
+    r".*counts?|freq|frequency|size|total|support|"
+    r"(n|nb|no|num|number|total|train|val|test)?(of)?(images|samples|files|items|instances|examples)"
+)
+_LIST_IN_ORDER = "If they are counts, remove them, and list the classes in the model's order."
 _WRITE_INDICES = "Write each class's index beside its name, as in `cat 0`, and no other number."
 
 
@@ -80,23 +85,37 @@ class ClassList:
         self, lines: Sequence[tuple[int, str]], found: dict[str, _Naming], count: int | None
     ) -> dict[str, int]:
         first = min(naming.position for naming in found.values())
-        headers = [_cells(line) for number, line in self._all if number < lines[first][0]]
-        indices = {}
+        headers = [_titles(line) for number, line in self._all if number < lines[first][0]]
+        indices, are_titled = {}, False
         for name, naming in found.items():
             number, line = lines[naming.position]
-            cells = _cells(line)
-            named = [
-                cell
+            cells = _columns(line)
+            titled = [
+                (title, cell)
                 for header in headers
                 if len(header) == len(cells)
                 for title, cell in zip(header, cells, strict=True)
-                if (is_label_header(title) or plain_name(title) in _INDEX_HEADERS)
-                and whole_numbers(cell)
+                if whole_numbers(cell)
+            ]
+            named = [
+                cell
+                for title, cell in titled
+                if is_label_header(title) or plain_name(title) in _INDEX_HEADERS
             ]
             given = set(whole_numbers(" ".join(named)) or naming.numbers)
             if len(given) > 1:
                 raise QuantlineError(f"{self.name}:{number} has several numbers. {_WRITE_INDICES}")
-            indices[name] = given.pop()
+            counts = [title for title, _ in titled if _COUNT_HEADER.fullmatch(plain_name(title))]
+            if counts and not named:
+                raise QuantlineError(
+                    f"{self.name} has numbers under `{counts[0]}`, and no indices. "
+                    f"{_LIST_IN_ORDER} If they are indices, rename the column `index`."
+                )
+            indices[name], are_titled = given.pop(), are_titled or bool(named)
+        if not are_titled:
+            # A line above may be a title such as `version: 1`, if the model leaves it over.
+            rows = lines if count and len(lines) <= count else lines[first:]
+            self._refuse_repeats(rows, lines[first][1].lstrip("\"'{[- ")[:1].isdecimal(), count)
         listed = {n for _, line in lines[first:] for _, _, ns in _ways(line) for n in ns}
         if count in listed and not _counts_from_zero(lines):
             raise QuantlineError(
@@ -104,6 +123,25 @@ class ClassList:
                 f"{count - 1}. If they count from 1, subtract 1."
             )
         return indices
+
+    def _refuse_repeats(
+        self, lines: Sequence[tuple[int, str]], number_leads: bool, count: int | None
+    ) -> None:
+        """Numbers that repeat are counts, unless they merge names into just the model's classes."""
+        by_value: dict[int, dict[str, int]] = defaultdict(dict)
+        for number, line in lines:
+            numbers = [whole_numbers(cell.rstrip(")")) for cell in _columns(line)]
+            values = [value for cell in numbers for value in cell or ()]
+            # With its number on the other side, a line is a setting beside the list.
+            if len(values) == 1 and bool(numbers[0]) == number_leads:
+                by_value[values[0]].setdefault(_key(line), number)
+        shared = [list(places.values()) for places in by_value.values() if len(places) > 1]
+        if shared and set(by_value) != set(range(count or len(by_value))):
+            raise QuantlineError(
+                f"{self.name} has the same number on lines {shared[0][0]} and {shared[0][1]}, so "
+                f"its numbers may not be indices. {_LIST_IN_ORDER} If names share a class, write "
+                "lines such as `cat,0` under the header `name,index`."
+            )
 
     def _first_class(
         self, lines: Sequence[tuple[int, str]], used: set[int], count: int | None
@@ -142,6 +180,19 @@ def _key(name: str) -> str:
 def _cells(line: str) -> list[str]:
     cells = (cell.strip(" \xa0\"'{}[]") for cell in re.split(r"[\t;,|:=]", line.removeprefix("- ")))
     return list(filter(None, cells))
+
+
+def _columns(line: str) -> list[str]:
+    return cells if len(cells := _cells(line)) > 1 else "".join(cells).split()
+
+
+def _titles(line: str) -> list[str]:
+    """Cut a header into columns. Spaces separate only known titles, unlike in `Pet images`."""
+    if len(cells := _cells(line)) > 1:
+        return cells
+    words = line.lstrip("# ").split()
+    known = (_is_header(word) or _COUNT_HEADER.fullmatch(plain_name(word)) for word in words)
+    return words if all(known) else cells
 
 
 def _is_header(line: str) -> bool:
