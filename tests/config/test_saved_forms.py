@@ -106,3 +106,15 @@ def test_a_huge_config_gets_a_short_error(tmp_path, content, cause):
     with pytest.raises(QuantlineError, match=cause) as caught:
         loaded(tmp_path, f"onnx_model: m.onnx\ncal_data_dir: data\n{content}")
     assert len(str(caught.value)) < 3000
+
+
+@pytest.mark.parametrize(
+    ("key", "value"), [("std_value", "58,395"), ("std_value", [58, 395]), ("scale_value", "1,5")]
+)
+def test_a_decimal_comma_is_named_as_it_was_written(project, key, value):
+    model = build("(float[1, 3, 4, 4] x) => (float[1, 3, 4, 4] y) { y = Relu(x) }")
+    job, mended = project(model, count=2, **{key: value}), "58.395" if key == "std_value" else "1.5"
+    printed = " ".join(cli("check", job.config).output.split())
+    assert f"decimal comma. Write a point, as in {mended}." in printed
+    job.configure(**{key: mended})
+    assert cli("check", job.config).exit_code == 0

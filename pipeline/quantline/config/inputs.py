@@ -135,7 +135,8 @@ def _resolve(config: Config, index: int, spec: InputSpec) -> InputSpec:
         spec = replace(spec, samples_are_normalized=True)
     _check_layout(spec)
     _check_channel_values(spec, "mean_value", spec.mean)
-    _check_channel_values(spec, "std_value" if std else "scale_value", spec.scale)
+    written = (std or scale) if spec.scale else ()  # only these show a decimal comma
+    _check_channel_values(spec, "std_value" if std else "scale_value", written)
     return spec
 
 
