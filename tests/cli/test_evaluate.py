@@ -336,3 +336,15 @@ def test_only_outputs_that_start_with_the_batch_are_cut(project):
     assert result.exit_code == 0, result.output
     shapes = [np.load(dump / "float" / f"1.{name}.npy").shape for name in ("y", "steps")]
     assert shapes == [(1, 3), (40, 4, 3)]
+
+
+@pytest.mark.parametrize("key", ["labels", "vocabulary"])
+def test_a_fault_in_a_list_of_classes_blames_one_key_once(project, key):
+    made = project(classifier(), data_dir="val", metric="top1", **{key: "classes.txt"})
+    (made.folder / "val").mkdir()
+    for folder in ("val/cat", "val/dog"):
+        write_tensors(made, 2, folder)
+    (made.folder / "classes.txt").write_text(f"cat 1\ndog {CLASSES}")
+    printed = " ".join(evaluate(made, status=2).split())
+    assert ("count from 1" in printed, f" {key}: " in printed) == (True, True)
+    assert printed.count("config.yaml") == 1

@@ -448,10 +448,12 @@ class Config(Section):
 
     @contextmanager
     def blaming(self, key: str) -> Iterator[None]:
-        """Tell any bad input in the block as a fault of `key`."""
+        """Tell any bad input in the block as a fault of `key`, unless it names a key already."""
         try:
             yield
         except QuantlineError as error:
+            if str(error).startswith(tuple(self.about(other, "") for other in SECTION_OF)):
+                raise
             raise QuantlineError(self.about(key, str(error))) from error
 
 
