@@ -4,7 +4,7 @@ import pytest
 import skimage.io
 from PIL import Image
 
-from graphs import normal, residual_net
+from graphs import build, normal, residual_net
 from projects import cli, photo, snapshot, write_photos
 from quantline.data.decoding import read_image
 from quantline.data.listing import list_images, pair_up
@@ -169,3 +169,21 @@ def test_listing_is_natural_spread_and_paired_by_stem(tmp_path):
     assert [path.stem for path in list_images(tmp_path, 4).files] == ["0", "3", "6", "9"]
     a, b = ([tmp_path / name for name in names] for names in (["p.x", "q.x"], ["q.y", "p.y"]))
     assert pair_up([a, b]) == [(a[0], b[1]), (a[1], b[0])]
+
+
+@pytest.mark.parametrize("source", ["tensors", "images"])
+def test_the_advised_count_of_samples_suffices_for_a_fixed_batch(project, source):
+    model = build("(float[4, 3, 8, 8] x) => (float[4, 3, 8, 8] y) { y = Relu(x) }")
+
+    def report(count, **keys):
+        if source == "tensors":
+            job = project(model, lambda seed: {"x": normal(3, 8, 8, seed=seed)}, count)
+        else:
+            job = project(model, count=0, input_type_train="rgb", src_dir="photos", **keys)
+            write_photos(job.folder / "photos", count)
+        return job.convert().report
+
+    (advice,) = [warning for warning in report(40).warnings if "too few" in warning]
+    assert "Use 120 or more" in advice
+    assert ("max_samples: 120" in advice) == (source != "tensors")
+    assert report(120, max_samples=120).samples.held_out

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from quantline.config.schema import Config
+from quantline.data.samples import MIN_FOR_HOLD_OUT
 from quantline.errors import first_and_more
 from quantline.metrics.figures import Evaluation, TaskFigure
 from quantline.metrics.signal import (
@@ -33,7 +34,9 @@ def judge(
     is_external: bool,
     is_random: bool,
     integer_only: bool = False,
+    batch: int = 1,
 ) -> Judgement:
+    """`batch` counts the user's images, tensors, sentences or sounds that make one sample."""
     task = measured.task
     verdict, reason = verdict_of(measured.outputs, task)
     if all(output.finite for output in measured.outputs if output.judged):
@@ -51,7 +54,7 @@ def judge(
         verdict=verdict,
         verdict_reason=reason,
         missed_limits=missed,
-        warnings=_cautions(measured, config, is_external)
+        warnings=_cautions(measured, config, is_external, batch)
         + _doubts(measured) * (verdict == "good")
         + _remedies(verdict, config, integer_only)
         * (is_inaccurate and not is_external and not was_asked_for),
@@ -118,7 +121,15 @@ def _remedies(verdict: Verdict, config: Config, integer_only: bool) -> list[str]
     return []
 
 
-def _cautions(measured: Measurements, config: Config, is_external: bool) -> list[str]:
+def _enough_samples(config: Config, batch: int) -> str:
+    needed, reading = MIN_FOR_HOLD_OUT * batch, config.preprocess_parameters
+    reason = f", as the model's fixed batch makes one sample of every {batch}" * (batch > 1)
+    is_limited = bool(config.reads_images or reading.tokenizer or reading.sample_rate)
+    limit = f" Set `max_samples: {needed}` too." * (is_limited and reading.max_samples < needed)
+    return f"Use {needed} or more{reason}.{limit}"
+
+
+def _cautions(measured: Measurements, config: Config, is_external: bool, batch: int) -> list[str]:
     cautions = [
         f"{output.name} was empty, zero or not finite on every report sample, so its figures say "
         "nothing. Use samples on which the model finds something."
@@ -135,7 +146,7 @@ def _cautions(measured: Measurements, config: Config, is_external: bool) -> list
     elif not measured.samples.held_out:
         cautions.append(
             "There are too few samples to hold any back, so accuracy was measured on samples that "
-            "also set the ranges, and may be optimistic. Use 30 or more."
+            f"also set the ranges, and may be optimistic. {_enough_samples(config, batch)}"
         )
     if config.quantization_parameters.min_agreement and not measured.task:
         cautions.append(

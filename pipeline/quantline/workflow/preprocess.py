@@ -31,6 +31,7 @@ class Preprocessed:
     inputs: Sequence[InputSpec]  # with the samples' sizes, if the target needs fixed ones
     samples: Split
     sample_notes: Sequence[str]  # what is wrong with the samples
+    batch: int = 1  # how many of the user's files, rows or sentences a fixed batch joins
 
 
 def preprocess(context: Context, request: Request) -> tuple[Preprocessed, Outcome]:
@@ -40,7 +41,7 @@ def preprocess(context: Context, request: Request) -> tuple[Preprocessed, Outcom
             _draw_samples(request) if is_random else _read_samples(context, request)
         )
     outcome.warnings += () if is_random else _steady_inputs(request, split)
-    inputs = list(request.inputs)
+    inputs, joined = list(request.inputs), _joined_in_a_sample(request, split)
     for index, spec in enumerate(inputs if request.target.static_graph else ()):
         if spec.shape is None or None in spec.shape:
             shape = _only_shape(spec, split, request.target.name)
@@ -54,7 +55,14 @@ def preprocess(context: Context, request: Request) -> tuple[Preprocessed, Outcom
             for name, array in split.fit[0].feed().items():
                 require_affordable(name, (batch, *array.shape[1:]))
         split = in_batches(split, batch)
-    return Preprocessed(tuple(inputs), split, tuple(notes)), outcome
+    return Preprocessed(tuple(inputs), split, tuple(notes), joined), outcome
+
+
+def _joined_in_a_sample(request: Request, split: Split) -> int:
+    if request.config.preprocess_parameters.src_dir and not request.config.uses_random_data:
+        # Each written file holds a whole batch of the user's images.
+        return read_options(request).image_reader(request.inputs[0]).batch_size
+    return max((len(paths) for _, paths in split.fit[0].parts[0]), default=1)
 
 
 def list_samples(config: Config, inputs: Sequence[InputSpec], archives: Archives) -> list[Listing]:

@@ -31,8 +31,15 @@ def report(
         measured = measured.model_copy(update={"task": evaluation.task, "changed_samples": []})
     if is_random := bool(prepared and prepared.is_random):
         config = config.but(effort="fast")
+    batch = prepared.data.batch if prepared else 1
     judgement = judge(
-        measured, evaluation, config, request.is_external, is_random, request.target.integer_only
+        measured,
+        evaluation,
+        config,
+        request.is_external,
+        is_random,
+        request.target.integer_only,
+        batch,
     )
     added = judgement.warnings + (evaluation.warnings if evaluation else [])
     judgement.warnings = [*warnings, *added]
