@@ -1,7 +1,7 @@
 """Runs a model on a sample and shows its inner tensors, over all steps and all turns of a loop."""
 
 import math
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -27,14 +27,14 @@ class Probe:
         self, runtime: Runtime, model: ir.Model, label: str, tensors: Iterable[str], **options: Any
     ) -> None:
         self._model, self._tensors = model, dict.fromkeys(tensors)
-        self._open, self._label = partial(runtime.open, **options), label
+        self._open: Callable[..., Session] = partial(runtime.open, label=label, **options)
         self._sessions: dict[Segment, Session] = {}
         if is_flat(model):
             self._pieces = split_after(model, (), self._tensors)
         else:
             inputs = set(map(name_of, model.graph.inputs))
             self._inner = [name for name in self._tensors if name not in inputs]
-            self._session = self._open(model, label, expose=self._inner)
+            self._session = self._open(model, expose=self._inner)
 
     def steps(self, sample: Sample, feed: Feed) -> Iterator[tuple[Feed, Seen]]:
         """Yield what each step was fed, and the tensors that it made."""
@@ -68,7 +68,7 @@ class Probe:
 
     def session_of(self, segment: Segment, inputs: Feed) -> Session:
         if segment not in self._sessions:
-            self._sessions[segment] = self._open(segment.runnable(inputs, {}), self._label)
+            self._sessions[segment] = self._open(segment.runnable(inputs, {}))
         return self._sessions[segment]
 
 
