@@ -1,8 +1,7 @@
 """Runs a model on a sample and shows its inner tensors, over all steps and all turns of a loop."""
 
 import math
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from functools import partial
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -26,15 +25,15 @@ class Probe:
     def __init__(
         self, runtime: Runtime, model: ir.Model, label: str, tensors: Iterable[str], **options: Any
     ) -> None:
-        self._model, self._tensors = model, dict.fromkeys(tensors)
-        self._open: Callable[..., Session] = partial(runtime.open, label=label, **options)
+        self._model, self._label, self._tensors = model, label, dict.fromkeys(tensors)
+        self._runtime, self._options = runtime, options
         self._sessions: dict[Segment, Session] = {}
         if is_flat(model):
             self._pieces = split_after(model, (), self._tensors)
         else:
             inputs = set(map(name_of, model.graph.inputs))
             self._inner = [name for name in self._tensors if name not in inputs]
-            self._session = self._open(model, expose=self._inner)
+            self._session = runtime.open(model, label, expose=self._inner, **options)
 
     def steps(self, sample: Sample, feed: Feed) -> Iterator[tuple[Feed, Seen]]:
         """Yield what each step was fed, and the tensors that it made."""
@@ -68,7 +67,8 @@ class Probe:
 
     def session_of(self, segment: Segment, inputs: Feed) -> Session:
         if segment not in self._sessions:
-            self._sessions[segment] = self._open(segment.runnable(inputs, {}))
+            model = segment.runnable(inputs, {})
+            self._sessions[segment] = self._runtime.open(model, self._label, **self._options)
         return self._sessions[segment]
 
 
