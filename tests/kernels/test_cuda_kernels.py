@@ -34,7 +34,17 @@ def test_kernels_on_an_emulated_gpu(tmp_path, make, arch, least_db, instruction)
 def test_kernels_on_this_gpu(tmp_path, make, arch, least_db, instruction):
     cases = make()
     cases.compiled(tmp_path, arch if arch == "sm_75" else find_gpu().arch)
-    assert cases.below(least_db, quantline.load(tmp_path).run(cases.feed)) == {}
+    model = quantline.load(tmp_path)
+    model.run({name: 0 * array for name, array in cases.feed.items()})  # the next run is a replay
+    assert cases.below(least_db, model.run(cases.feed)) == {}
+
+
+@pytest.mark.parametrize(("operator", "is_graph"), [("Softmax", True), ("Hardmax", False)])
+def test_only_our_own_kernels_are_replayed_as_a_cuda_graph(tmp_path, operator, is_graph):
+    body = f"a = Softmax(x) b = {operator}<axis = 0>(a) c = Softmax(b) y = Softmax<axis = 0>(c)"
+    model = build(f"(float[4, 8] x) => (float[4, 8] y) {{ {body} }}")
+    library = (compiled(tmp_path, model, "cuda").path / "model.so").read_bytes()
+    assert (b"cuda_graph.run_or_capture" in library) == is_graph
 
 
 def test_an_inputs_name_does_not_reach_the_source(tmp_path):

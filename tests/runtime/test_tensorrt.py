@@ -11,9 +11,10 @@ import quantline
 from compilers import agreement, compiled, needs_gpu, needs_no_gpu, needs_tensorrt
 from graphs import build, normal, residual_net, run, weight
 from quantline import QuantlineError
+from quantline.runtime.compilers.cuda import find_gpu
 from quantline.runtime.compilers.manifest import read_manifest
 from quantline.runtime.compilers.partition import split
-from quantline.runtime.compilers.tensorrt import partition
+from quantline.runtime.compilers.tensorrt import library_name, partition
 from quantline.runtime.compilers.tensorrt_engine import TensorRT
 
 
@@ -157,6 +158,8 @@ def test_what_cannot_be_built_is_explained(tmp_path):
 @pytest.mark.skipif(not (find_spec("tensorrt") or find_spec("tensorrt_rtx")), reason="no TensorRT")
 @pytest.mark.parametrize("is_int8", [False, True])
 def test_engines_run_on_a_gpu(project, tmp_path, is_int8):
+    if TensorRT(library_name()).lacks(find_gpu().arch):
+        pytest.skip("TensorRT-RTX does not run on this GPU")
     model = quantized(project, around_det()) if is_int8 else around_det()
     out = compiled(tmp_path, model, "tensorrt").path
     assert agreement(out, model, {"x": normal(1, 16, 4, 4)}) > 30

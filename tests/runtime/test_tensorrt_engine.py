@@ -9,6 +9,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import onnx
+import pytest
 
 import quantline
 from compilers import agreement, compiled, needs_no_gpu, needs_tensorrt
@@ -20,11 +21,14 @@ from quantline.runtime.compilers import tensorrt_engine as engine
 class HostDriver:
     """Its device memory is host memory. Calls that it does not define just succeed."""
 
-    def __init__(self):
-        self.blocks = {}
+    def __init__(self, capability=(8, 6)):
+        self.blocks, self.capability = {}, capability
 
     def __getattr__(self, name):
         return lambda *arguments: 0
+
+    def cuDeviceGetAttribute(self, number, attribute, device):
+        number._obj.value = self.capability[attribute - 75]
 
     def cuMemAlloc_v2(self, address, size):
         block = ctypes.create_string_buffer(size.value)
@@ -96,3 +100,11 @@ def test_tensors_pass_between_engines_and_onnxruntime_and_buffers_are_freed(tmp_
     del loaded
     gc.collect()
     assert not driver.blocks
+
+
+@needs_tensorrt
+def test_a_gpu_that_tensorrt_rtx_lacks_gets_a_remedy_that_can_work(tmp_path, monkeypatch):
+    monkeypatch.setattr(engine, "require_gpu", lambda: cuda.Gpu(HostDriver((9, 0))))
+    with pytest.raises(quantline.QuantlineError, match=r"no sm_90 GPU\. Install the package"):
+        engine.Engine(tmp_path / "part0.engine", None, "tensorrt_rtx")
+    assert not engine.TensorRT("tensorrt_rtx").lacks("sm_130")

@@ -16,6 +16,7 @@ def available(folder: Path, inputs: list[np.ndarray]) -> Iterator[tuple[str, Cal
     for precision in ("float16", "float32"):
         if find_spec("torch"):
             yield f"PyTorch, {precision}", partial(_torch, folder, inputs, precision)
+            yield f"PyTorch's CUDA graph, {precision}", partial(_graph, folder, inputs, precision)
         if find_spec("onnxruntime"):
             yield f"onnxruntime, {precision}", partial(_onnxruntime, folder, inputs, precision)
 
@@ -23,6 +24,7 @@ def available(folder: Path, inputs: list[np.ndarray]) -> Iterator[tuple[str, Cal
 def _onnxruntime(folder: Path, inputs: list[np.ndarray], precision: str) -> Peer:
     import onnxruntime
 
+    onnxruntime.preload_dlls()  # cuDNN may come from a Python package
     path, provider = str(folder / f"{precision}.onnx"), "CUDAExecutionProvider"
     if provider not in onnxruntime.get_available_providers():
         raise RuntimeError("This build of onnxruntime has no CUDA provider.")
@@ -42,6 +44,19 @@ def _torch(folder: Path, inputs: list[np.ndarray], precision: str) -> Peer:
 
     torch.backends.cudnn.benchmark = True
     return torch_model(folder, inputs, precision, "cuda"), torch.cuda.synchronize
+
+
+def _graph(folder: Path, inputs: list[np.ndarray], precision: str) -> Peer:
+    """At batch 1, an eager run mostly waits for Python. A replay of its launches does not."""
+    import torch
+
+    run, wait = _torch(folder, inputs, precision)
+    for _ in range(3):  # cuDNN picks its algorithms
+        run()
+    wait()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        run()
+    return lambda _keeps_tensors=run: graph.replay(), wait
 
 
 def torch_model(folder: Path, inputs: list[np.ndarray], precision: str, device: str) -> Any:

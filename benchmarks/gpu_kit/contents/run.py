@@ -49,10 +49,8 @@ def try_case(folder: Path, inputs: list[np.ndarray], repeats: int) -> dict[str, 
     def run() -> None:
         runtime.release(runtime.call(machine.main, *tensors))
 
-    latency = milliseconds(run, runtime.wait, repeats) if repeats else None
-
     def check(kernel: Value, name: Value, is_before: Value, _: Value, *arguments: Value) -> None:
-        if is_before.bits or not OURS.fullmatch(text_of(name)):
+        if is_before.bits or runtime.is_recording() or not OURS.fullmatch(text_of(name)):
             return
         right, found = expected[len(kernels)], runtime.read(arguments[-1])
         # Kernels are timed in a queue, which hides the wait for the GPU's answer.
@@ -65,7 +63,9 @@ def try_case(folder: Path, inputs: list[np.ndarray], repeats: int) -> dict[str, 
         runtime.write(arguments[-1], right)
 
     runtime.call(machine.set_instrument, runtime.function(check))
-    run()
+    run()  # only a machine's first run launches the kernels one by one
+    machine = runtime.load(folder)
+    latency = milliseconds(run, runtime.wait, repeats) if repeats else None
     if len(kernels) != len(expected):
         raise RuntimeError(f"{len(kernels)} kernels ran, and {len(expected)} were expected.")
     wrong = [f"#{n} {k['name']}" for n, k in enumerate(kernels) if not k["sqnr_db"] >= LEAST_DB]

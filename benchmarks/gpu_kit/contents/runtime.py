@@ -148,6 +148,11 @@ class Runtime:
         self._cuda.cudaMemcpy(c_void_p(to), c_void_p(source), c_size_t(size), BY_THE_ADDRESSES)
         self.wait()
 
+    def is_recording(self) -> bool:
+        """TVM has a stream of its own only while it records a CUDA graph."""
+        self._api.TVMFFIEnvGetStream.restype = c_void_p
+        return bool(self._api.TVMFFIEnvGetStream(CUDA, 0))
+
     def wait(self) -> None:
         if status := self._cuda.cudaDeviceSynchronize() or self._cuda.cudaGetLastError():
             raise RuntimeError(f"CUDA failed with the error {status}.")

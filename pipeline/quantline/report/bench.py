@@ -27,7 +27,8 @@ class Bench(BaseModel):
 
 def print_bench(console: Console, bench: Bench) -> None:
     speed = speed_text(bench.latency_ms, bench.float_latency_ms, bench.threads, bench.device)
-    print_labelled(console, "Ran", "default", [f"with {bench.backend}, on {bench.cpu}"])
+    place = bench.cpu if bench.device == "cpu" else f"the GPU, beside {bench.cpu}"
+    print_labelled(console, "Ran", "default", [f"with {bench.backend}, on {place}"])
     print_labelled(console, "Speed", "default", [speed])
     if bench.sqnr_db:
         result = agreement_text(bench.sqnr_db, bench.samples, bench.input == "sample")

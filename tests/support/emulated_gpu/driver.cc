@@ -9,6 +9,7 @@
 namespace {
 constexpr int kNotFound = 500, kNotSupported = 801;
 struct LaunchConfig { unsigned grid[3], block[3]; };
+bool is_recording = false;
 
 int attribute(int* value, int which) {
   int version = atoi(getenv("EMULATED_SM"));
@@ -54,20 +55,23 @@ int cuModuleGetFunction(void** function, void* module, const char* name) {
 }
 int cuLaunchKernelEx(const LaunchConfig* config,
                      void (*launch)(const unsigned*, const unsigned*, void**), void** arguments) {
-  return launch(config->grid, config->block, arguments), 0;
+  if (!is_recording) launch(config->grid, config->block, arguments);
+  return 0;
 }
+// A first run launches its kernels and then records a CUDA graph, which cannot be replayed here.
+int cudaStreamBeginCapture() { return is_recording = true, 0; }
+int cudaStreamEndCapture() { return is_recording = false, 0; }
 
 #define RETURNS(status, name) int name() { return status; }
 RETURNS(0, cuInit) RETURNS(0, cuFuncSetAttribute) RETURNS(0, cuModuleUnload)
 RETURNS(0, cudaSetDevice) RETURNS(0, cudaGetLastError) RETURNS(0, cudaPeekAtLastError)
 RETURNS(0, cudaStreamSynchronize) RETURNS(0, cudaDeviceSynchronize) RETURNS(0, cudaMemGetInfo)
-// TVM links these, and no folder calls them.
+RETURNS(0, cudaStreamCreate) RETURNS(0, cudaStreamDestroy)
+RETURNS(0, cudaGraphInstantiate) RETURNS(0, cudaGraphDestroy) RETURNS(0, cudaGraphExecDestroy)
+// TVM links these, and no first run calls them.
 #define ABSENT(name) RETURNS(kNotSupported, name)
 ABSENT(cuTensorMapEncodeTiled) ABSENT(cudaEventCreate) ABSENT(cudaEventDestroy)
 ABSENT(cudaEventElapsedTime) ABSENT(cudaEventRecord) ABSENT(cudaEventSynchronize)
-ABSENT(cudaGetDeviceProperties) ABSENT(cudaGraphDestroy)
-ABSENT(cudaGraphExecDestroy) ABSENT(cudaGraphInstantiate) ABSENT(cudaGraphLaunch)
-ABSENT(cudaMemcpyPeerAsync)
-ABSENT(cudaStreamBeginCapture) ABSENT(cudaStreamCreate) ABSENT(cudaStreamCreateWithFlags)
-ABSENT(cudaStreamDestroy) ABSENT(cudaStreamEndCapture) ABSENT(cudaStreamWaitEvent)
+ABSENT(cudaGetDeviceProperties) ABSENT(cudaGraphLaunch) ABSENT(cudaMemcpyPeerAsync)
+ABSENT(cudaStreamCreateWithFlags) ABSENT(cudaStreamWaitEvent)
 }

@@ -71,12 +71,20 @@ class TensorRT:
             known = [require_gpu().arch]
             remedy = "It builds for the GPU that it runs on, so compile on that GPU."
         else:
-            names = self.module.ComputeCapability.__members__
-            known = [f"sm_{name[2:]}" for name in names if name.startswith("SM")]
+            known = self._architectures()
             remedy = f"Use {', '.join(known)}; or install tensorrt, and compile on that GPU."
         if wanted and wanted not in known:
             raise QuantlineError(f"{self.name} cannot build for {wanted} here. {remedy}")
         return wanted if self._picks_gpus else known[0]
+
+    def _architectures(self) -> list[str]:
+        names = self.module.ComputeCapability.__members__
+        return [f"sm_{name[2:]}" for name in names if name.startswith("SM")]
+
+    def lacks(self, arch: str) -> bool:
+        """TensorRT-RTX leaves out the data center's GPUs, such as sm_90, but takes future ones."""
+        known = self._architectures() if self._picks_gpus else [arch]
+        return arch not in known and int(arch[3:]) < max(int(one[3:]) for one in known)
 
     def build_engine(self, model: bytes, arch: str | None, opt_level: int | None) -> bytes:
         network, errors = self.parse(model)
@@ -104,6 +112,11 @@ class Engine:
         self._gpu, self._step = require_gpu(), step
         self._library = trt = TensorRT(library)
         trt.logger.errors.clear()
+        if trt.lacks(self._gpu.arch):
+            raise NotRunnableHere(
+                f"{library} runs on no {self._gpu.arch} GPU. Install the package tensorrt here and "
+                "compile again, or use the back end tvm."
+            )
         with self._gpu.current():
             self._runtime = trt.module.Runtime(trt.logger)
             self._engine = engine = self._runtime.deserialize_cuda_engine(path.read_bytes())

@@ -9,17 +9,29 @@ from tvm.tirx import compilation_pipeline
 from quantline.runtime.compilers.tvm.tir import WRITTEN_OUT
 
 _PIPELINE = "quantline"
+_OUR_CALLS = ("relax.call_tir", "relax.reshape", "relax.call_pure_packed")
 # LLVM and nvcc find common subexpressions themselves, and far sooner.
 _SETTINGS = {"tirx.disable_cse_tir": True}
 
 
 def compiled(module: Any, target: Any) -> Any:
     """Return the executable."""
+    is_for_gpu = target.kind.name == "cuda"
+    # At batch 1, launching a kernel takes as long as running it. A CUDA graph is one launch.
+    settings = _SETTINGS | {"relax.backend.use_cuda_graph": is_for_gpu and _is_all_ours(module)}
     # TVM's default GPU schedule can add a bias twice, where that is fused behind its convolution.
-    skipped = ["FuseOps"] * (target.kind.name == "cuda")
-    with tvm.transform.PassContext(config=_SETTINGS, disabled_pass=skipped):
+    with tvm.transform.PassContext(config=settings, disabled_pass=["FuseOps"] * is_for_gpu):
         relax_pipeline = relax.get_default_pipeline(target)
         return tvm.compile(module, target, relax_pipeline=relax_pipeline, tir_pipeline=_PIPELINE)
+
+
+def _is_all_ours(module: Any) -> bool:
+    """TVM's own kernels may borrow memory as they run, which a replay would use after its end."""
+    values = (one.value for block in module["main"].body.blocks for one in block.bindings)
+    calls = (value.op for value in values if isinstance(value, relax.Call))
+    kernels = (one for one in module.functions.values() if not isinstance(one, relax.Function))
+    is_plain = all(getattr(operator, "name", None) in _OUR_CALLS for operator in calls)
+    return is_plain and all(WRITTEN_OUT in (kernel.attrs or {}) for kernel in kernels)
 
 
 def compiled_kernel(function: Any, target: Any) -> Any:
