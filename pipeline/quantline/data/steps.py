@@ -22,6 +22,11 @@ class State:
     dtype: np.dtype[Any] = np.dtype(np.float32)  # noqa: RUF009 (it cannot be changed)
     shape: tuple[int | None, ...] = ()  # before the first step; None is the batch, and 0 grows
 
+    @property
+    def accumulates(self) -> bool:
+        """Whether each step rewrites it, so that errors pile up. A cache only gets longer."""
+        return self.input is not None and 0 not in self.shape
+
 
 @dataclass(frozen=True)
 class Stepping:

@@ -26,12 +26,13 @@ class Aim:
     must_equalize: bool
     min_speedup: float | None
     max_bytes: float | None
-    has_state: bool = False  # which is fed back
+    accumulates_errors: bool = False  # in its state
 
     def goal(self, decisions: Decisions[Any] | None, limits: Sequence[Limit]) -> Goal:
         """Join the config's limits on SQNR and on decisions. With none, it is the default."""
         if not (self.is_required or limits):
-            return default_goal(decisions).shifted(thresholds.STATE_MARGIN_DB * self.has_state)
+            margin_db = thresholds.STATE_MARGIN_DB * self.accumulates_errors
+            return default_goal(decisions).shifted(margin_db)
         sqnr_db = self.sqnr_db if self.is_required else thresholds.LEAST_BUDGET_DB
         return Goal(sqnr_db, tuple(limits), is_required=True)
 
@@ -76,7 +77,7 @@ def drop_limit(decisions: Decisions[Any], points: float, samples: int, wrong: fl
     return Limit((decisions.lead,), share, noun)
 
 
-def aim_of(config: Config, overrides: Overrides, has_state: bool = False) -> Aim:
+def aim_of(config: Config, overrides: Overrides, accumulates_errors: bool = False) -> Aim:
     settings = config.quantization_parameters
     method = config.calibration_parameters.calibration_type
     limits = [] if settings.min_sqnr_db is None else [settings.min_sqnr_db]
@@ -97,5 +98,5 @@ def aim_of(config: Config, overrides: Overrides, has_state: bool = False) -> Aim
         must_equalize=overrides.equalize,
         min_speedup=settings.min_speedup,
         max_bytes=settings.max_size_mb and settings.max_size_mb * 1e6,
-        has_state=has_state,
+        accumulates_errors=accumulates_errors,
     )

@@ -97,7 +97,7 @@ def check(
         node_names=source.node_names,
         sample_files=tuple(sample_files),
         overrides=overrides,
-        aim=aim_of(config, overrides, any(state.input for state in ports.states)),
+        aim=aim_of(config, overrides, any(state.accumulates for state in ports.states)),
         saved_plan=plan,
         is_external=is_external,
     )
