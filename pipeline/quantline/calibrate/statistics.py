@@ -37,6 +37,10 @@ class Channels:
         low, high = (np.asarray(end / factors, np.float32) for end in (self.low, self.high))
         return Channels(low, high, self.total / factors, self.squares / factors**2, self.count)
 
+    def centered(self) -> "Channels":
+        low, high = (np.asarray(end - self.mean, np.float32) for end in (self.low, self.high))
+        return Channels(low, high, 0 * self.total, self.variance * self.count, self.count)
+
     def __add__(self, other: "Channels") -> "Channels":
         return Channels(
             np.minimum(self.low, other.low),

@@ -99,7 +99,9 @@ class _Emitter:
         for name, layer in layers.items():
             precision, per_row = plan.nodes[name].precision, name in plan.choices.per_row
             if precision == "dynamic":
-                integer_weights[name] = writer.for_dynamic_kernel(layer, weights[name], per_row)
+                integer_weights[name] = writer.for_dynamic_kernel(
+                    layer, weights[name], per_row, plan.offsets.get(name)
+                )
             elif precision == "int8" and gets_fourth_channel(layer, plan.choices):
                 self._add_input_channel(layer)
             elif precision not in (*STATIC_PRECISIONS, "float16"):

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from quantline.graph.editing import Builder, constant, is_op, name_of, take_over
 from quantline.graph.layers import Layer
 from quantline.quantize.grid import MIN_SCALE
-from quantline.quantize.weights import BLOCK, RoundedWeight
+from quantline.quantize.weights import BLOCK, RoundedWeight, with_offsets_in_bias
 from quantline.signature import Array
 
 
@@ -67,11 +67,22 @@ class WeightWriter:
         node.replace_input_with(layer.weight_index, real)
         self._set_float_bias(layer, weight)
 
-    def for_dynamic_kernel(self, layer: Layer, weight: RoundedWeight, per_row: bool) -> str:
-        """Write the layer in the form that onnxruntime fuses; return the int8 weight's name."""
+    def for_dynamic_kernel(
+        self, layer: Layer, weight: RoundedWeight, per_row: bool, offsets: list[float] | None = None
+    ) -> str:
+        """Write the layer in the form that onnxruntime fuses; return the int8 weight's name.
+
+        With `offsets` m it computes W·(x − m) + W·m, so that only x − m is rounded.
+        """
         node, builder, name = layer.node, self.builder, layer.name
+        if offsets:
+            weight = with_offsets_in_bias(weight, np.array(offsets, np.float32))
         if (layer.input, per_row) not in self._dynamic:
-            self._dynamic[layer.input, per_row] = self._quantize_at_run_time(layer.input, per_row)
+            source = layer.input
+            if offsets:
+                mean = builder.float32(f"{source.name}_mean", np.array(offsets))
+                source = builder.op("Sub", [source, mean], f"{source.name}_centered")
+            self._dynamic[layer.input, per_row] = self._quantize_at_run_time(source, per_row)
         integers, input_scale, zero_point, *row_peaks = self._dynamic[layer.input, per_row]
         rows, middle = self._as_stored(weight)
         stored = self._store(name, layer.from_rows(rows) if layer.is_stack else rows.T)
@@ -83,7 +94,7 @@ class WeightWriter:
             result = builder.op("Mul", [result, *row_peaks], f"{name}_rescaled")
         if weight.bias is not None:
             bias = builder.float32(f"{name}_bias", weight.bias)
-            if node.op_type == "Gemm":
+            if node.op_type == "Gemm" or layer.bias_slot is None:
                 result = builder.op("Add", [result, bias], f"{name}_biased")
             else:
                 layer.set_bias(bias)

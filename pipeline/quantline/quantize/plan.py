@@ -74,6 +74,7 @@ class Choices(Record):
     integer_recurrent: list[str] = []  # LSTM, GRU and RNN layers that are dynamic
     short_convolutions: list[str] = []  # those that get a second axis, if they compute in float
     equalized: dict[str, list[float]] = {}  # a layer's input → what its channels are divided by
+    centered: list[str] = []  # inputs that lose each channel's mean, if their layers are dynamic
     forced: list[str] = []  # nodes that the user wants in integers
     widths: dict[str, Widths] = {}  # by node
     widened: list[str] = []  # tensors that the search gave 16 bits
@@ -136,6 +137,7 @@ class Plan(Record):
     choices: Choices
     nodes: dict[str, NodePlan]
     tensors: dict[str, TensorPlan]
+    offsets: dict[str, list[float]] = {}  # a dynamic layer → what is subtracted from its input
 
     def scale_owner(self, tensor: str) -> str:
         """Return the tensor whose range gives this one its scale."""

@@ -1,5 +1,6 @@
 """Builds the `QuantizedGraph` that a set of choices describes."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -91,6 +92,7 @@ class Quantizer:
             model, placement = equalized.model, place(equalized.model, self.target, choices)
             statistics = self.observer.statistics(equalized, placement.measured())
             plan = make_plan(model, statistics, self.target, choices, placement)
+            plan.offsets.update(self._offsets(plan))
             self._draft = Draft(model, statistics, plan, find_layers(model))
         return self._draft
 
@@ -101,6 +103,13 @@ class Quantizer:
         """Drop what was calibrated for earlier choices, so that the next build equals a replay."""
         self.observer.forget_uncalibrated()
         self._draft = None
+
+    def _offsets(self, plan: Plan) -> Iterator[tuple[str, list[float]]]:
+        for tensor in plan.choices.centered:
+            mean = self.statistics[tensor].channels[-1].mean / plan.choices.equalized.get(tensor, 1)
+            for layer in self.chains[tensor].readers:
+                if plan.nodes[layer.name].precision == "dynamic":
+                    yield layer.name, [float(f"{value:.4g}") for value in mean.tolist()]
 
     def _equalize(self, choices: Choices) -> Equalized:
         if self._equalized.changed.keys() != choices.equalized.keys():

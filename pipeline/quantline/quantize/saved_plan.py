@@ -63,6 +63,7 @@ def plan_fits(plan: Plan, model: ir.Model) -> bool:
         plan.graph == graph_digest(model, choices)
         and precisions <= {"int8_weights", *FLOAT_PRECISIONS}
         and all(widths.get(name) == len(f) and min(f) > 0 for name, f in choices.equalized.items())
+        and all(t in chains and not chains[t].readers[0].is_convolution for t in choices.centered)
         and all(name in layers and not layers[name].is_convolution for name in choices.per_row)
         and find_score_products(model).keys() >= set(choices.integer_scores)
     )

@@ -13,6 +13,13 @@ _LEAST_TABLE_DB = 30.0
 _ROWS_AT_ONCE = 1024
 
 
+def has_table(layer: Layer, layers: Mapping[str, Layer]) -> bool:
+    """Tell whether an embedding table holds the layer's rows."""
+    tables = (one.weight for one in layers.values() if one.node.op_type == "Gather")
+    shape, first = (layer.channels, layer.input_channels), layer.rows(slice(_ROWS_AT_ONCE))
+    return any(t.shape == shape and np.array_equal(t[:_ROWS_AT_ONCE], first) for t in tables)
+
+
 def tied_tables(
     layers: Mapping[str, Layer], weights: Mapping[str, RoundedWeight]
 ) -> dict[str, RoundedWeight]:

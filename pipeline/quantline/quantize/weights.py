@@ -115,6 +115,12 @@ def with_corrected_bias(layer: Layer, weight: RoundedWeight, input_mean: Array) 
     return replace(weight, bias=shift if weight.bias is None else weight.bias + shift)
 
 
+def with_offsets_in_bias(weight: RoundedWeight, offsets: Array) -> RoundedWeight:
+    """Add Wq · m to the bias, for a layer that is given x − m in place of x."""
+    shift = np.einsum("ij,j->i", weight.rows, offsets) * weight.scale
+    return replace(weight, bias=shift if weight.bias is None else weight.bias + shift)
+
+
 def coarsened(weight: RoundedWeight, least_scale: Array | float) -> RoundedWeight:
     if (least_scale <= weight.scale).all():
         return weight

@@ -1,6 +1,7 @@
 """Decides where cross-layer equalization and SmoothQuant are worth applying."""
 
 from collections.abc import Iterable
+from dataclasses import astuple
 
 import numpy as np
 
@@ -8,6 +9,7 @@ from quantline.graph.editing import name_of
 from quantline.quantize.equalization.factors import Equalization, choose_factors
 from quantline.quantize.plan import Choices
 from quantline.quantize.quantizer import Quantizer
+from quantline.quantize.tied import has_table
 from quantline.search.bisection import quarters
 from quantline.search.goal import Goal
 from quantline.search.techniques import keep_if_better
@@ -22,8 +24,15 @@ from quantline.signature import Array
 Found = dict[str, Equalization]  # by tensor
 
 
-def find_equalizations(quantizer: Quantizer, choices: Choices) -> Found:
-    """Return factors for each tensor where they promise a gain."""
+def find_equalizations(
+    quantizer: Quantizer, choices: Choices, allows_dynamic: bool = False
+) -> Found:
+    """Return factors for each tensor where they promise a gain.
+
+    A decoder's loudest channels are nearly constant, so those of a dynamic one may be centered.
+    """
+    rule, is_decoder = quantizer.target.layers.get("MatMul"), quantizer.observer.workload.prefill
+    may_center = bool(allows_dynamic and is_decoder and rule and rule.dynamic)
     nodes = quantizer.place(choices)
     equalizations = {}
     for tensor, chain in quantizer.chains.items():
@@ -36,27 +45,27 @@ def find_equalizations(quantizer: Quantizer, choices: Choices) -> Found:
         rounded = any(value.name in choices.rounded for value in touched)
         if too_late or excluded or rounded or not quantized:
             continue
-        if found := _factors(quantizer, tensor):
+        if found := _factors(quantizer, tensor, may_center):
             equalizations[tensor] = found
     return equalizations
 
 
-def _factors(quantizer: Quantizer, tensor: str) -> Equalization | None:
+def _factors(quantizer: Quantizer, tensor: str, may_center: bool) -> Equalization | None:
     def choose() -> Array:
-        chain = quantizer.chains[tensor]
-        found = choose_factors(chain, quantizer.statistics, quantizer.target.integer_only)
-        return np.array(
-            [found.gain, found.saved, found.weights_need_it, *found.factors] if found else []
-        )
+        chain, statistics = quantizer.chains[tensor], quantizer.statistics
+        shares = may_center and any(has_table(one, quantizer.layers) for one in chain.readers)
+        found = choose_factors(chain, statistics, quantizer.target.integer_only, may_center, shares)
+        return np.array([*astuple(found)[1:], *found.factors] if found else [])
 
-    if not (kept := quantizer.memo.array(("factors", tensor), choose).tolist()):
+    if not (kept := quantizer.memo.array(("equalization", tensor, may_center), choose).tolist()):
         return None
-    return Equalization(kept[3:], kept[0], kept[1], bool(kept[2]))
+    return Equalization(kept[4:], kept[0], kept[1], bool(kept[2]), bool(kept[3]))
 
 
 def with_factors(choices: Choices, equalizations: Found, tensors: Iterable[str]) -> Choices:
     added = {tensor: equalizations[tensor].factors for tensor in tensors}
-    return choices.but(equalized=choices.equalized | added)
+    centered = {*choices.centered, *(t for t in added if equalizations[t].is_centered)}
+    return choices.but(equalized=choices.equalized | added, centered=sorted(centered))
 
 
 def equalize_all(quantizer: Quantizer, choices: Choices) -> Choices:

@@ -44,7 +44,10 @@ def fake_quantizers(model: ir.Model, plan: Plan) -> dict[str, FakeQuantizer]:
             fake_quant[result] = partial(_as_hard_sigmoid, plan.tensors[result])
     for name, layer in find_layers(model).items():
         if plan.nodes[name].precision == "dynamic":
-            dynamic = _per_token if name in plan.choices.per_row else _by_own_range
+            per_row = name in plan.choices.per_row
+            dynamic: FakeQuantizer = _per_token if per_row else _by_own_range
+            if name in plan.offsets:
+                dynamic = partial(_centered, plan.offsets[name], per_row)
             fake_quant.setdefault(name_of(layer.input), dynamic)
     products = find_score_products(model)
     for name in plan.score_products:
@@ -86,6 +89,11 @@ def _by_peak(limit: int, array: Array) -> Array:
 def _per_token(array: Array) -> Array:
     peaks = np.abs(array).max(axis=-1, keepdims=True) + MIN_SCALE
     return np.asarray(_by_own_range(array / peaks) * peaks)
+
+
+def _centered(offsets: list[float], per_row: bool, array: Array) -> Array:
+    mean = np.array(offsets, np.float32)
+    return np.asarray((_per_token if per_row else _by_own_range)(array - mean) + mean)
 
 
 def rounding_change(plan: Plan, value: ir.Value, distort: FakeQuantizer) -> Change:

@@ -16,7 +16,7 @@ from quantline.search.trials import Trials
 def fast_choices(trials: Trials, aim: Aim, choices: Choices) -> Choices:
     """No clock is read, and the config's budgets steer nothing."""
     quantizer, goal = trials.quantizer, Goal(thresholds.FAST_AIM_DB)
-    found = find_equalizations(quantizer, choices)
+    found = find_equalizations(quantizer, choices, aim.allows_dynamic)
     if aim.must_equalize:
         choices = equalize_all(quantizer, choices)
     for rule in by_structure(quantizer, choices, found, aim):

@@ -66,7 +66,7 @@ class Search:
         trials.record(
             "start", True, reason, trials.score(choices, trials.first_look or trials.held_out)
         )
-        found = equalization.find_equalizations(quantizer, choices)
+        found = equalization.find_equalizations(quantizer, choices, aim.allows_dynamic)
         if aim.must_equalize:
             choices = equalization.equalize_all(quantizer, choices)
         choices = self._try_transformer_rules(choices, found) or self._try_each(choices, found)
