@@ -10,6 +10,7 @@ from graphs import build, weight
 from quantline.calibrate.collect import collect
 from quantline.calibrate.hessian import HessianSampler
 from quantline.data.padding import with_less_padding
+from quantline.data.steps import Stepping
 from quantline.graph.layers import find_layers
 from quantline.progress import Progress
 from quantline.runtime.registry import get_runtime
@@ -24,7 +25,8 @@ STATES = np.where(MASK, 1, 10).astype(np.float32)[..., None].repeat(3, axis=2)
 def test_the_mean_input_of_a_layer_leans_to_the_real_positions(mask_name, mean):
     text = f"(float[1, 20, 3] x, int64[1, 20] {mask_name}) => (float[1, 20, 5] y)"
     model = ir.from_proto(build(text + "{ y = MatMul(x, w) }", w=weight(3, 5)))
-    samples = [SimpleNamespace(feed=lambda: {"x": STATES, mask_name: MASK}, digest="0" * 16)]
+    feed = {"x": STATES, mask_name: MASK}
+    samples = [SimpleNamespace(feed=lambda: feed, digest="0" * 16, stepping=Stepping())]
 
     sampler, tensors = HessianSampler(find_layers(model), samples), {"x": [-1], "y": []}
     statistics = collect(get_runtime(), model, tensors, samples, Progress(), sampler)["x"]

@@ -7,10 +7,15 @@ import onnx_ir as ir
 import pytest
 
 from graphs import build, normal, residual_net, run
+from quantline.data.steps import Stepping
 from quantline.progress import Progress
 from quantline.runtime.registry import get_runtime
 from quantline.search.changes import Change
 from quantline.search.sensitivity import Sensitivity
+
+
+def single_step(feed):
+    return SimpleNamespace(digest="", feed=lambda: feed, stepping=Stepping())
 
 
 def test_sensitivity_equals_changing_the_whole_model():
@@ -39,7 +44,7 @@ def test_sensitivity_equals_changing_the_whole_model():
         Change("inner", weights=lambda: {"b2": np.zeros(32, np.float32)}),
     ]
     squared = SimpleNamespace(compare=lambda _, a, b: np.sum((a["y"] - b["y"]) ** 2))
-    sample = SimpleNamespace(digest="", feed=lambda: feed)
+    sample = single_step(feed)
     sensitivity = Sensitivity(get_runtime(), ir.from_proto(model), changes, squared, Progress())
     found = sensitivity.each(range(3), [sample])
     edits = [negate_pool_for("inner", "sum"), negate_pool_for("inner"), drop_bias]
@@ -61,7 +66,7 @@ def test_a_ranking_keeps_its_budget_and_singles_out_what_dominates(culprits):
         runs.append(None)
         return np.mean((clean["t200"] - changed["t200"]) ** 2)
 
-    sample = SimpleNamespace(digest="", feed=lambda: {"t0": np.full(20000, 5, np.float32)})
+    sample = single_step({"t0": np.full(20000, 5, np.float32)})
     metric = SimpleNamespace(compare=noise)
     found = Sensitivity(get_runtime(), model, changes, metric, Progress()).ranked([sample], 40)
     assert len(runs) <= 40
