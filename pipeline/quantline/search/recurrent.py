@@ -1,7 +1,9 @@
 """Integer arithmetic for recurrent layers, where it is faster and the outputs stay accurate."""
 
+from collections.abc import Sequence
+
 from quantline.graph.recurrent import find_recurrent
-from quantline.quantize.plan import Choices
+from quantline.quantize.plan import Choices, Step
 from quantline.search import thresholds
 from quantline.search.goal import Goal
 from quantline.search.trials import Trials
@@ -37,6 +39,16 @@ def try_integer_recurrence(trials: Trials, choices: Choices, goal: Goal) -> Choi
         trials.record(title, bool(count), reason, score, "integer_recurrent")
         choices = kept
     return choices
+
+
+def outcome_for(op_type: str, steps: Sequence[Step]) -> str | None:
+    """Say why the search left a layer of this type in float, if it tried integers for them."""
+    for step in reversed(steps):
+        if step.choice == "integer_recurrent" and op_type in step.name.split():
+            if step.sqnr_db is None:  # only a faster candidate is scored
+                return f"integers were not clearly faster: {step.reason}"
+            return f"integers cost too much accuracy: {step.reason}"
+    return None
 
 
 def _singly(trials: Trials, choices: Choices, names: list[str], goal: Goal) -> Choices:

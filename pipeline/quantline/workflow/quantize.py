@@ -32,6 +32,7 @@ from quantline.workflow.cache import Outcome
 from quantline.workflow.calibrate import Calibrated
 from quantline.workflow.export import float_reference, write_model, written_files
 from quantline.workflow.prepare import Prepared
+from quantline.workflow.recurrent import with_causes
 from quantline.workflow.request import Context, Request
 from quantline.workflow.task import TaskFinder
 
@@ -193,7 +194,11 @@ def _quantize(
         )
     hashes = {"graph": graph_digest(prepared.model, choices), "job": job}
     plan = graph.plan.but(
-        steps=list(decided.steps), candidates_seen=decided.seen, effort=prepared.effort, **hashes
+        nodes=with_causes(request, graph.model, graph.plan.nodes, decided.choices, decided.steps),
+        steps=list(decided.steps),
+        candidates_seen=decided.seen,
+        effort=prepared.effort,
+        **hashes,
     )
     graph = replace(graph, plan=plan)
     for name, node in graph.plan.nodes.items():
