@@ -16,7 +16,8 @@ def try_integer_recurrence(trials: Trials, choices: Choices, goal: Goal) -> Choi
     by_type: dict[str, list[str]] = {}
     for name in sorted(layers, key=lambda name: -macs[name]):
         needs_folder = layers[name].node.op_type == "LSTM" and not trials.task.has_own_operators
-        if nodes[name].is_integer and macs[name] and not needs_folder:
+        is_open = name not in choices.integer_recurrent and not needs_folder
+        if nodes[name].is_integer and macs[name] and is_open:
             by_type.setdefault(layers[name].node.op_type, []).append(name)
     if not (by_type and trials.quantizer.target.runs_here):
         return choices

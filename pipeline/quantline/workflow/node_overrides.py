@@ -11,11 +11,13 @@ from quantline.errors import QuantlineError, first_and_more
 from quantline.export.fp16_nodes import float16_positions
 from quantline.graph.editing import name_of
 from quantline.graph.layers import find_layers
+from quantline.graph.recurrent import find_recurrent
 from quantline.graph.selection import nodes_between, select_nodes
 from quantline.graph.standardize import opset_of
 from quantline.quantize.placement import place
 from quantline.quantize.plan import Choices, NodeChoice, Widths
 from quantline.workflow.prepare import Prepared
+from quantline.workflow.recurrent import obstacle, with_causes
 from quantline.workflow.request import Request
 
 
@@ -31,8 +33,15 @@ def with_overrides(
     )
     bits = {n: bits for n, bits in overrides.weight_bits.items() if n not in overrides.floats}
     forced = list(dict.fromkeys([*every, *overrides.integer_rules]))
+    recurrent = find_recurrent(prepared.model)
+    wide = {n for n, one in overrides.widths.items() if 16 in (*one.inputs.values(), one.output)}
+    asked = [name for name in forced if name in recurrent and name not in wide]
     choices = choices.but(
-        nodes=overrides.floats, forced=forced, widths=overrides.widths, weight_bits=bits
+        nodes=overrides.floats,
+        forced=forced,
+        widths=overrides.widths,
+        weight_bits=bits,
+        integer_recurrent=[name for name in asked if not obstacle(request, recurrent[name])],
     )
     return choices, [*overrides.warnings, *dict.fromkeys(overrides.unmet(choices))]
 
@@ -77,6 +86,7 @@ class _NodeOverrides:
     def unmet(self, choices: Choices) -> Iterator[str]:
         """Yield a warning for each rule that could not be followed for any of its nodes."""
         config, planned = self.request.config, place(self.model, self.request.target, choices).nodes
+        planned = with_causes(self.request, self.model, planned, choices)
         for rule in self.request.overrides.rules:
             names = [name for name, own in self.integer_rules.items() if own is rule]
             if names and not any(planned[name].is_integer for name in names):
