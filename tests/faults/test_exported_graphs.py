@@ -10,7 +10,7 @@ import onnxruntime
 import onnxruntime_extensions
 import pytest
 
-from graphs import build, normal, operators, residual_net, run, sqnr, weight
+from graphs import build, large_tensors, normal, operators, residual_net, run, sqnr, weight
 from projects import cli
 from quantline import QuantlineError, from_onnx
 from quantline.metrics.selections import paired
@@ -66,8 +66,10 @@ def flagged(seed):
 def test_weights_inside_control_flow_are_8_bit(project, kind, target, effort):
     job = project(with_body(kind), flagged, target=target, effort=effort)
     job.convert(until="quantize")
-    assert job.read("plan")["nodes"]["y"]["precision"] == "int8_weights"
-    assert job.quantized.stat().st_size < 0.35 * job.model_path.stat().st_size
+    nodes = job.read("plan")["nodes"].values()
+    layers = [node["precision"] for node in nodes if node["op_type"] in ("Gemm", "MatMul")]
+    assert len(layers) == 2 and set(layers) <= {"int8", "dynamic", "int8_weights"}
+    assert large_tensors(job.quantized, 64 * 64) == {"int8": 2}
     assert job.sqnr() > 30
 
 
@@ -89,9 +91,11 @@ def test_convolutions_with_weights_of_their_own_in_both_branches(project):
         target="arm",
     )
     report = job.convert().report
-    assert (report.verdict, report.sizes.ratio < 0.35, job.sqnr() > 30) == ("good", True, True)
+    assert (report.verdict, job.sqnr() > 30) == ("good", True)
+    assert large_tensors(job.quantized, 16 * 16 * 9) == {"int8": 2}
     job.configure(exclude="two")
-    assert job.convert().report.sizes.ratio > 0.95
+    job.convert(until="quantize")
+    assert large_tensors(job.quantized, 16 * 16 * 9) == {"int8": 1, "float32": 1}
 
 
 def detector():
@@ -169,7 +173,7 @@ def test_tails_of_unknown_length_convert_and_keep_their_index_arithmetic(project
 
 
 @pytest.mark.parametrize(("op_type", "gates"), [("LSTM", 4), ("GRU", 3), ("RNN", 1)])
-def test_recurrent_layers_stay_float_and_the_report_says_why(project, op_type, gates):
+def test_recurrent_layers_that_stay_float_have_their_cause_in_the_report(project, op_type, gates):
     model = build(
         f"""(float[5, 1, 16] x) => (float[5, 1, 1, 4] y) {{
             states = {op_type}<hidden_size = 16>(x, w, r)
@@ -180,10 +184,9 @@ def test_recurrent_layers_stay_float_and_the_report_says_why(project, op_type, g
         head=weight(16, 4),
     )
     report = project(model, target="arm").convert().report
-    kind = "float_nodes" if op_type == "RNN" else "not_quantized"  # the head is 11% of an RNN
-    (finding,) = (finding for finding in report.findings if finding.kind == kind)
+    (finding,) = (finding for finding in report.findings if finding.kind == "float_nodes")
     assert (report.verdict, finding.nodes) == ("good", ["states"])
-    assert f"no integer kernel for {op_type}" in finding.detail
+    assert "only where they are faster, and arm cannot be timed here" in finding.detail
 
 
 def test_an_unknown_operator_is_named_and_its_library_can_be_loaded(project):

@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 import pytest
 
-from graphs import build, normal, residual_net, stored, weight
+from graphs import all_stored, build, normal, residual_net, stored, weight
 from planted import uneven_net
 from quantline.export.qdq import OnnxExporter
 from stages import cached_stages, frozen, stages_of
@@ -103,10 +103,10 @@ def test_nodes_and_weights_in_nested_bodies_have_scoped_ids(project, keys):
     sources = {"y::then_branch::loop::body": "w1", "y::else_branch": "w2"}
     assert inner.keys() == sources.keys()
     assert graph.plan.nodes["y::then_branch::loop"].op_type == "Loop"
-    written = [array for array in stored(model).values() if array.dtype == np.int8]
+    written = [array for array in all_stored(model) if array.dtype == np.int8]
     for scope, source in sources.items():
         node, decided = graph.plan.nodes[inner[scope]], graph.weights[inner[scope]]
-        assert (node.op_type, node.precision) == ("MatMul", "int8_weights")
+        assert (node.op_type, node.precision) == ("MatMul", keys.get("activation_dtype", "int8"))
         error = np.abs(decided.real_rows() - stored(job.model)[source].T)
         assert (error <= 0.501 * decided.scale[:, None]).all()
         assert any(np.array_equal(array, decided.rows.T) for array in written)

@@ -102,6 +102,28 @@ def stored(model):
     return {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
 
 
+def graphs_in(model):
+    """The main graph, and every body within it."""
+    graphs = [(model if isinstance(model, onnx.ModelProto) else onnx.load(model)).graph]
+    for graph in graphs:
+        graphs += [a.g for node in graph.node for a in node.attribute if a.HasField("g")]
+    return graphs
+
+
+def all_operators(model):
+    return Counter(node.op_type for graph in graphs_in(model) for node in graph.node)
+
+
+def all_stored(model):
+    tensors = (tensor for graph in graphs_in(model) for tensor in graph.initializer)
+    return list(map(onnx.numpy_helper.to_array, tensors))
+
+
+def large_tensors(model, least):
+    """How many stored tensors of each type have at least so many values."""
+    return Counter(array.dtype.name for array in all_stored(model) if array.size >= least)
+
+
 def read_types(path):
     """For each node, the integer type behind each input; None where that is not dequantized."""
     model = onnx.load(path)
