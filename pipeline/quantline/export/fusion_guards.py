@@ -103,20 +103,28 @@ class FusionGuards:
             self._clip_nothing(node, 0)
 
     def keep_sum_apart(self, node: ir.Node) -> None:
-        """Write the float Add in front of a LayerNorm as a Sum, which onnxruntime does not fuse.
+        """Write a float Add as a Sum, which onnxruntime does not fuse, where that would do harm.
 
-        On a CPU, its SkipLayerNormalization takes about four times as long as the two apart.
+        On a CPU, its SkipLayerNormalization takes about four times as long as the two apart. And
+        an integer MatMul on two axes would become a float Gemm, as in a recurrent cell's xW + hR.
         """
         planned = self.plan.nodes.get(name_of(node))
-        if not (self.target.runs_in_onnxruntime and self.target.runs_here and is_op(node, "Add")):
+        if not (self.target.runs_in_onnxruntime and is_op(node, "Add")):
             return
         # A Gemm would take a Sum's other term for its bias, and lose its integer kernel.
         are_terms = all(
             constant(term) is None and not made_by(term, "Gemm") for term in node.inputs
         )
         is_float = planned is not None and planned.precision == "float32"
-        if is_float and are_terms and is_op(sole_consumer(node.outputs[0]), "LayerNormalization"):
+        feeds_norm = is_op(sole_consumer(node.outputs[0]), "LayerNormalization")
+        has_product = any(map(self._is_integer_matrix_product, node.inputs))
+        if is_float and are_terms and (has_product or (feeds_norm and self.target.runs_here)):
             node.op_type = "Sum"
+
+    def _is_integer_matrix_product(self, value: ir.Value | None) -> bool:
+        planned = self.plan.nodes.get(name_of(made_by(value, "MatMul")))
+        has_two_axes = value is not None and len(value.shape or ()) == 2
+        return has_two_axes and planned is not None and planned.precision == "int8"
 
     def _clip_nothing(self, node: ir.Node, position: int) -> None:
         value = node.inputs[position]
