@@ -10,7 +10,7 @@ from onnx_ir.passes import common as passes
 from quantline.export.approximations import approximate
 from quantline.export.byte_tensors import bytes_as_quantized, cast_bytes_first
 from quantline.export.fp16_nodes import compute_in_float16
-from quantline.export.fusion_guards import FusionGuards
+from quantline.export.fusion_guards import FusionGuards, copy_blocks_into_bodies
 from quantline.export.node_groups import NodeGroups
 from quantline.export.own_operators import mark_integer_lstms
 from quantline.export.qdq_weights import WeightWriter
@@ -55,6 +55,7 @@ class OnnxExporter:
         exported = _Emitter(model.clone(), graph.plan, graph.target).run(graph)
         opset = _opset_needed(exported.model, graph.plan, graph.target)
         exported = replace(exported, model=nested(exported.model))
+        copy_blocks_into_bodies(exported.model)
         lower(exported.model, opset)
         return exported
 
