@@ -24,6 +24,8 @@ def fold_inputs(model: ir.Model, values: Mapping[str, object]) -> list[InputSpec
         value.const_value, value.shape = ir.tensor(array, name=name), ir.Shape(array.shape)
         model.graph.register_initializer(value)
         folded.append(InputSpec(name, array.dtype, array.shape))
+    if folded and not model.graph.inputs:
+        raise QuantlineError("no input is left for the samples. Name only those that never change.")
     return folded
 
 
