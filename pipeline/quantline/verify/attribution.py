@@ -15,6 +15,7 @@ from quantline.metrics.noise import RelativeNoise, felt_noise
 from quantline.metrics.selections import find_selections
 from quantline.metrics.signal import LIMIT_DB
 from quantline.quantize.plan import Plan
+from quantline.quantize.weights import RoundedWeight
 from quantline.search.fake_quantization import (
     FakeQuantizer,
     recurrent_change,
@@ -69,7 +70,8 @@ def attribute_error(
             change = weight_change(layer, weight)
             rows = slice(None, None, -(-layer.weight.shape[layer.axis] // _RATED_ROWS))
             rating = suspicion(layer.rows(rows), weight.real_rows(rows))
-            suspects.append((rating, name, "", change))
+            is_lent = isinstance(weight, RoundedWeight) and weight.columns is not None
+            suspects.append((math.inf if is_lent else rating, name, "", change))
     for name, recurrent in find_recurrent(model).items():
         if weights := pair.recurrent.get(name):
             suspects.append((math.inf, name, "", recurrent_change(recurrent, weights)))
