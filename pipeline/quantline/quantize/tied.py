@@ -7,6 +7,7 @@ import numpy as np
 from quantline.graph.layers import Layer
 from quantline.quantize.weights import RoundedWeight
 from quantline.signature import Array
+from quantline.targets.schema import Target
 
 # The layer's rounding suits its own input. A table's own reaches about 42 dB.
 _LEAST_TABLE_DB = 30.0
@@ -18,6 +19,13 @@ def has_table(layer: Layer, layers: Mapping[str, Layer]) -> bool:
     tables = (one.weight for one in layers.values() if one.node.op_type == "Gather")
     shape, first = (layer.channels, layer.input_channels), layer.rows(slice(_ROWS_AT_ONCE))
     return any(t.shape == shape and np.array_equal(t[:_ROWS_AT_ONCE], first) for t in tables)
+
+
+def could_be_narrow(layers: Mapping[str, Layer], target: Target) -> list[str]:
+    """Name the layers that 4 bits make smaller. One that lends a table its 8 bits would grow."""
+    products = [layer for layer in layers.values() if layer.regular and not layer.is_convolution]
+    lends = target.runs_in_onnxruntime
+    return [layer.name for layer in products if not (lends and has_table(layer, layers))]
 
 
 def tied_tables(

@@ -1,6 +1,7 @@
 """`max_size_mb`: float32 weights as far as there is room, and 4-bit ones if there is too little."""
 
 from quantline.quantize.plan import Choices
+from quantline.quantize.tied import could_be_narrow
 from quantline.search.bisection import first_that
 from quantline.search.mixed_precision import PrecisionSearch, with_float_weights
 from quantline.search.ranking import weight_losses
@@ -39,7 +40,7 @@ def shrink_to_size(trials: Trials, choices: Choices) -> Choices:
         )
 
     taken = {*choices.forced, *choices.widths, *choices.weight_bits}
-    names = [n for n, layer in quantizer.layers.items() if not layer.is_convolution]
+    names = could_be_narrow(quantizer.layers, quantizer.target)
     nodes = quantizer.place(narrowed(names))
     names = [
         name for name in names if nodes[name].precision == "int4_weights" and name not in taken

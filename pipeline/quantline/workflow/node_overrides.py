@@ -16,6 +16,7 @@ from quantline.graph.selection import nodes_between, select_nodes
 from quantline.graph.standardize import opset_of
 from quantline.quantize.placement import place
 from quantline.quantize.plan import Choices, NodeChoice, Widths
+from quantline.quantize.tied import could_be_narrow
 from quantline.workflow.prepare import Prepared
 from quantline.workflow.recurrent import obstacle, with_causes
 from quantline.workflow.request import Request
@@ -68,7 +69,7 @@ class _NodeOverrides:
             return {layer.name: 16 for layer in regular}
         if all(layer.is_convolution for layer in regular):
             self._warn("weight_dtype", "no effect, as no MatMul or Gemm has a constant weight.")
-        return {layer.name: 4 for layer in regular if not layer.is_convolution}
+        return dict.fromkeys(could_be_narrow(self.layers, self.request.target), 4)
 
     def apply(self, rule: Rule) -> None:
         selected = self._select(rule)
