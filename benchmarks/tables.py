@@ -27,8 +27,8 @@ def model_markdown(model: ModelResult) -> str:
         f"{model.float_bytes / 1e6:.1f} MB as float; {model.calibration_samples} calibration and "
         f"{model.evaluation_samples} evaluation samples. A decision is {model.decision}."
     )
-    table = _table([_row(result, model.other_shape) for result in model.tools])
-    folders = model.folders and _table([_folder_row(one, model) for one in model.folders])
+    table = markdown_table([_row(result, model.other_shape) for result in model.tools])
+    folders = model.folders and markdown_table([_folder_row(one, model) for one in model.folders])
     notes = "\n".join(f"- {note}" for note in _notes(model))
     return "\n\n".join(filter(None, [f"## {model.model}", introduction, table, notes, folders]))
 
@@ -84,7 +84,7 @@ def _cell(value: object, template: str) -> str:
     return "" if value is None else template.format(value)
 
 
-def _table(rows: list[dict[str, str]]) -> str:
+def markdown_table(rows: list[dict[str, str]]) -> str:
     """Columns that no row fills are left out."""
     columns = []
     for title in rows[0]:
@@ -99,13 +99,13 @@ def _table(rows: list[dict[str, str]]) -> str:
 def _notes(model: ModelResult) -> Iterator[str]:
     for result in model.tools:
         if result.failure:
-            yield f"{result.tool} failed: {_one_line(result.failure)}"
+            yield f"{result.tool} failed: {one_line(result.failure)}"
         if result.other_shape_failure:
-            cause = _one_line(result.other_shape_failure)
+            cause = one_line(result.other_shape_failure)
             yield f"{result.tool} failed at {model.other_shape}: {cause}"
     for folder in model.folders:
         if folder.failure:
-            yield f"The folder of {folder.source} failed: {_one_line(folder.failure)}"
+            yield f"The folder of {folder.source} failed: {one_line(folder.failure)}"
     if any(result.reused for result in model.tools):
         yield (
             f"{REUSED_MARK} Reused from an earlier run: the model, its scores and its conversion "
@@ -113,5 +113,5 @@ def _notes(model: ModelResult) -> Iterator[str]:
         )
 
 
-def _one_line(message: str) -> str:
+def one_line(message: str) -> str:
     return " ".join(message.split())

@@ -44,14 +44,14 @@ def prepare_whisper(folder: ModelFolder) -> None:
     extract = AutoFeatureExtractor.from_pretrained(repository)
     feeds = [
         {"input_features": extract(sound, sampling_rate=WHISPER_RATE).input_features[0][None]}
-        for sound in _babble(CALIBRATION_COUNT + EVALUATION_COUNT)
+        for sound in babble(CALIBRATION_COUNT + EVALUATION_COUNT)
     ]
     encoder = WhisperModel.from_pretrained(repository, attn_implementation="eager").encoder
     export(encoder, feeds[0], ["last_hidden_state"], folder.float_model)
     _write(folder, feeds)
 
 
-def _babble(count: int) -> Iterator[np.ndarray]:
+def babble(count: int) -> Iterator[np.ndarray]:
     """A piper voice speaks random phonemes, with its own noise turned off."""
     import onnxruntime
     from huggingface_hub import hf_hub_download

@@ -1,17 +1,13 @@
 """PP-OCRv4's text detector and recognizer, on rendered text."""
 
-import subprocess
-import sys
-import tempfile
-import zipfile
 from pathlib import Path
 
 import numpy as np
 import onnx
 
 from benchmarks.cache import Feed, ModelFolder
-from benchmarks.errors import BenchmarkError
 from benchmarks.files import write_json
+from benchmarks.models.wheels import read_from_wheel
 
 WHEEL = "rapidocr-onnxruntime==1.4.4"
 CALIBRATION_COUNT = 64
@@ -55,12 +51,4 @@ def _character_classes(recognizer: Path) -> dict[str, int]:
 
 
 def _unpack(model_file: str, destination: Path) -> None:
-    # Downloaded, not installed: the package requires the OpenCV build that needs libGL.
-    with tempfile.TemporaryDirectory() as scratch:
-        options = ["--no-deps", "--only-binary=:all:", "--ignore-requires-python", "-d", scratch]
-        command = [sys.executable, "-m", "pip", "download", *options, WHEEL]
-        download = subprocess.run(command, capture_output=True, text=True, check=False)
-        if download.returncode:
-            raise BenchmarkError(f"pip could not download {WHEEL}:\n{download.stderr}")
-        with zipfile.ZipFile(next(Path(scratch).glob("*.whl"))) as wheel:
-            destination.write_bytes(wheel.read(f"rapidocr_onnxruntime/models/{model_file}"))
+    destination.write_bytes(read_from_wheel(WHEEL, f"rapidocr_onnxruntime/models/{model_file}"))

@@ -12,7 +12,7 @@ from benchmarks.stepwise.catalog import Stepwise
 from benchmarks.stepwise.entries import Entry
 from benchmarks.stepwise.session import Session
 from benchmarks.stepwise.tasks import Measures, Task
-from benchmarks.tables import _one_line, _table
+from benchmarks.tables import markdown_table, one_line
 
 
 def compare(benchmark: Stepwise, entries: list[Entry], samples: list[Any]) -> str:
@@ -46,8 +46,8 @@ def compare(benchmark: Stepwise, entries: list[Entry], samples: list[Any]) -> st
         f"A decision is {task.decision}. Times are on one thread; Of peer divides by {peer}'s."
     )
     blank = {title: "" for row in rows.values() for title in row}
-    table = _table([blank | row for row in rows.values()])
-    notes = [f"- {one.tool} failed: {_one_line(one.failure)}" for one in entries if one.failure]
+    table = markdown_table([blank | row for row in rows.values()])
+    notes = [f"- {one.tool} failed: {one_line(one.failure)}" for one in entries if one.failure]
     return "\n\n".join(
         filter(None, [f"## {benchmark.name}", introduction, table, "\n".join(notes)])
     )

@@ -8,7 +8,12 @@ from pathlib import Path
 from benchmarks.cache import ModelFolder
 from benchmarks.files import remove
 from benchmarks.stepwise.catalog import CONFIG_FILE, WORKING_DIR
-from benchmarks.tools.conversion import QUANTLINE_WROTE_A_POOR_MODEL, Limits, _cause, _supervise
+from benchmarks.tools.conversion import (
+    QUANTLINE_WROTE_A_POOR_MODEL,
+    Limits,
+    cause_of_failure,
+    supervise,
+)
 
 
 @dataclass
@@ -47,8 +52,8 @@ def _convert(
 ) -> None:
     print(f"{folder.root.name}: converting with {entry.tool}", flush=True)
     log = folder.log(entry.tool)
-    figures = json.loads(_supervise([sys.executable, "-m", *map(str, arguments)], limits, log))
+    figures = json.loads(supervise([sys.executable, "-m", *map(str, arguments)], limits, log))
     entry.conversion["Convert s"] = f"{figures['seconds']:.1f}"
     entry.conversion["Peak GB"] = f"{figures['peak_bytes'] / 1e9:.2f}"
     if figures["exit_status"] not in (0, QUANTLINE_WROTE_A_POOR_MODEL):
-        entry.failure = figures["stopped_because"] or _cause(figures["exit_status"], log)
+        entry.failure = figures["stopped_because"] or cause_of_failure(figures["exit_status"], log)

@@ -1,18 +1,14 @@
 """Silero VAD, and recordings of speech with pauses and noise."""
 
-import subprocess
-import sys
-import tempfile
 import wave
-import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
 from benchmarks.cache import ModelFolder
-from benchmarks.errors import BenchmarkError
-from benchmarks.models.families import WHISPER_RATE, _babble
+from benchmarks.models.families import WHISPER_RATE, babble
+from benchmarks.models.wheels import read_from_wheel
 
 WHEEL, MEMBER = "silero-vad==6.3", "silero_vad/data/silero_vad.onnx"
 RATE, FRAME_LENGTH, FRAME_STEP = WHISPER_RATE, 576, 512
@@ -31,9 +27,9 @@ CONFIG = {
 
 
 def prepare(folder: ModelFolder) -> None:
-    folder.float_model.write_bytes(_published_model())
+    folder.float_model.write_bytes(read_from_wheel(WHEEL, MEMBER))
     random = np.random.default_rng(0)
-    utterances = _babble(UTTERANCES_PER_FILE * (CALIBRATION_COUNT + EVALUATION_COUNT))
+    utterances = babble(UTTERANCES_PER_FILE * (CALIBRATION_COUNT + EVALUATION_COUNT))
     counts = {folder.calibration: CALIBRATION_COUNT, folder.evaluation: EVALUATION_COUNT}
     for samples, count in counts.items():
         samples.root.mkdir()
@@ -77,13 +73,3 @@ def _write_wav(path: Path, sound: np.ndarray) -> None:
     with wave.open(str(path), "wb") as file:
         file.setparams((1, 2, RATE, 0, "NONE", ""))
         file.writeframes(np.rint(sound * FULL_SCALE).astype("<i2").tobytes())
-
-
-def _published_model() -> bytes:
-    # Downloaded, not installed: only one file of the package is needed.
-    with tempfile.TemporaryDirectory() as scratch:
-        pip = [sys.executable, "-m", "pip", "download", "--no-deps", "--only-binary=:all:"]
-        download = subprocess.run([*pip, "-d", scratch, WHEEL], capture_output=True, text=True)
-        if download.returncode:
-            raise BenchmarkError(f"pip could not download {WHEEL}:\n{download.stderr}")
-        return zipfile.Path(next(Path(scratch).glob("*.whl")), MEMBER).read_bytes()

@@ -45,11 +45,11 @@ def convert(tool: Tool, folder: ModelFolder, benchmark: Benchmark, limits: Limit
     for earlier in output, report, output.with_name(f"{output.stem}_plan.json"):
         remove(earlier)
 
-    figures = json.loads(_supervise(tool.command(folder, benchmark), limits, log))
+    figures = json.loads(supervise(tool.command(folder, benchmark), limits, log))
     conversion = Conversion(figures["seconds"], figures["peak_bytes"])
     status = figures["exit_status"]
     if status != 0 and (tool.is_peer or status != QUANTLINE_WROTE_A_POOR_MODEL):
-        conversion.failure = figures["stopped_because"] or _cause(status, log)
+        conversion.failure = figures["stopped_because"] or cause_of_failure(status, log)
     elif not output.exists():
         conversion.failure = f"wrote no model; see {log.name}"
     elif report.exists():
@@ -64,7 +64,7 @@ def convert(tool: Tool, folder: ModelFolder, benchmark: Benchmark, limits: Limit
     return conversion
 
 
-def _supervise(command: list[str], limits: Limits, log: Path) -> bytes:
+def supervise(command: list[str], limits: Limits, log: Path) -> bytes:
     supervisor = [sys.executable, "-m", "benchmarks.tools.supervisor"]
     supervisor += [str(limits.seconds), str(limits.memory_bytes), *command]
     with (
@@ -79,7 +79,7 @@ def _supervise(command: list[str], limits: Limits, log: Path) -> bytes:
             process.terminate()  # on an interruption, this ends the conversion too
 
 
-def _cause(status: int, log: Path) -> str:
+def cause_of_failure(status: int, log: Path) -> str:
     if status < 0:
         return f"killed by signal {-status}; see {log.name}"
     lines = log.read_text(encoding="utf-8", errors="replace").strip().splitlines()

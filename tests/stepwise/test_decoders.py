@@ -1,5 +1,7 @@
 """Text decoders with a cache, from a text file and a tokenizer."""
 
+import json
+
 import numpy as np
 import onnx
 import onnxruntime
@@ -13,9 +15,9 @@ from streams import session
 PROMPT = 7  # half of each text
 
 
-def converted(folder, is_merged, **keys):
+def converted(folder, is_merged, loudness=0, **keys):
     keys |= {"cal_data_dir": "text.txt", "tokenizer": "tokenizer.json", "target": "arm"}
-    job = Project(folder, decoder(is_merged), lambda _: {}, 0, **keys)
+    job = Project(folder, decoder(is_merged, loudness), lambda _: {}, 0, **keys)
     job.ids = write_texts(folder)
     job.report = job.convert().report
     job.expected = log_shares(job.model, job.ids, job.ids.shape[1])  # this needs no cache
@@ -94,7 +96,8 @@ def test_4_bit_weights_are_blockwise_and_stored_once(tmp_path, is_merged):
     options = onnxruntime.SessionOptions()
     options.optimized_model_filepath = fused = str(tmp_path / "fused.onnx")
     onnxruntime.InferenceSession(job.quantized, options)
-    assert all_operators(fused)["MatMulNBits"] == 5 * (1 + is_merged)
+    assert all_operators(fused)["MatMulNBits"] == 4 * (1 + is_merged)
+    assert large_tensors(job.quantized, WORDS * WIDTH) == {"int8": 1}  # the table and the head
     reported = next(one for one in job.report.figures if one.name.startswith("KL"))
     assert reported.value == pytest.approx(divergence(job), rel=0.01)
     assert divergence(job) < 0.02
@@ -107,3 +110,14 @@ def test_the_search_keeps_each_weight_of_a_merged_decoder_once(tmp_path, keys):
     assert sizes.count(WIDTH * WIDTH) == 4
     assert "float32" not in large_tensors(job.quantized, WIDTH * WIDTH)
     assert divergence(job) < 0.02
+
+
+def test_nearly_constant_channels_are_centered_before_they_are_rounded(tmp_path):
+    job = converted(tmp_path, False, loudness=30)
+    plan, centered = json.loads((job.output / "model_plan.json").read_text()), divergence(job)
+    assert (plan["choices"]["centered"], list(plan["offsets"])) == (["hidden"], ["logits"])
+    plan["choices"]["centered"] = []
+    (tmp_path / "plain.json").write_text(json.dumps(plan))
+    job.convert(overrides=[f"plan={tmp_path / 'plain.json'}"])
+    job.actual = log_shares(job.quantized, job.ids, PROMPT)
+    assert centered < min(divergence(job) / 3, 1e-3)

@@ -79,3 +79,18 @@ def test_a_short_float_convolution_gets_a_second_axis(project, channels, attribu
     ranks = {v.name: len(v.type.tensor_type.shape.dim) for v in (*graph.input, *graph.value_info)}
     assert [ranks[node.input[0]] for node in graph.node if node.op_type == "Conv"] == [rank]
     assert sqnr(*job.outputs(count=1)) > 100
+
+
+def test_the_second_axis_stays_between_short_convolutions(project):
+    model = build(
+        """(float[1, 64, 8] x) => (float[1, 16, 4] y, float[1, 64, 6] r) {
+            a = Conv(x, w) r = Relu(a) b = Conv(r, v) y = Relu(b) }""",
+        w=weight(64, 64, 3),
+        v=weight(16, 64, 3),
+    )
+    job = project(model, count=2, exclude="Conv")
+    job.convert(until="quantize")
+    nodes = onnx.load(job.quantized).graph.node
+    makers = {node.output[0]: node.op_type for node in nodes}
+    assert [makers[n.input[0]] for n in nodes if n.op_type == "Conv"] == ["Unsqueeze", "Relu"]
+    assert sqnr(*job.outputs(count=1)) > 100

@@ -42,18 +42,21 @@ def _block(has_past):
         mixed = MatMul(shares, values)
         added = MatMul(mixed, wo)
         both = Add(x, added)
-        hidden = Squeeze(both, second)
+        flat = Squeeze(both, second)
+        hidden = Sum(flat, loud)
         logits = MatMul(hidden, head)
     """
 
 
-def decoder(is_merged=False):
+def decoder(is_merged=False, loudness=0):
+    """`loudness` is added to a few channels of the last hidden state, as in GPT-2."""
     table = normal(WORDS, WIDTH, scale=0.2)
     constants = {
         f"w{name}": normal(WIDTH, WIDTH, seed=seed, scale=0.1) for seed, name in enumerate("qkvo")
     }
     constants |= {"table": table, "head": table.T, "position_table": normal(32, WIDTH, scale=0.2)}
     constants |= {"one": np.int64(1), "second": [1], "middle": [1, 2], "outer": [1, 3]}
+    constants["loud"] = np.float32(loudness) * (np.arange(WIDTH) < 3).astype(np.float32)
     inputs, nodes = _INPUTS, _block(True)
     if is_merged:
         inputs += ", bool[1] use_cache_branch"

@@ -114,8 +114,9 @@ class _Emitter:
             elif precision == "int4_weights":
                 writer.for_block_kernel(layer, weights[name])
                 self.guards.keep_fusable(layer)
-            if name in plan.choices.short_convolutions and precision in ("int8_weights", "float32"):
-                add_second_axis(layer, self.builder)
+        short = (n for n in plan.choices.short_convolutions if n in layers)
+        in_float = (n for n in short if plan.nodes[n].precision in ("int8_weights", "float32"))
+        add_second_axis(map(layers.__getitem__, in_float), self.builder)
         writer.share_tables()
         self._write_recurrent(quantized.recurrent)
         scores, limit = set(plan.score_products), key_limit(plan.choices.limit_pairs)

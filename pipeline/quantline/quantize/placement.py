@@ -168,7 +168,10 @@ class _Placer:
             if is_wanted and kernel.dynamic and recurrent.has_integer_form:
                 self._set(node, "dynamic", "finds the ranges of its input and state at run time")
             else:
-                self._set(node, "int8_weights", "it computes in float; its weights are 8-bit")
+                reason = f"{self.target.name} has no integer kernel for this {node.op_type}"
+                if kernel.dynamic and recurrent.has_integer_form:
+                    reason = "it gets integers only where the search times them as faster"
+                self._set(node, "int8_weights", reason)
         elif (skip := self._skip_position(node)) is not None:
             self._set(node, "int8", "reads its skip branch as integers", inputs=(skip,))
             self.result.tensors.setdefault(_data_inputs(node, _BOTH)[skip], None)

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from quantline.calibrate.methods import METHODS
 from quantline.calibrate.methods.base import DEFAULT_PERCENTILE
 from quantline.errors import QuantlineError
-from quantline.export.short_convolutions import is_short
+from quantline.export.short_convolutions import find_short
 from quantline.files import shown
 from quantline.graph.editing import name_of
 from quantline.graph.layers import Layer, find_layers
@@ -79,8 +79,7 @@ def _short_convolutions(request: Request, prepared: Prepared) -> list[str]:
     is_for_x86 = request.target.runs_here and request.target.host != "arm"
     if not (is_for_x86 and request.backend == "onnxruntime" and request.config.is_integer):
         return []
-    layers = {n: one for n, one in find_layers(prepared.model).items() if one.weight.ndim == 3}
-    return [n for n, one in layers.items() if is_short(one, prepared.workload.macs_of_a_run(one))]
+    return find_short(find_layers(prepared.model).values(), prepared.workload.macs_of_a_run)
 
 
 def without_ranges(choices: Choices, prepared: Prepared, nodes: Collection[str]) -> Choices:

@@ -175,8 +175,9 @@ def _prepare(request: Request, data: Preprocessed) -> tuple[ir.Model, _Record]:
     stem = image_stem(original)
     write_atomically(files.stem, serialize(stem) if stem else b"")
     checked = "unchecked" if expected.is_random else f"match to {agreement:.0f} dB"
+    node_count = sum(1 for _ in optimized.graph.all_nodes())
     return optimized, _Record(
-        summary=f"{source.node_count} nodes to {len(optimized.graph)}; outputs {checked}",
+        summary=f"{source.node_count} nodes to {node_count}; outputs {checked}",
         warnings=[*notes, *warnings],
         absorbed={
             i: names for i, n in nodes_by_id(optimized.graph) if (names := _known_as(n, source))

@@ -52,7 +52,7 @@ def load_source(config: Config) -> Source:
             "Give the model that quantization-aware training exported, or remove that key."
         )
     require_plain_layout(model, path)
-    content, node_count = as_runnable(model, path), len(model.graph)
+    content, node_count = as_runnable(model, path), sum(1 for _ in model.graph.all_nodes())
     standardize(model)
     nodes, order = list(model.graph.all_nodes()), list(map(name_of, model.graph.inputs))
     keys = config.input_parameters  # what converts the inputs does so in float32
