@@ -22,6 +22,7 @@ from quantline.signature import Detached, Feed, Outputs
 SETTINGS = {"INFERENCE_PRECISION_HINT": "f32"}  # some CPUs would otherwise use bfloat16
 _TELEMETRY = "openvino_telemetry"
 _LAYERS = ("Convolution", "Deconvolution", "FullyConnected", "MatMul")
+_FIRST_RUN = threading.Lock()
 _REMEDY = "Cut that part off with output_nodes, or use the target cpu."
 
 
@@ -87,6 +88,7 @@ class OpenVinoRuntime:
 class OpenVinoSession:
     def __init__(self, model: Loadable, label: str, threads: int) -> None:
         core, self._label, self._own = import_openvino().Core(), label, threading.local()
+        self._has_run = False
         proto = _as_proto(model)
         stored = {tensor.name for tensor in proto.graph.initializer}
         self.input_names = [v.name for v in proto.graph.input if v.name not in stored]
@@ -98,6 +100,13 @@ class OpenVinoSession:
             self._read = inputs_read(self.compiled, self.input_names)
 
     def run(self, feed: Feed, outputs: Sequence[str] | None = None) -> Outputs:
+        if self._has_run:
+            return self._run(feed, outputs)
+        with _FIRST_RUN:  # two threads that start OpenVINO's first runs together can deadlock
+            found, self._has_run = self._run(feed, outputs), True
+        return found
+
+    def _run(self, feed: Feed, outputs: Sequence[str] | None) -> Outputs:
         with failing_as(f"OpenVINO cannot run {self._label}", _REMEDY, RuntimeRefusal):
             if not hasattr(self._own, "request"):
                 self._own.request = self.compiled.create_infer_request()
