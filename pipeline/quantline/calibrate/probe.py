@@ -27,7 +27,7 @@ class Probe:
     ) -> None:
         self._model, self._label, self._tensors = model, label, dict.fromkeys(tensors)
         self._runtime, self._options = runtime, options
-        self._sessions: dict[Segment, Session] = {}
+        self._sessions: dict[object, Session] = {}
         if is_flat(model):
             self._pieces = split_after(model, (), self._tensors)
         else:
@@ -66,10 +66,10 @@ class Probe:
         return {name: _joined(arrays) for name, arrays in found.items() if arrays}
 
     def session_of(self, segment: Segment, inputs: Feed) -> Session:
-        if segment not in self._sessions:
+        if (key := segment.key(inputs)) not in self._sessions:
             model = segment.runnable(inputs, {})
-            self._sessions[segment] = self._runtime.open(model, self._label, **self._options)
-        return self._sessions[segment]
+            self._sessions[key] = self._runtime.open(model, self._label, **self._options)
+        return self._sessions[key]
 
 
 class _Watcher(Interpreter):

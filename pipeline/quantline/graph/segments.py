@@ -23,6 +23,10 @@ class Segment:
     outputs: list[str]
     is_large: bool  # the whole model
 
+    def key(self, examples: Mapping[str, object]) -> object:
+        """Tell its runnable forms apart, as a tensor's rank may depend on the path taken."""
+        return self, *(getattr(examples[name_of(value)], "ndim", None) for value in self.inputs)
+
     def runnable(
         self, examples: Mapping[str, object], replaced: Mapping[str, np.ndarray]
     ) -> bytes | Detached:

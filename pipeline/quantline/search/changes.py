@@ -56,7 +56,7 @@ class SegmentRunner:
         cuts |= {name_of(node.outputs[0]) for node in model.graph if node.name in readers}
         self.runtime, self.pieces, self.metric = runtime, split_after(model, cuts), metric
         self.outputs = list(model.graph.outputs)
-        self._sessions: dict[Segment, Session] = {}
+        self._sessions: dict[object, Session] = {}
         self._last: _Unchanged | None = None
 
     def on(self, sample: Sample) -> Callable[[Sequence[Change]], Array]:
@@ -84,10 +84,11 @@ class SegmentRunner:
 
     def session_of(self, segment: Segment, examples: Feed, weights: Feed) -> Session:
         """Only a session with the model's own weights is kept."""
-        if weights or (session := self._sessions.get(segment)) is None:
+        key = segment.key(examples)
+        if weights or (session := self._sessions.get(key)) is None:
             content = segment.runnable(examples, weights)
             session = self.runtime.open(content, "a part of the model", pool_memory=False)
-        return session if weights else self._sessions.setdefault(segment, session)
+        return session if weights else self._sessions.setdefault(key, session)
 
     def _unchanged(self, sample: Sample) -> _Unchanged:
         """Run the model as it is, and keep the tensors that cross a cut."""
@@ -116,7 +117,7 @@ class _ChangedRun(Interpreter):
         super().__init__({})
         self._runner, self._change_of = runner, {change.tensor: change for change in changes}
         self._weights = {name: a for change in changes for name, a in change.weights().items()}
-        self._sessions: dict[Segment, Session] = {}
+        self._sessions: dict[object, Session] = {}
         self._distorted: dict[str, tuple[Array, Array]] = {}  # the latest value, before and after
 
     def step(self, feed: Feed, clean: Feed) -> Outputs:
@@ -139,7 +140,7 @@ class _ChangedRun(Interpreter):
         is_same = all(array is clean.get(name) for name, array in inputs.items())
         if is_same and not is_changed and segment.outputs[0] in clean:
             return {name: clean[name] for name in segment.outputs}
-        if segment not in self._sessions:
+        if (key := segment.key(inputs)) not in self._sessions:
             weights = self._weights if is_changed else {}
-            self._sessions[segment] = self._runner.session_of(segment, inputs, weights)
-        return self._sessions[segment].run(inputs)
+            self._sessions[key] = self._runner.session_of(segment, inputs, weights)
+        return self._sessions[key].run(inputs)
