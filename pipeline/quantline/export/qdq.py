@@ -8,6 +8,7 @@ import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
 from quantline.export.approximations import approximate
+from quantline.export.bodies import keeping_result_shapes, unshare_packed_weights
 from quantline.export.byte_tensors import bytes_as_quantized, cast_bytes_first
 from quantline.export.fp16_nodes import compute_in_float16
 from quantline.export.fusion_guards import FusionGuards, copy_blocks_into_bodies
@@ -52,7 +53,8 @@ class OnnxExporter:
             if self._raised is None or self._raised[0] is not model:
                 self._raised = model, with_opset(model, WIDE_TYPES_OPSET)
             model = self._raised[1]
-        exported = _Emitter(model.clone(), graph.plan, graph.target).run(graph)
+        with keeping_result_shapes(model := model.clone()):
+            exported = _Emitter(model, graph.plan, graph.target).run(graph)
         opset = _opset_needed(exported.model, graph.plan, graph.target)
         exported = replace(exported, model=nested(exported.model))
         copy_blocks_into_bodies(exported.model)
@@ -132,6 +134,7 @@ class _Emitter:
         compute_in_float16([node for node in graph if node.name in in_fp16], self.builder)
         graph.sort()
         passes.RemoveUnusedNodesPass()(self.model)
+        unshare_packed_weights(self.builder, self.model)
         # The pair of a result that nothing reads, such as one part of a Split, is gone.
         integer_tensors = {n: name_of(v) for n, v in self.guards.integer.items() if v.graph}
         return Exported(self.model, integer_tensors, integer_weights)
@@ -143,7 +146,8 @@ class _Emitter:
             if is_integer and layer.node.op_type != "LSTM":
                 self.integer_weights[name] = ScanWriter(layer, rounded, self.builder).write()
             else:
-                lstms += [store_weights(layer, rounded, self.builder)] * is_integer
+                for_openvino = self.target.backend == "openvino"
+                lstms += [store_weights(layer, rounded, self.builder, for_openvino)] * is_integer
         mark_integer_lstms(self.model, lstms)
 
     def _write_as_the_runtime_needs(self, layers: Mapping[str, Layer]) -> None:

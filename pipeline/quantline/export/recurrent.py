@@ -14,13 +14,18 @@ from quantline.signature import Array
 _FLOAT = ir.DataType.FLOAT
 
 
-def store_weights(layer: Recurrent, rounded: Sequence[RoundedWeight], builder: Builder) -> str:
+def store_weights(
+    layer: Recurrent, rounded: Sequence[RoundedWeight], builder: Builder, for_openvino: bool = False
+) -> str:
     """Dequantize by Cast and Mul, which fold on loading. Return the name of the stored R."""
     for position, exact, weight in zip(WEIGHTS, layer.weights, rounded, strict=True):
         name = f"{layer.name}_weight_{position}"
         stored = builder.constant(f"{name}_quantized", weight.rows.reshape(exact.shape))
         scale = builder.constant(f"{name}_scale", _row_scales(weight, exact)[..., None])
-        real = builder.op("Cast", [stored], f"{name}_float", to=_FLOAT)
+        integers = stored
+        if for_openvino:  # it folds no Cast from 8 bits to float, yet needs constant weights here
+            integers = builder.op("Cast", [stored], f"{name}_wide", to=ir.DataType.INT32)
+        real = builder.op("Cast", [integers], f"{name}_float", to=_FLOAT)
         layer.node.replace_input_with(position, builder.op("Mul", [real, scale], name))
     return name_of(stored)
 

@@ -1,0 +1,43 @@
+"""What the bodies of If, Loop and Scan need, so that runtimes read them as they are meant."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import onnx_ir as ir
+
+from quantline.graph.control_flow import is_flat, is_owner, scopes_of
+from quantline.graph.editing import Builder, constant, is_op, made_by, name_of
+from quantline.graph.qdq import grid_before
+
+
+@contextmanager
+def keeping_result_shapes(model: ir.Model) -> Iterator[None]:
+    """A Loop that makes no turn shapes its empty results as its body declares them."""
+    loops = (node for node in model.graph if is_owner(node) and node.op_type == "Loop")
+    shapes = {loop: [value and value.shape for value in loop.inputs] for loop in loops}
+    yield
+    for loop, declared in shapes.items():
+        for value, shape in zip(loop.inputs, declared, strict=False):
+            if value and value.shape is None and shape is not None:
+                value.shape = shape.copy()
+
+
+def unshare_packed_weights(builder: Builder, model: ir.Model) -> None:
+    """Give each body its own copy of a weight that onnxruntime packs for MatMulNBits.
+
+    It does so unless the other operand has 8 bits, and fails if the weight is in an outer graph.
+    """
+    if not is_flat(model):
+        return
+    scopes, copies = scopes_of(model), dict[object, ir.Value]()
+    for node in [node for node in model.graph if is_op(node, "MatMul", "Gemm") and scopes[node]]:
+        source, weight = grid_before(node.inputs[0]), made_by(node.inputs[1], "DequantizeLinear")
+        if weight is None or (array := constant(stored := weight.inputs[0])) is None:
+            continue
+        assert stored is not None
+        if source and source.dtype in ("int8", "uint8") and array.dtype.name != "int4":
+            continue
+        if any(scopes[reader] is not scopes[node] for reader in stored.consumers()):
+            if (key := (stored, scopes[node])) not in copies:
+                copies[key] = builder.constant(name_of(stored), array)
+            weight.replace_input_with(0, copies[key])
