@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import pytest
 
-from compilers import for_target
+from compilers import for_target, needs_openvino
 from generated import trial
 from generated.draft import open_session
 from generated.graph import STEPWISE, generate
@@ -15,9 +15,26 @@ from generated.graph import STEPWISE, generate
 )
 def test_a_stepwise_graph_converts_well_or_says_that_it_did_not(seed, tmp_path):
     outcome = trial.run_trial(seed, tmp_path, stepwise=True)
-    if (seed, outcome.fault) == (0, "silently wrong"):
-        pytest.xfail("rounding flips an If's condition on a fresh sample, and nothing warns of it")
     assert outcome.fault is None, outcome.detail
+
+
+@pytest.mark.parametrize(
+    "seed",
+    [
+        pytest.param(43, id="bodies share a weight that onnxruntime packs"),
+        pytest.param(168, id="a Loop makes no turn"),
+    ],
+)
+def test_a_graph_that_once_failed(seed, tmp_path):
+    outcome = trial.run_trial(seed, tmp_path, stepwise=True)
+    assert outcome.fault is None, outcome.detail
+
+
+@needs_openvino
+@pytest.mark.parametrize("seed", [42, 81])
+def test_openvino_takes_recurrent_layers_with_8_bit_weights(seed, tmp_path):
+    outcome = trial.run_trial(seed, tmp_path, stepwise=True)
+    assert (outcome.target, outcome.verdict, outcome.fault) == ("openvino", "good", None)
 
 
 def test_every_graph_runs_and_has_a_new_kind_of_step():

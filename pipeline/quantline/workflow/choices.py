@@ -22,6 +22,7 @@ from quantline.quantize.weights import LIMIT
 from quantline.runtime.host import saturates
 from quantline.targets.layer_rules import rows_saturate
 from quantline.targets.schema import Target, bits_of
+from quantline.workflow.conditions import with_exact_conditions
 from quantline.workflow.interface import removed_nodes, with_interface
 from quantline.workflow.node_overrides import with_overrides
 from quantline.workflow.prepare import Prepared
@@ -63,7 +64,7 @@ def initial_choices(request: Request, prepared: Prepared) -> tuple[Choices, list
     if method != "mse" and bits_of(request.target.activations.dtype) > 8 and config.is_integer:
         message = "no effect on 16-bit tensors. Their steps are fine enough to clip nothing."
         warnings.append(config.about("calibration_type", message))
-    choices = with_interface(request, model, choices)
+    choices = with_exact_conditions(request, prepared, with_interface(request, model, choices))
     if prepared.is_random and config.is_integer and not settings.quant_type:
         reason = "integers cannot be verified in a random model; quant_type: static asks for them"
         choice = NodeChoice(precision="int8_weights", reason=reason)
