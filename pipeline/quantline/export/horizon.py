@@ -1,6 +1,6 @@
 """The config and the samples that Horizon's compiler takes, as its public manual describes them."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,17 +8,16 @@ import numpy as np
 import onnx_ir as ir
 
 from quantline.config.schema import Config
-from quantline.data.samples import Sample
 from quantline.graph.editing import name_of
 from quantline.graph.layers import find_layers
 from quantline.prepare.passes.formula import whole_of
 from quantline.quantize.plan import Choices, Plan
-from quantline.signature import InputSpec, Shapes, shape_text
+from quantline.signature import Array, InputSpec, Shapes, shape_text
 from quantline.targets.schema import bits_of
 
 MODEL_FILE, CONFIG_FILE = "model.onnx", "config.yaml"
 USUAL_MARCH = "bayes-e"
-_MOST_SAMPLES = 100  # as many as the manual asks for
+MOST_SAMPLES = 100  # as many as the manual asks for
 _METHODS = {"minmax": "max", "percentile": "max", "kl": "kl"}  # it has none like the others
 _Keys = dict[str, object]
 
@@ -45,16 +44,18 @@ class Toolchain:
 
 
 def write_samples(
-    samples: Sequence[Sample], sizes: Shapes, toolchain: Toolchain, folder: Path
+    samples: Iterable[Sequence[tuple[InputSpec, Array]]],
+    sizes: Shapes,
+    toolchain: Toolchain,
+    folder: Path,
 ) -> int:
     """Write those that have the model's sizes, and return their number.
 
     hb_mapper reads raw float32 in the training form. hb_compile reads .npy files, normalized.
     """
     count = 0
-    for part in (part for sample in samples for part in sample.parts):
-        arrays = [(reader.spec, reader.read(paths)) for reader, paths in part]
-        if count == _MOST_SAMPLES or any(a.shape != tuple(sizes[s.name]) for s, a in arrays):
+    for arrays in samples:
+        if count == MOST_SAMPLES or any(a.shape != tuple(sizes[s.name]) for s, a in arrays):
             continue
         for number, (spec, array) in enumerate(arrays):
             path = folder / _sample_folder(number) / f"{count:04}"

@@ -18,7 +18,7 @@ from quantline.search.aim import aim_of
 from quantline.signature import InputSpec, shape_text
 from quantline.targets.schema import Target
 from quantline.workflow.cache import Outcome
-from quantline.workflow.compile import check_compiler
+from quantline.workflow.compile import check_compiler, check_steps
 from quantline.workflow.evaluate import check_evaluation
 from quantline.workflow.files import OutputFiles
 from quantline.workflow.inputs import endangered, given_paths
@@ -60,6 +60,9 @@ def check(
         problems += unknown_names(source, given, overrides)
         with collecting():
             ports = resolve_ports(config, source)
+    if target and not is_external:
+        with collecting():
+            check_steps(config, target, ports)
     inputs, advice = ports.inputs, state_advice(config, source.model) if source else []
     if not config.uses_random_data:
         with (

@@ -37,6 +37,7 @@ from quantline.workflow.handoff import hand_over
 from quantline.workflow.prepare import Prepared
 from quantline.workflow.preprocess import sample_names
 from quantline.workflow.request import Context, Request
+from quantline.workflow.state import Ports, require_equal_steps
 from quantline.workflow.task import TaskFinder
 from quantline.workflow.tflite import check_tflite
 
@@ -54,6 +55,22 @@ def check_compiler(config: Config, target: Target) -> None:
             _recipe(config, target)
 
 
+def check_steps(config: Config, target: Target, ports: Ports) -> None:
+    """Raise if the model's steps differ in size, and the build that is needed cannot take that."""
+    backend = config.compiler_parameters.backend or target.backend
+    if target.static_graph or backend in TFLITE_BACKENDS or _is_requested(config, target):
+        with config.blaming("backend" if config.value("backend") else "target"):
+            _require_equal_steps(config, target, ports)
+
+
+def _require_equal_steps(config: Config, target: Target, ports: Ports) -> None:
+    backend = config.compiler_parameters.backend or target.backend
+    if target.static_graph or target.takes_float_model:
+        require_equal_steps(ports, target.name)
+    elif backend and backend not in ("onnxruntime", "openvino"):
+        require_equal_steps(ports, RUNTIME_NAMES[backend])
+
+
 def compile(
     context: Context, request: Request, finder: TaskFinder, prepared: Prepared
 ) -> tuple[DeviceFindings | None, Outcome]:
@@ -64,6 +81,7 @@ def compile(
         return device, Outcome(summary=summary)
     folder, is_requested = _folder(request, shared), _is_requested(request.config, target)
     try:
+        _require_equal_steps(request.config, target, request.ports)
         if target.backend or is_requested:
             done = _cached(context, request, finder, prepared, folder)
         else:

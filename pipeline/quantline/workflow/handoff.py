@@ -1,12 +1,14 @@
 """The folder of a target with no back end here. It holds what the vendor's tool takes."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator, Sequence
 from importlib.metadata import version
 from pathlib import Path
 
 import onnx_ir as ir
 import yaml
 
+from quantline.data.samples import Sample
 from quantline.export import horizon
 from quantline.files import printable
 from quantline.graph.interface import is_quantized
@@ -22,7 +24,7 @@ from quantline.runtime.compilers.base import whole_model_step
 from quantline.runtime.compilers.folder import digests, staging
 from quantline.runtime.compilers.manifest import MANIFEST, Manifest
 from quantline.runtime.compilers.shapes import describe, set_shapes
-from quantline.signature import Shapes
+from quantline.signature import Array, InputSpec, Shapes, sizes_of
 from quantline.targets.schema import LEAST_OPSET, PER_AXIS_OPSET, Target
 from quantline.workflow.cleanup import SAME_DB, ExpectedOutputs, cleaned_up
 from quantline.workflow.prepare import Prepared
@@ -69,7 +71,8 @@ def hand_over(request: Request, prepared: Prepared, folder: Path) -> tuple[Manif
         return manifest, f"give its {horizon.MODEL_FILE} to the vendor's tool"
     config, plan, samples = request.config, read_plan(request.files.plan), prepared.data.samples
     toolchain = horizon.Toolchain(config.model_parameters.march or horizon.USUAL_MARCH)
-    sizes = {name: array.shape for name, array in samples.fit[0].original_feeds()[0].items()}
+    first, inputs = samples.fit[0], [*prepared.data.inputs, *prepared.data.others]
+    sizes = sizes_of(first.stepping.steps(first.original_feeds()[0])[0])
     model, notes = _float_model(request, prepared, plan, sizes, toolchain)
     if not config.model_parameters.march:
         notes.append(
@@ -79,8 +82,7 @@ def hand_over(request: Request, prepared: Prepared, folder: Path) -> tuple[Manif
     def add_files(aside: Path) -> list[str]:
         given = [] if config.uses_random_data else [*samples.fit, *samples.choose, *samples.report]
         unique = list({sample.digest: sample for sample in given}.values())
-        count = horizon.write_samples(unique, sizes, toolchain, aside)
-        inputs = prepared.data.inputs
+        count = horizon.write_samples(_runs(request, unique, inputs), sizes, toolchain, aside)
         keys = horizon.vendor_config(config, toolchain, inputs, sizes, model, plan, count > 0)
         text = yaml.safe_dump(keys, sort_keys=False, allow_unicode=True, width=float("inf"))
         heading = f"# In this folder, run: {toolchain.command}\n"
@@ -89,6 +91,30 @@ def hand_over(request: Request, prepared: Prepared, folder: Path) -> tuple[Manif
 
     manifest = write_folder(model, target, folder, True, source, add_files)
     return manifest, f"in it, run {toolchain.command}"
+
+
+def _runs(
+    request: Request, samples: Sequence[Sample], inputs: Sequence[InputSpec]
+) -> Iterator[list[tuple[InputSpec, Array]]]:
+    """Yield the inputs of single runs, in the training form.
+
+    The vendor's tool feeds no state back. It gets steps from all over each sequence, with the state
+    that the float model has there.
+    """
+    if not (samples and samples[0].stepping.is_sequence):
+        for part in (part for sample in samples for part in sample.parts):
+            yield [(reader.spec, reader.read(paths)) for reader, paths in part]
+        return
+    session = request.runtime.open(request.model_to_run(), "the model")
+    share = max(1, horizon.MOST_SAMPLES // len(samples))
+    for sample in samples:
+        stepping, (part,) = sample.stepping, sample.parts
+        steps = stepping.steps({reader.spec.name: reader.read(paths) for reader, paths in part})
+        played = stepping.play(session.run, stepping.steps(sample.original_feeds()[0]))
+        stride = math.ceil(len(steps) / share)
+        for number, (step, (fed, _)) in enumerate(zip(steps, played, strict=True), 1):
+            if (len(steps) - number) % stride == 0:
+                yield [(spec, (fed | step)[spec.name]) for spec in inputs]
 
 
 def _float_model(

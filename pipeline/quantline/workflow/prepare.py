@@ -36,7 +36,6 @@ from quantline.prepare.lowering.opset import CannotLower, lowered
 from quantline.prepare.passes.constants import fold_constants
 from quantline.quantize.plan import TensorPlan
 from quantline.search.fast_rules import fewer_samples
-from quantline.signature import InputSpec
 from quantline.targets.schema import PER_AXIS_OPSET
 from quantline.workflow.cache import Outcome
 from quantline.workflow.cleanup import SAME_DB, ExpectedOutputs, cleaned_up
@@ -96,7 +95,7 @@ def prepare(context: Context, request: Request, data: Preprocessed) -> tuple[Pre
     files, config = request.files, request.config
     reads = (
         model_digest(config.model_parameters.onnx_model),
-        (data.inputs, request.ports.others, config.input_parameters.input_values),
+        (data.inputs, data.others, config.input_parameters.input_values),
         (request.target.min_opset, request.target.fusion_limit, request.target.max_ir_version),
         (config.model_parameters.output_nodes, config.input_parameters.input_batch),
         (config.imports_qat, request.rearranges_channels, _integer_operators(request)),
@@ -127,7 +126,7 @@ def _prepare(request: Request, data: Preprocessed) -> tuple[ir.Model, _Record]:
     label, source = shown(config.model_parameters.onnx_model), request.source()
     expected = ExpectedOutputs(request.runtime, source.runnable, label, data.samples.fit)
     notes = [*source.warnings, *_without_maps(request, source)]
-    original, adapted_inputs = _adapted(request, data.inputs, source.model, expected)
+    original, adapted_inputs = _adapted(request, data, source.model, expected)
     if config.input_parameters.input_batch > 1:
         _require_batch(request, original, expected)
     qat_tensors = {
@@ -163,7 +162,7 @@ def _prepare(request: Request, data: Preprocessed) -> tuple[ir.Model, _Record]:
         )
     files.remove_report()
     if source.with_pairs:  # the result has to match what was trained, rounding and all
-        original, _ = _adapted(request, data.inputs, source.with_pairs, expected)
+        original, _ = _adapted(request, data, source.with_pairs, expected)
     original = within_caps(request, original)
     save_model(original, files.original)
     save_model(within_caps(request, optimized), files.optimized)
@@ -228,15 +227,15 @@ def _integer_operators(request: Request) -> list[str] | None:
 
 
 def _adapted(
-    request: Request, inputs: Sequence[InputSpec], model: ir.Model, expected: ExpectedOutputs
+    request: Request, data: Preprocessed, model: ir.Model, expected: ExpectedOutputs
 ) -> tuple[ir.Model, dict[str, str]]:
     """Give the model its configured inputs. Also return the tensor that stands for each old one."""
-    fix_shapes(model, [*inputs, *request.ports.others])
+    fix_shapes(model, [*data.inputs, *data.others])
     model = with_opset(within_caps(request, model), max(request.target.min_opset, PER_AXIS_OPSET))
     if (batch := request.config.input_parameters.input_batch) > 1:
         fold_constants(model)
         set_batch(model, batch)
-    adapted_inputs = add_input_adapters(model, inputs)
+    adapted_inputs = add_input_adapters(model, data.inputs)
     infer_shapes(model)
     declare_outputs(model, expected.last_step)
     return model, adapted_inputs

@@ -32,6 +32,7 @@ class Preprocessed:
     samples: Split
     sample_notes: Sequence[str]  # what is wrong with the samples
     batch: int = 1  # how many of the user's files, rows or sentences a fixed batch joins
+    others: Sequence[InputSpec] = ()  # as in `Ports`, and with fixed sizes like `inputs`
 
 
 def preprocess(context: Context, request: Request) -> tuple[Preprocessed, Outcome]:
@@ -50,12 +51,16 @@ def preprocess(context: Context, request: Request) -> tuple[Preprocessed, Outcom
                 f"{request.target.name} needs fixed shapes, so {spec.name} is {shape_text(shape)}, "
                 "as in the samples. Set input_shape to confirm that."
             )
+    others = request.ports.others
+    if others and request.target.static_graph:
+        step = split.fit[0].first_step()
+        others = [replace(s, shape=step[s.name].shape) if s.name in step else s for s in others]
     if (batch := request.config.input_parameters.input_batch) > 1:
         with request.config.blaming("input_batch"):  # only a sample tells the dynamic sizes
             for name, array in split.fit[0].feed().items():
                 require_affordable(name, (batch, *array.shape[1:]))
         split = in_batches(split, batch)
-    return Preprocessed(tuple(inputs), split, tuple(notes), joined), outcome
+    return Preprocessed(tuple(inputs), split, tuple(notes), joined, tuple(others)), outcome
 
 
 def _joined_in_a_sample(request: Request, split: Split) -> int:

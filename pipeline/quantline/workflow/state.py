@@ -23,6 +23,7 @@ class Ports:
     inputs: Sequence[InputSpec] = ()  # those that the samples feed
     states: tuple[State, ...] = ()
     others: Sequence[InputSpec] = ()  # the inputs of the state, and a merged decoder's flag
+    unequal_steps: str | None = None  # why the steps differ in size, and what to do about it
 
 
 def resolve_ports(config: Config, source: Source) -> Ports:
@@ -55,7 +56,27 @@ def resolve_ports(config: Config, source: Source) -> Ports:
     if fed and keys.input_batch > 1:
         message = "a model with state takes one sequence at a time. Remove this key."
         raise QuantlineError(config.about("input_batch", message))
-    return Ports(tuple(inputs), tuple(states), tuple(others))
+    unequal = _unequal_steps(inputs if fed and reads_text else (), states)
+    return Ports(tuple(inputs), tuple(states), tuple(others), unequal)
+
+
+def require_equal_steps(ports: Ports, taker: str) -> None:
+    """Refuse a model whose steps differ in size, for something that takes only fixed sizes."""
+    if ports.unequal_steps:
+        raise QuantlineError(
+            f"{taker} takes fixed sizes, but {ports.unequal_steps}, or use the target cpu, arm or "
+            "openvino with its own back end."
+        )
+
+
+def _unequal_steps(token_inputs: Sequence[InputSpec], states: Sequence[State]) -> str | None:
+    if growing := next((state.input for state in states if 0 in state.shape), None):
+        return (
+            f"the state {growing!r} grows with each step. Export the model with a state of one size"
+        )
+    if loose := next((s.name for s in token_inputs if not (s.shape and s.shape[-1])), None):
+        return f"{loose!r} takes a prompt and then single tokens. Fix its length in input_shape"
+    return None
 
 
 def state_advice(config: Config, model: ir.Model) -> list[str]:
