@@ -139,3 +139,11 @@ def test_explore_judges_on_the_models_own_state(tmp_path):
     job.configure(plan=str(job.output / point["plan"]))
     job.convert()
     assert job.read("report")["outputs"][0]["sqnr_db"] == pytest.approx(point["sqnr_db"], abs=0.1)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_single_steps_from_a_program_are_not_taken_for_sequences():
+    model = quantline.from_onnx(leaky_sum())
+    model.calibrate([{"x": normal(1, 16, seed=n), "h": normal(1, 32, seed=n)} for n in range(4)])
+    with pytest.raises(quantline.QuantlineError, match=r"use quantline\.convert"):
+        model.quantize(state={"next_h": "h"})

@@ -163,6 +163,11 @@ class Model:
                 "samples from calibrate. Remove the key, or use quantline.convert."
             )
         state, kind = self._state, str(quant_type).lower()
+        if state.samples and any(key.strip().lower() == "state" for key in keys):
+            raise QuantlineError(
+                "state needs sequences, and calibrate() takes single steps. Save each sequence "
+                "as a .npy file, and use quantline.convert."
+            )
         if kind not in ("static", "dynamic", "any"):
             raise QuantlineError(f"quant_type is {quant_type!r}. Use static, dynamic or any.")
         name = os.fspath(target or state.default_target)

@@ -5,6 +5,7 @@ import math
 import numpy as np
 import onnx_ir as ir
 
+from quantline.graph.control_flow import outermost
 from quantline.graph.editing import (
     Builder,
     attribute,
@@ -69,7 +70,7 @@ class FusionGuards:
         The same scale, repeated for each channel, prevents that. So does a Clip that cuts nothing,
         which costs time but which other runtimes accept.
         """
-        name = self.dequantized.get(layer.input)
+        name = self._pair_before(layer.input)
         if name is None:
             return
         if not is_op(layer.node, "Conv", "ConvTranspose", "Gemm"):
@@ -91,9 +92,9 @@ class FusionGuards:
     def keep_operator_float(self, node: ir.Node) -> None:
         """Keep a vendor's tool from taking a float operator between pairs for an integer one."""
         planned, source = self.plan.nodes.get(name_of(node)), operand(node, 0)
-        if planned is None or planned.inputs or source not in self.dequantized:
+        if planned is None or planned.inputs or (name := self._pair_before(source)) is None:
             return
-        if is_op(node, *_PROPAGATED) and self.stops_pairs(self.dequantized[source]):
+        if is_op(node, *_PROPAGATED) and self.stops_pairs(name):
             self._clip_nothing(node, 0)
             return
         if not self.target.float_is_costly or node.op_type not in self.target.operators:
@@ -127,10 +128,16 @@ class FusionGuards:
         has_two_axes = value is not None and len(value.shape or ()) == 2
         return has_two_axes and planned is not None and planned.precision == "int8"
 
+    def _pair_before(self, value: ir.Value | None) -> str | None:
+        """Name the tensor that the value dequantizes. onnxruntime looks into no outer graph."""
+        if value is None:
+            return None
+        return self.dequantized.get(value if self.target.runs_in_onnxruntime else outermost(value))
+
     def _clip_nothing(self, node: ir.Node, position: int) -> None:
         value = node.inputs[position]
-        assert value is not None
-        name = self.dequantized[value]
+        name = self._pair_before(value)
+        assert name is not None
         ends = real_range(self.plan.tensors[name])
         bounds = [self.builder.float32(f"{name}_bound", 2 * end) for end in ends]
         clipped = self.builder.op("Clip", [value, *bounds], f"{name}_float")

@@ -82,6 +82,13 @@ def bodies_of(owner: ir.Node) -> list[Body]:
     return [Body(entry, results) for marker, *results in parts if (entry := marker.producer())]
 
 
+def outermost(value: ir.Value) -> ir.Value:
+    """Return the tensor that a body has captured under this name, or else the value itself."""
+    entry = value.producer()
+    outer = Body(entry, ()).captured.get(value) if entry and is_entry(entry) else None
+    return value if outer is None else outermost(outer)
+
+
 def nodes_by_id(graph: ir.Graph, scope: str = "") -> Iterator[tuple[str, ir.Node]]:
     """Yield the nodes of a nested graph, each with the name that it has in the flat one.
 

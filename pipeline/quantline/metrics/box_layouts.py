@@ -167,6 +167,10 @@ def _complete(layout: Separate, examples: Sequence[Outputs], is_table: bool) -> 
     counts = [_box_rows(outputs[layout.boxes])[..., 0].size for outputs in examples]
     if any(o[layout.scores].size % (n or 1) for o, n in zip(examples, counts, strict=True)):
         return False  # the sizes fitted on one example by chance
+    for outputs, count in zip(examples, counts, strict=True) if is_table else ():
+        table = outputs[layout.scores]
+        if table.size != count * table.shape[-2 if layout.classes_first else -1]:
+            return False
     all_rows = [r for outputs in examples for r in _box_rows(outputs[layout.boxes])]
     all_scores = [s for outputs in examples for s in layout.raw_scores(outputs)]
     if len({s.shape[1:] for s in all_scores}) > 1:

@@ -20,7 +20,7 @@ from quantline.graph.saturation import clamp_bounds
 from quantline.prepare.passes.matching import scalar
 from quantline.quantize.plan import FLOAT_PRECISIONS, Choices, NodePlan, Precision
 from quantline.signature import Array
-from quantline.targets.schema import LayerRule, OperatorRule, Target
+from quantline.targets.schema import WIDE_TYPES_OPSET, LayerRule, OperatorRule, Target
 
 _MAX_FACTOR_SPREAD = 4  # beyond it, one scale would round a Mul's small factors coarsely
 _MIN_MASK_GAP = 50  # logits this far apart only say which entries a Softmax is to ignore
@@ -124,12 +124,23 @@ class _Placer:
             return "int4_weights", "its weights have 4 bits, to make the file smaller"
         if chosen:
             return chosen.precision, chosen.reason
+        if self._is_unloadable(layer):
+            return "int8_weights", "from opset 21, onnxruntime cannot load it with an int8 vector"
         if layer.name in self.per_row:
             return "dynamic", "finds each input row's range at run time"
         has_widths = layer.name in self.choices.widths or bits is not None
         if self.choices.dynamic and rule.dynamic and not (layer.is_convolution or has_widths):
             return "dynamic", "finds its input's range at run time"
         return "int8", "has an integer kernel"
+
+    def _is_unloadable(self, layer: Layer) -> bool:
+        """onnxruntime reshapes a vector for a MatMul with a bias, and breaks its int8 pair."""
+        choices, shape = self.choices, layer.input.shape
+        is_late = self.graph.opset_imports[""] >= WIDE_TYPES_OPSET
+        is_late |= bool(choices.widened or choices.widths or choices.weight_bits)
+        is_vector = shape is not None and len(shape) == 1 and layer.bias_slot is not None
+        is_free = choices.reaches_all_layers and layer.name not in self.forced
+        return is_late and is_vector and is_free and self.target.activations.dtype == "int8"
 
     def _place_layer(self, layer: Layer) -> None:
         precision, reason = self._precision_and_reason(layer)

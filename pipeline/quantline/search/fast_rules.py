@@ -100,7 +100,8 @@ def find_heads(model: ir.Model, workload: Workload) -> set[str]:
 
 def _uneven_input(layer: Layer, draft: Draft) -> str | None:
     source = name_of(layer.input)
-    channels = draft.statistics[source].channels.get(layer.channel_axis)
+    observed = draft.statistics.get(source)  # that of a stack of matrices may borrow its scale
+    channels = observed.channels.get(layer.channel_axis) if observed else None
     if channels is None or not channels.variance.any():
         return None
     step = draft.plan.tensors[source].scale
