@@ -27,6 +27,7 @@ def test_a_stepwise_graph_converts_well_or_says_that_it_did_not(seed, tmp_path):
         pytest.param(418, id="a float layer captures a dequantized tensor"),
         pytest.param(477, id="a stack of matrices has an input with a borrowed scale"),
         pytest.param(726, id="an int8 vector meets a bias at opset 21"),
+        pytest.param(961, id="a body captures what a float MaxPool makes of integers"),
     ],
 )
 def test_a_graph_that_once_failed(seed, tmp_path):

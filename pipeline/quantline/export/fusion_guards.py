@@ -5,7 +5,7 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from quantline.graph.control_flow import outermost
+from quantline.graph.control_flow import is_entry, outermost
 from quantline.graph.editing import (
     Builder,
     attribute,
@@ -23,6 +23,14 @@ from quantline.quantize.plan import Plan
 from quantline.targets.schema import PER_AXIS_OPSET, WIDE_TYPES_OPSET, Target
 
 _PROPAGATED = ("MaxPool", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
+
+
+def _moves_into_body(node: ir.Node) -> bool:
+    """onnxruntime aborts if it carries a pair forward to a tensor that a body captures."""
+    return any(
+        is_entry(reader) or (is_op(reader, *_PROPAGATED) and _moves_into_body(reader))
+        for reader in node.outputs[0].consumers()
+    )
 
 
 class FusionGuards:
@@ -94,7 +102,7 @@ class FusionGuards:
         planned, source = self.plan.nodes.get(name_of(node)), operand(node, 0)
         if planned is None or planned.inputs or (name := self._pair_before(source)) is None:
             return
-        if is_op(node, *_PROPAGATED) and self.stops_pairs(name):
+        if is_op(node, *_PROPAGATED) and (self.stops_pairs(name) or _moves_into_body(node)):
             self._clip_nothing(node, 0)
             return
         if not self.target.float_is_costly or node.op_type not in self.target.operators:
