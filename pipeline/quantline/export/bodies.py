@@ -14,7 +14,7 @@ from quantline.graph.qdq import grid_before
 def keeping_result_shapes(model: ir.Model) -> Iterator[None]:
     """A Loop that makes no turn shapes its empty results as its body declares them."""
     loops = (node for node in model.graph if is_owner(node) and node.op_type == "Loop")
-    shapes = {loop: [value and value.shape for value in loop.inputs] for loop in loops}
+    shapes = {loop: [v.shape if v else None for v in loop.inputs] for loop in loops}
     yield
     for loop, declared in shapes.items():
         for value, shape in zip(loop.inputs, declared, strict=False):
