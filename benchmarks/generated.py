@@ -40,7 +40,7 @@ def main() -> int:
         try:
             for outcome in pool.map(trial, seeds):
                 outcomes.append(outcome)
-                if outcome.fault or arguments.verbose:
+                if outcome.fault or outcome.is_foretold or arguments.verbose:
                     print(outcome, flush=True)
         except KeyboardInterrupt:
             pool.shutdown(cancel_futures=True)
@@ -67,7 +67,8 @@ def _print_tally(outcomes: list[Outcome]) -> None:
     Console(width=100).print(table)
     kinds = Counter(o.fault for o in outcomes if o.fault)
     told = ", ".join(f"{count} {kind}" for kind, count in kinds.items()) or "no fault"
-    print(f"{len(outcomes)} graphs: {told}.")
+    foretold = sum(o.is_foretold for o in outcomes)
+    print(f"{len(outcomes)} graphs: {told}; {foretold} below their verdict, as a warning foretold.")
 
 
 if __name__ == "__main__":

@@ -53,3 +53,8 @@ def test_every_graph_runs_and_has_a_new_kind_of_step():
         session = open_session(trial.unnamed(case.model))
         for seed in trial.FRESH_SEEDS:
             assert all(np.isfinite(y).all() for y in session.run(None, case.feed(seed, True)))
+
+
+def test_a_large_embedding_row_that_no_sample_reads_is_warned_of(tmp_path):
+    outcome = trial.run_trial(694, tmp_path, stepwise=True)
+    assert (outcome.fault, outcome.is_foretold) == (None, True)

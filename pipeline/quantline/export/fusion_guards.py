@@ -8,7 +8,6 @@ import onnx_ir as ir
 from quantline.graph.control_flow import is_entry, outermost
 from quantline.graph.editing import (
     Builder,
-    attribute,
     constant,
     is_op,
     made_by,
@@ -165,22 +164,3 @@ class FusionGuards:
                 inputs = [own, *parameters]
                 copy = self.builder.op("DequantizeLinear", inputs, f"{name}_dequantized")
                 node.replace_input_with(position, copy)
-
-
-def copy_blocks_into_bodies(model: ir.Model) -> None:
-    """Put a Transpose that moves nothing before each 4-bit weight that a body takes from outside.
-
-    onnxruntime fails to load the model unless such a weight and its scales lie in their layer's
-    own graph. It folds the Transpose into a copy there, so the file still holds them once.
-    """
-    builder = Builder(model)
-    for body in list(model.graph.subgraphs()):
-        blocks = [n for n in body if is_op(n, "DequantizeLinear") and attribute(n, "block_size")]
-        for node in blocks:
-            for position, value in enumerate(node.inputs):
-                if value and (array := constant(value)) is not None and value.graph is not body:
-                    name, axes = f"{value.name}_copy", list(range(array.ndim))
-                    copy = builder.within(body).op("Transpose", [value], name, perm=axes)
-                    node.replace_input_with(position, copy)
-        if blocks:
-            body.sort()

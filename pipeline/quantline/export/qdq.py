@@ -8,10 +8,14 @@ import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
 from quantline.export.approximations import approximate
-from quantline.export.bodies import keeping_result_shapes, unshare_packed_weights
+from quantline.export.bodies import (
+    copy_blocks_into_bodies,
+    keeping_result_shapes,
+    unshare_packed_weights,
+)
 from quantline.export.byte_tensors import bytes_as_quantized, cast_bytes_first
 from quantline.export.fp16_nodes import compute_in_float16
-from quantline.export.fusion_guards import FusionGuards, copy_blocks_into_bodies
+from quantline.export.fusion_guards import FusionGuards
 from quantline.export.node_groups import NodeGroups
 from quantline.export.own_operators import mark_integer_lstms
 from quantline.export.qdq_weights import WeightWriter

@@ -31,6 +31,7 @@ from quantline.targets.schema import load_target
 from quantline.workflow.cache import Outcome
 from quantline.workflow.calibrate import Calibrated
 from quantline.workflow.conditions import condition_warnings
+from quantline.workflow.embeddings import unread_row_warnings
 from quantline.workflow.export import float_reference, write_model, written_files
 from quantline.workflow.prepare import Prepared
 from quantline.workflow.recurrent import with_causes
@@ -208,6 +209,7 @@ def _quantize(
     warnings += [step.reason for step in decided.steps if step.choice == MISSED_AIM]
     rounded = {name for name, node in plan.nodes.items() if node.precision != "float32"}
     warnings += condition_warnings(request, prepared, rounded)
+    warnings += unread_row_warnings(request, prepared, plan)
     if request.config.imports_qat:
         warnings += _qat_warnings(prepared, graph.plan)
     counts = Counter(

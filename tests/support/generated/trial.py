@@ -41,6 +41,7 @@ class Outcome:
     verdict: str = "none"
     fault: str | None = None
     detail: str = ""
+    is_foretold: bool = False
     fresh_db: float | None = None
     float_weights: list[str] = field(default_factory=list)  # layers that kept wider weights
 
@@ -109,7 +110,11 @@ def _judge(case: Generated, folder: Path, outcome: Outcome) -> None:
         for index in range(len(names))
     )
     if outcome.fresh_db < FLOORS_DB.get(outcome.verdict, -np.inf) - MARGIN_DB:
-        raise Fault("silently wrong", f"{outcome.verdict}, but {outcome.fresh_db:.1f} dB")
+        outcome.detail = f"{outcome.verdict}, but {outcome.fresh_db:.1f} dB"
+        # No figure can show what only other samples would do, but a warning can foretell it.
+        outcome.is_foretold = any("large row(s) of the table" in text for text in run.warnings)
+        if not outcome.is_foretold:
+            raise Fault("silently wrong", outcome.detail)
 
 
 def convert(config: Path, last: str = "verify") -> Run:
