@@ -32,7 +32,7 @@ help:
 	@touch $@
 
 .venv-bench/.installed: Makefile pyproject.toml constraints.txt benchmarks/requirements.txt | .venv-bench/pyvenv.cfg
-	.venv-bench/bin/python $(PIP_INSTALL) --editable '.[samples,tflite,tvm]' --requirement benchmarks/requirements.txt
+	.venv-bench/bin/python $(PIP_INSTALL) --editable '.[samples,audio,tflite,tvm]' --requirement benchmarks/requirements.txt
 	@touch $@
 
 install: .venv/.installed
