@@ -11,6 +11,7 @@ _MOST_ROWS = 8  # each takes a register for its address
 _IN_FLIGHT = 9  # independent sums that hide the latency of a step
 _CACHED_BYTES = 160 * 1024  # of the rows in a block, which share a second-level cache with weights
 _LEAST_TASKS = 8
+_CROWDING = 1.3  # as timed on Zen 5
 
 
 class Extent(NamedTuple):
@@ -55,7 +56,15 @@ def _cost(rows: int, vectors: int, extent: Extent, dot: Dot) -> float:
     arithmetic = max(rows * vectors * dot.cycles, _IN_FLIGHT)
     loads = (rows + vectors) * (2 if isinstance(dot, Pmaddwd) else 1)
     step = max(arithmetic, loads) + 0.25 * loads + 0.5
-    return tiles * (step * extent.depth / dot.depth + 8 * rows * vectors + 10 * rows)
+    crowding = _CROWDING if _is_crowded(rows, vectors, extent, dot) else 1
+    return crowding * tiles * (step * extent.depth / dot.depth + 8 * rows * vectors + 10 * rows)
+
+
+def _is_crowded(rows: int, vectors: int, extent: Extent, dot: Dot) -> bool:
+    """With AVX-512 these fit, yet push the epilogue's constants or a window's addresses out."""
+    has_window = extent.depth > extent.row_values
+    is_wide = rows * vectors > 24 or (vectors > 4 and extent.rows > 2)
+    return dot.lanes == 16 and (is_wide or (has_window and rows == _MOST_ROWS))
 
 
 def _repeats(rows: int, vectors: int, extent: Extent, dot: Dot) -> int:
