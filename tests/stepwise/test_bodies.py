@@ -10,6 +10,7 @@ from projects import cli
 from quantline.graph.control_flow import flattened, nested
 from quantline.graph.interpreter import Interpreter
 from quantline.graph.segments import split_after
+from quantline.graph.standardize import infer_shapes
 
 
 def loop(operands, goes_on):
@@ -148,3 +149,15 @@ def test_verify_takes_a_pair_of_files_whose_bodies_have_nameless_nodes(project):
     result = cli("verify", job.model_path, job.folder / "other.onnx", *samples)
     assert result.exit_code == 0, result.output
     assert f"{expected:.1f}" in result.output
+
+
+def test_branches_that_use_the_same_names_keep_their_own_shapes():
+    branch = "() => (float[A, B] z) {{ sizes = Shape({}) z = ConstantOfShape(sizes) }}"
+    model = build(
+        f"""(bool c, float[2, 3] x, float[4, 5] other) => (float[A, B] y) {{
+            y = If(c) <then_branch = a {branch.format("x")},
+                       else_branch = b {branch.format("other")}> }}"""
+    )
+    infer_shapes(model := ir.from_proto(model))
+    results = [body.outputs[0] for body in model.graph.subgraphs()]
+    assert sorted((z.name, *z.shape) for z in results) == [("z", 2, 3), ("z", 4, 5)]

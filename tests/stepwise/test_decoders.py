@@ -92,6 +92,8 @@ def test_4_bit_weights_are_blockwise_and_stored_once(tmp_path, is_merged):
     job = converted(tmp_path, is_merged, weight_dtype="int4")
     squares = [array for array in all_stored(job.quantized) if array.size == WIDTH * WIDTH]
     assert [array.dtype.name for array in squares] == ["int4"] * 4
+    scales = [array for array in all_stored(job.quantized) if array.shape == (WIDTH // 32, WIDTH)]
+    assert len(scales) == 4
     assert {one.domain for one in onnx.load(job.quantized).opset_import} == {""}
     options = onnxruntime.SessionOptions()
     options.optimized_model_filepath = fused = str(tmp_path / "fused.onnx")

@@ -45,7 +45,7 @@ class WeightWriter:
     def for_block_kernel(self, layer: Layer, weight: RoundedWeight) -> None:
         """Write 4-bit blocks along the summed axis, which onnxruntime fuses into MatMulNBits."""
         stored = self._store(layer.name, weight.rows.T.astype(ir.DataType.INT4.numpy()))
-        scale = self.builder.constant(f"{layer.name}_weight_scale", weight.scale.T)
+        scale = self._store(layer.name, weight.scale.T, "scale")
         real = self.builder.op(
             "DequantizeLinear", [stored, scale], f"{layer.name}_weight", axis=0, block_size=BLOCK
         )
@@ -187,11 +187,11 @@ class WeightWriter:
         real = self.builder.op("Cast", [stored], f"{name}_float", to=ir.DataType.FLOAT)
         return self.builder.op("Mul", [real, factor], f"{name}_dequantized")
 
-    def _store(self, name: str, weight: Array) -> ir.Value:
-        """Add the integer weight, once for all layers that share it and round it alike."""
+    def _store(self, name: str, weight: Array, part: str = "quantized") -> ir.Value:
+        """Add a part of a weight, once for all layers that share it and round it alike."""
         array = np.ascontiguousarray(weight)
         if (key := _key(array)) not in self._stored:
-            self._stored[key] = self.builder.constant(f"{name}_weight_quantized", array)
+            self._stored[key] = self.builder.constant(f"{name}_weight_{part}", array)
         return self._stored[key]
 
     def _dequantize(self, stored: ir.Value, scale: Array, zero_point: Array, axis: int) -> ir.Value:

@@ -1,5 +1,7 @@
 """Brings any exporter's output to one form, without changing what it computes."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import onnx
@@ -88,4 +90,26 @@ def with_opset(model: ir.Model, lowest: int) -> ir.Model:
 
 
 def infer_shapes(model: ir.Model) -> None:
-    passes.ShapeInferencePass(check_type=False, strict_mode=False, data_prop=True)(model)
+    with _distinct_names_in_bodies(model):
+        passes.ShapeInferencePass(check_type=False, strict_mode=False, data_prop=True)(model)
+
+
+@contextmanager
+def _distinct_names_in_bodies(model: ir.Model) -> Iterator[None]:
+    """onnx remembers the values of shapes by name, and would give one branch those of the other."""
+    names = {
+        value: value.name
+        for body in model.graph.subgraphs()
+        for value in (*body.inputs, *body.initializers.values(), *_results(body))
+    }
+    for number, value in enumerate(names):
+        value.name = f"{value.name}\n{number}"
+    try:
+        yield
+    finally:
+        for value, name in names.items():
+            value.name = name
+
+
+def _results(graph: ir.Graph) -> Iterator[ir.Value]:
+    return (value for node in graph for value in node.outputs if value.name)
