@@ -68,6 +68,7 @@ class InputSpec:
     samples_are_normalized: bool = False
     table_rows: int | None = None  # of the smallest table that its values index
     positions: int | None = field(default=None, repr=False)  # the most tokens that it may hold
+    batch_axis: int | None = field(default=0, repr=False)  # in a step of a model with state
 
     @property
     def is_image(self) -> bool:

@@ -98,12 +98,16 @@ def config_without_folder(
 
 
 def verify_model(
-    options: Mapping[str, object], quantized: Path, prefix: Path, progress: Progress
+    options: Mapping[str, object],
+    quantized: Path,
+    prefix: Path,
+    progress: Progress,
+    overrides: Iterable[str] = (),
 ) -> Result:
     """Write the report for any tool's model, as `<prefix>_report.json` and `.html`."""
     if is_tflite(quantized) and options.get("target") in (None, "cpu"):
         options = {**options, "target": "tflite"}
-    config, warnings = config_from_options(options)
+    config, warnings = config_without_folder(options, overrides)
     files = OutputFiles.under(prefix.absolute().parent, prefix.name)
     files = replace(files, quantized=quantized.absolute())
     with new_run(config, warnings, progress, files, is_external=True) as run:

@@ -1,7 +1,8 @@
 """What `init` and `check MODEL` do: the jobs that need no calibration."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import starmap
 from pathlib import Path
 
 import onnx_ir as ir
@@ -23,8 +24,9 @@ from quantline.data.listing import (
 from quantline.data.numpy_files import form_of
 from quantline.data.sentences import is_place
 from quantline.data.sounds import fixed_length, usual_rate
+from quantline.data.steps import State
 from quantline.data.tokens import is_cache_flag, token_roles
-from quantline.errors import QuantlineError
+from quantline.errors import QuantlineError, advising
 from quantline.files import shown, write_atomically
 from quantline.graph.control_flow import flattened, is_entry
 from quantline.graph.editing import name_of
@@ -44,6 +46,7 @@ from quantline.signature import InputSpec
 from quantline.targets.conformance import unsupported, violations
 from quantline.targets.schema import load_target
 from quantline.verify.parsers import ask_tensorrt
+from quantline.workflow.state import with_batch_axes
 
 
 def write_starter_config(model_path: Path, data: Path | None, output: Path) -> list[str]:
@@ -57,15 +60,18 @@ def write_starter_config(model_path: Path, data: Path | None, output: Path) -> l
     unfed = {*caches.values(), *state.values(), *(s.name for s in inputs if is_cache_flag(s))}
     fed = [spec for spec in inputs if spec.name not in unfed]
     found = replace(_examined(data, model_path, fed) if data else StarterData(None), state=state)
-    inputs = fed if found.tokenizer or found.sample_rate else inputs
+    needs_sizes = False
+    if data and state and not (found.tokenizer or found.sample_rate or found.has_images):
+        sequenced = with_batch_axes(model, fed, state.values())
+        found = replace(found, are_sequences=_holds_sequences(data, inputs, sequenced, state))
+    inputs = fed if found.tokenizer or found.sample_rate or found.are_sequences else inputs
     text = starter_config(model_path, inputs, found, _likely_metric(model, found), output.parent)
     if found.has_images and "\n  input_type_train" not in text:
         raise QuantlineError(
             f"{shown(data or output)} holds images, but {shown(model_path)} does not take one "
             "image of 1 or 3 channels. Give a folder of .npy files."
         )
-    needs_sizes = False
-    if data and not (found.tokenizer or found.sample_rate):
+    if data and not (found.tokenizer or found.sample_rate or found.are_sequences):
         needs_sizes = not _try_samples(data, inputs, found.has_images)
     write_atomically(output, text)
     steps = [] if data else ["Put 20 to 100 samples in calibration_data, or change cal_data_dir."]
@@ -81,6 +87,8 @@ def write_starter_config(model_path: Path, data: Path | None, output: Path) -> l
         )
     if found.sample_rate and state:
         steps.append("Check state, and set frame_length and frame_step as your application does.")
+    if found.are_sequences:
+        steps.append("Check state: its pairs are guesses.")
     return [*steps, f"quantline convert {shown(output)}"]
 
 
@@ -105,7 +113,21 @@ def _examined(data: Path, model_path: Path, inputs: Sequence[InputSpec]) -> Star
     return StarterData(data, tokenizer=next(filter(Path.is_file, places), places[0]))
 
 
-def _try_samples(data: Path, inputs: Sequence[InputSpec], has_images: bool) -> bool:
+def _holds_sequences(
+    data: Path, inputs: Sequence[InputSpec], fed: Sequence[InputSpec], state: Mapping[str, str]
+) -> bool:
+    """Tell sequences from single steps, which hold the state too. Refuse what is neither."""
+    try:
+        _try_samples(data, inputs, has_images=False)
+    except QuantlineError as error:
+        with advising([f"Nor does it hold single steps with their state: {error}"]):
+            return _try_samples(data, fed, False, tuple(starmap(State, state.items())))
+    return False
+
+
+def _try_samples(
+    data: Path, inputs: Sequence[InputSpec], has_images: bool, states: tuple[State, ...] = ()
+) -> bool:
     """Refuse the files that `check` would. Return False if they need `input_shape` to be read."""
     with Archives() as archives:
         folder = archives.folder(data)
@@ -118,7 +140,9 @@ def _try_samples(data: Path, inputs: Sequence[InputSpec], has_images: bool) -> b
         for spec, files in zip(inputs, columns, strict=True):
             if (spec.shape is None or None in spec.shape[1:]) and form_of(files[0]) == "raw":
                 return False
-        dataset = Dataset(inputs, columns, ReadOptions("", list, [None] * len(inputs)))
+        dataset = Dataset(
+            inputs, columns, ReadOptions("", list, [None] * len(inputs), states=states)
+        )
         check_samples(dataset.calibration_samples(), Progress())
     return True
 

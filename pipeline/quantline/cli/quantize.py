@@ -10,6 +10,10 @@ from quantline.cli.shell import app
 from quantline.report.console import terminal
 from quantline.tools._command import SHAPE_FLAGS, axis_option, shape_option
 
+_Keys = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Any key of the config. Repeatable."),
+]
 _NO_EFFECT = {
     "--allow-opset-10-and-lower": "old opsets are always raised",
     "--replace-div-with-mul": "a Div by a constant is folded into the layer beside it",
@@ -85,10 +89,7 @@ def quantize(
         list[str] | None, axis_option("-s", "--symbolic-dimension-into-static")
     ] = None,
     shapes: Annotated[list[str] | None, shape_option(*SHAPE_FLAGS)] = None,
-    keys: Annotated[
-        list[str] | None,
-        typer.Option("--set", metavar="KEY=VALUE", help="Any key of the config. Repeatable."),
-    ] = None,
+    keys: _Keys = None,
     old_opsets: Annotated[bool | None, _accepted("--allow-opset-10-and-lower", "-l")] = None,
     divisions: Annotated[bool | None, _accepted("--replace-div-with-mul")] = None,
     constants: Annotated[bool | None, _accepted("--replace-constant-with-static-tensor")] = None,
@@ -142,6 +143,7 @@ def verify(
     ] = None,
     target: Annotated[str, typer.Option(help="The target whose rules are checked.")] = "cpu",
     min_sqnr_db: Annotated[float | None, typer.Option(help="Exit 3 below it.")] = None,
+    keys: _Keys = None,
 ) -> None:
     """Write the report for a model from any quantizer."""
     with terminal() as progress:
@@ -149,7 +151,12 @@ def verify(
         from quantline.config.compat.onnx2quant import data_options
         from quantline.report.result import finish
 
-        options = {"onnx_model": float_model, "target": target, "min_sqnr_db": min_sqnr_db}
+        options: dict[str, object] = {
+            "onnx_model": float_model,
+            "target": target,
+            "min_sqnr_db": min_sqnr_db,
+        }
         start = _output_path(prefix, quantized.parent / f"{quantized.stem}_verify")
-        result = verify_model(options | data_options(data, False), quantized, start, progress)
+        options |= data_options(data, False)
+        result = verify_model(options, quantized, start, progress, keys or ())
     finish(progress.console, result)

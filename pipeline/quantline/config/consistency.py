@@ -8,6 +8,7 @@ from quantline.config.schema import Config, InputParameters
 _Item = TypeVar("_Item")
 _BOUNDARY_KEYS = ("input_dtype", "output_dtype", "remove_node_type", "remove_node_name")
 _NEED_INTEGERS = (*_BOUNDARY_KEYS, "layer_out_dump", "split_outputs", "integer_only")
+_RATE_NAMES = ("sr", "sample_rate", "sampling_rate")
 _COLOUR = ("rgb", "bgr", "yuv444", "nv12")
 _RUNS_AS = {"rgb": _COLOUR, "bgr": _COLOUR, "yuv444": ("yuv444", "nv12")}
 
@@ -65,6 +66,11 @@ def find_conflicts(config: Config) -> Iterator[Conflict]:
         yield Conflict("max_accuracy_drop", message, ("data_dir",))
     if both := [name for name in inputs.state.values() if name in inputs.input_values]:
         yield Conflict("input_values", f"{both[0]} is state too. Keep it in one of the two.")
+    for name, rate in inputs.input_values.items():
+        agrees = not images.sample_rate or rate in (images.sample_rate, [images.sample_rate])
+        if name.lower() in _RATE_NAMES and not agrees:
+            message = f"the sound is resampled to {images.sample_rate} Hz by sample_rate, but "
+            yield Conflict("input_values", f"{message}{name} differs. Make the two agree.")
     if inputs.state and config.reads_images:
         message = "an image is no sequence. Save each sequence's steps as one .npy file."
         yield Conflict("state", message)

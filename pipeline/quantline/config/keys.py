@@ -11,6 +11,7 @@ from quantline.config.values import is_unset
 from quantline.errors import QuantlineError, did_you_mean
 
 MOST_PROBLEMS = 20  # that are told one by one
+_MAPS = ("state", "input_values")
 _ALL_SECTIONS = (*SECTIONS, *horizon.SECTIONS)
 
 
@@ -38,6 +39,10 @@ class Keys:
             section, _, key = path.strip().rpartition(".")
             if not equals:
                 self.problems.append(f"--set {override}: write it as section.key=value.")
+                continue
+            if (outer := _canonical(path.strip().rsplit(".", 2)[-2] if section else "")) in _MAPS:
+                whole = f"--set '{outer}={{{key}: {text}}}'"
+                self.problems.append(f"--set {override}: give the whole map, as in {whole}.")
                 continue
             try:
                 value = read_yaml(text, f"--set {key}") if text.startswith(("[", "{")) else text

@@ -60,6 +60,8 @@ def as_mapping(value: object, example: str) -> dict[str, object]:
             raise ValueError(str(error)) from error
     if not isinstance(value, dict):
         raise ValueError(f"{value!r} is not a map. Write it as {example}.")
+    if run_on := next((key for key in value if ":" in str(key) and value[key] is None), None):
+        raise ValueError(f"{run_on} has no value. Put a space after the colon, as in {example}.")
     return {str(key): item for key, item in value.items()}
 
 

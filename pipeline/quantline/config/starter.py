@@ -19,6 +19,7 @@ class StarterData:
     sample_rate: int | None = None
     state: Mapping[str, str] = field(default_factory=dict)  # that the model seems to have
     frame_length: int | None = None  # if the model fixes it
+    are_sequences: bool = False  # of tensors, which then hold no state
 
 
 def starter_config(
@@ -47,9 +48,10 @@ def starter_config(
             f"  input_shape: {_quoted('; '.join(map(_shape, inputs)))}",
         ]
     if data.state:  # tensors may as well be single steps, which hold the state themselves
+        is_needed = data.sample_rate or data.tokenizer or data.are_sequences
         lines += [
             "  # CHECK IT: each of these outputs seems to feed that input on the next step.",
-            f"  {'# ' * (not (data.sample_rate or data.tokenizer))}state: {json.dumps(data.state)}",
+            f"  {'# ' * (not is_needed)}state: {json.dumps(data.state)}",
         ]
     if is_picture:
         lines += _image_lines(inputs[0], data.has_images)

@@ -11,7 +11,7 @@ from pathlib import Path
 from quantline.data.archive import Archives
 from quantline.data.checks import check_batch, check_brightness
 from quantline.data.decoding import depth_notes
-from quantline.data.frames import FrameReader, as_sequence
+from quantline.data.frames import FrameReader, as_sequence, stack_notes
 from quantline.data.images import ImageReader
 from quantline.data.listing import (
     CHECKED_FOR_DEPTH,
@@ -222,6 +222,8 @@ class Dataset:
                 "sequence's steps as one .npy file."
             )
         specs = [as_sequence(spec, files[0]) for spec, files in zip(inputs, columns, strict=True)]
+        for spec, sequence, files in zip(inputs, specs, columns, strict=True):
+            self.notes += stack_notes(spec, sequence, files[0])
         readers = [
             TensorReader(s, files, None, False) for s, files in zip(specs, columns, strict=True)
         ]

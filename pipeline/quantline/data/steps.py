@@ -21,6 +21,14 @@ class State:
     input: str | None = None  # None if the samples give that input, or the model has none
     dtype: np.dtype[Any] = np.dtype(np.float32)  # noqa: RUF009 (it cannot be changed)
     shape: tuple[int | None, ...] = ()  # before the first step; None is the batch, and 0 grows
+    batch_from: tuple[str, int] | None = None  # an input, and its batch axis if not the first
+
+    def empty(self, step: Feed) -> Array:
+        """Return the zeros that go with a sequence's first step."""
+        batch = next((len(array) for array in step.values() if array.ndim > 1), 1)
+        if self.batch_from:
+            batch = step[self.batch_from[0]].shape[self.batch_from[1]]
+        return np.zeros([batch if size is None else size for size in self.shape], self.dtype)
 
     @property
     def accumulates(self) -> bool:
@@ -38,12 +46,7 @@ class Stepping:
     def steps(self, feed: Feed) -> list[Feed]:
         """Cut a sample into its steps. The first also holds the empty state."""
         first, *others = self._cut(feed)
-        batch = next((len(array) for array in first.values() if array.ndim > 1), 1)
-        empty = {
-            state.input: np.zeros([batch if n is None else n for n in state.shape], state.dtype)
-            for state in self.states
-            if state.input
-        }
+        empty = {state.input: state.empty(first) for state in self.states if state.input}
         return [first | empty, *others]
 
     def play(self, run: RunStep, steps: Sequence[Feed]) -> Iterator[tuple[Feed, Outputs]]:
@@ -114,6 +117,13 @@ class Frames(Stepping):
             {name: np.asarray(array[step]) for name, array in feed.items()}
             for step in range(self.length(feed))
         ]
+
+    def _joined(self, name: str, parts: Sequence[Array]) -> Array:
+        """Give scores that lack a batch axis a row each, or the steps would pass for classes."""
+        are_scores = all(isinstance(p, np.ndarray) and p.dtype.kind == "f" for p in parts)
+        if are_scores and parts[0].ndim < 2 and len({part.shape for part in parts}) == 1:
+            parts = [part.reshape(1, -1) for part in parts]
+        return super()._joined(name, parts)
 
 
 @dataclass(frozen=True)

@@ -176,7 +176,7 @@ def token_readers(
     if cut := [place for place, (_, is_cut) in encoded.items() if is_cut]:
         notes.append(
             f"{len(cut)} of {len(counts)} sentences are cut to {limit} tokens, {reason}, "
-            f"first {shown(cut[0])}."
+            f"first {shown(cut[0])}." + " To use all of a long text, break it into lines." * decodes
         )
     readers = [TokenReader(s, role, batch, tokens) for s, role in zip(inputs, roles, strict=True)]
     return readers, notes

@@ -1,5 +1,7 @@
 """Writes a model in fp16, bfloat16 or BFP16, where `precision` asks for a float format."""
 
+from collections.abc import Iterator
+
 import onnx_ir as ir
 
 from quantline.calibrate.statistics import Statistics
@@ -8,7 +10,7 @@ from quantline.export.float_functions import BFP_OPSET
 from quantline.export.float_simulation import round_to_bfloat16, round_to_blocks
 from quantline.export.qdq import Exported
 from quantline.graph.control_flow import nodes_by_id
-from quantline.graph.editing import activations_of, name_of
+from quantline.graph.editing import activations_of, attribute, is_op, made_by, name_of
 from quantline.graph.operands import FLOAT, size_arithmetic
 from quantline.graph.retype import retype
 from quantline.graph.standardize import with_opset
@@ -30,6 +32,22 @@ def tensors_that_may_overflow(model: ir.Model, number_format: str) -> dict[str, 
     return {name_of(v): [] for v in values if v.name and v.type == ir.TensorType(FLOAT)}
 
 
+def _batch_transposes(model: ir.Model) -> Iterator[ir.Node]:
+    """Yield each Transpose that moves the batch axes forward, for a MatMul of unlike ranks.
+
+    A batch_first LSTM ends in one. onnxruntime's MatmulTransposeFusion ends the process on it.
+    """
+    for node in model.graph.all_nodes():
+        for side in (0, 1) if is_op(node, "MatMul") else ():
+            if (maker := made_by(node.inputs[side], "Transpose")) and (
+                other := node.inputs[1 - side]
+            ):
+                order = list(attribute(maker, "perm", ()))
+                moves_batch = len(order) > 2 and order[:-2] == list(range(1, len(order) - 1))
+                if moves_batch and len(other.shape or ()) != len(order):
+                    yield maker
+
+
 def export_float_format(
     prepared: ir.Model, number_format: str, target: Target, choices: Choices, statistics: Statistics
 ) -> tuple[QuantizedGraph, Exported]:
@@ -43,6 +61,7 @@ def export_float_format(
     if precision == "float16":
         peaks = {name: max(-seen.low, seen.high) for name, seen in statistics.items()}
         reasons = at_risk(model, peaks) | reasons
+        reasons |= dict.fromkeys(_batch_transposes(model), "onnxruntime crashes on it in float16")
         changed = retype(model, FLOAT, ir.DataType.FLOAT16, reasons).changed
     elif precision == "bfloat16":
         changed, _ = round_to_bfloat16(model, "stored", reasons)

@@ -1,7 +1,7 @@
 """Finds the outputs that a model takes back as inputs on its next step."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from difflib import SequenceMatcher
 
 import onnx_ir as ir
@@ -62,6 +62,21 @@ def empty_shape(state: ir.Value, is_cache: bool) -> tuple[int | None, ...]:
         is_batch = "batch" in name.lower() or not (grows or None in sizes)
         sizes.append(size or (None if is_batch else 0))
     return tuple(sizes)
+
+
+def batch_axis(value: ir.Value, states: Collection[ir.Value]) -> int | None:
+    """Return the input's axis that is the state's batch. A recurrent layer puts time before it."""
+    shape = value.shape or ir.Shape([])
+    batches = {
+        str(dimension)
+        for state in states
+        for dimension, size in zip(state.shape or (), empty_shape(state, False), strict=True)
+        if size is None
+    }
+    if batches or len(shape) < 2 or not all(state.shape is not None for state in states):
+        names = [None if isinstance(size, int) else size.value for size in shape]
+        return next((axis for axis, name in enumerate(names) if name in batches), 0)
+    return next((axis for axis in (0, 1) if shape[axis] == 1), None)
 
 
 def _fixed_sizes(shape: ir.Shape) -> list[int]:

@@ -56,14 +56,15 @@ def check(
     with collecting():
         target = configured_target(config, overrides)
         check_compiler(config, target)
+    advice = state_advice(config, source.model) if source else []
     if source:
         problems += unknown_names(source, given, overrides)
-        with collecting():
+        with collecting(), advising(advice if config.is_set("input_name") else ()):
             ports = resolve_ports(config, source)
     if target and not is_external:
         with collecting():
             check_steps(config, target, ports)
-    inputs, advice = ports.inputs, state_advice(config, source.model) if source else []
+    inputs = ports.inputs
     if not config.uses_random_data:
         with (
             collecting("src_dir" if config.is_set("src_dir") else "cal_data_dir"),

@@ -1,8 +1,8 @@
 """Works out from the config and the model which inputs the steps feed, and not the samples."""
 
 import json
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
@@ -13,7 +13,7 @@ from quantline.data.steps import State
 from quantline.data.tokens import is_cache_flag
 from quantline.errors import QuantlineError, did_you_mean
 from quantline.graph.editing import name_of
-from quantline.graph.state import cache_pairs, could_take, empty_shape, likely_state
+from quantline.graph.state import batch_axis, cache_pairs, could_take, empty_shape, likely_state
 from quantline.signature import InputSpec
 from quantline.workflow.source import Source
 
@@ -37,7 +37,12 @@ def resolve_ports(config: Config, source: Source) -> Ports:
     flags = {spec.name for spec in source.inputs if fed and reads_text and is_cache_flag(spec)}
     specs = resolve_inputs(config, source.inputs, {*fed, *flags, *keys.input_values})
     by_name, values = {s.name: s for s in specs}, {name_of(v): v for v in model.graph.inputs}
-    states = []
+    others = [spec for spec in specs if spec.name in fed | flags and spec.name in values]
+    inputs = [spec for spec in specs if spec.name in values and spec not in others]
+    if fed and not reads_text:
+        inputs = with_batch_axes(model, inputs, fed)
+    batched = (s for s in inputs if s.batch_axis and s.shape)
+    batch_from, states = next(((s.name, s.batch_axis or 0) for s in batched), None), []
     for output, name in pairs.items():
         if name is None:
             states.append(State(output))
@@ -47,9 +52,7 @@ def resolve_ports(config: Config, source: Source) -> Ports:
             raise QuantlineError(config.about("state", message))
         empty = empty_shape(values[name], output in caches) if values[name].shape else ()
         sizes = (size or own for size, own in zip(shape, empty or shape, strict=True))
-        states.append(State(output, name, by_name[name].dtype, tuple(sizes)))
-    others = [spec for spec in specs if spec.name in fed | flags and spec.name in values]
-    inputs = [spec for spec in specs if spec.name in values and spec not in others]
+        states.append(State(output, name, by_name[name].dtype, tuple(sizes), batch_from))
     if not inputs:
         message = "no input is left for the samples. Name only those that carry state."
         raise QuantlineError(config.about("state", message))
@@ -58,6 +61,14 @@ def resolve_ports(config: Config, source: Source) -> Ports:
         raise QuantlineError(config.about("input_batch", message))
     unequal = _unequal_steps(inputs if fed and reads_text else (), states)
     return Ports(tuple(inputs), tuple(states), tuple(others), unequal)
+
+
+def with_batch_axes(
+    model: ir.Model, inputs: Sequence[InputSpec], state_inputs: Collection[str]
+) -> list[InputSpec]:
+    values = {name_of(value): value for value in model.graph.inputs}
+    states = [values[name] for name in state_inputs]
+    return [replace(spec, batch_axis=batch_axis(values[spec.name], states)) for spec in inputs]
 
 
 def require_equal_steps(ports: Ports, taker: str) -> None:

@@ -19,6 +19,10 @@ from quantline.signature import Array, Outputs
 from quantline.text import read_text
 
 _LIST_THEM = "Set vocabulary to a file that lists the model's classes in order, one on each line."
+_LAST_STEP = (
+    "A sequence with one label is scored by its last step. To score every step, give labels with "
+    "a class index for each."
+)
 
 
 def make_metric(task: Task, name: str) -> "Classes":
@@ -26,7 +30,7 @@ def make_metric(task: Task, name: str) -> "Classes":
     counts = {
         output: scores.shape[1]
         for output in sorted(kinds, key=lambda output: kinds[output] != "classes")
-        if (scores := class_scores(task.outputs[output])) is not None
+        if (scores := _rows(task.outputs[output], task.has_state)) is not None
     }
     if not counts:
         raise QuantlineError(
@@ -51,7 +55,15 @@ def make_metric(task: Task, name: str) -> "Classes":
         labels = Labels()
     elif task.metric and task.truth.items and not labels.by_item:
         notes.append(f"There are no labels, so {name} is agreement with the float model.")
+    if task.has_state and any(len(label.words) == 1 for label in labels.by_item.values()):
+        notes.append(_LAST_STEP)
     return Classes(task, name, output, classes, labels, notes)
+
+
+def _rows(output: Array, has_state: bool) -> Array | None:
+    """Return the scores as [rows, classes]. Steps may have been joined as [1, steps, classes]."""
+    is_joined = has_state and output.ndim == 3 and len(output) == 1 and output.shape[-1] > 1
+    return class_scores(output[0] if is_joined else output)
 
 
 class Classes(Decisions[Array]):
@@ -66,6 +78,7 @@ class Classes(Decisions[Array]):
         self.decisive, self.has_labels = (self.lead,), bool(labels.by_item)
         self._tops = (5, 1) if self._top == 5 else (1, 5) if classes > 5 else (1,)
         self._truth, self._indices = labels, _class_indices(labels, output, classes)
+        self._has_state = task.has_state
 
     def read(self, item: Item, outputs: Outputs) -> Array:
         scores = class_scores(output := outputs[self.output])
@@ -76,12 +89,16 @@ class Classes(Decisions[Array]):
             yield from top_class_agreement(wanted, found, top)
 
     def answer(self, reading: Array) -> str:
+        if self._has_state and self.has_labels:
+            return f"{answer('classes', reading[-1:], reading)} at the end"
         return answer("classes", reading, reading)
 
     def accuracy(self, item: Item, wanted: Array, found: Array) -> Iterator[Score]:
         if (indices := self._indices.get(item.name)) is None:
             return
-        if self._truth.from_folders:
+        if self._has_state and len(indices) == 1:  # early steps have not yet heard the word
+            wanted, found = wanted[-1:], found[-1:]
+        elif self._truth.from_folders:
             indices = indices * len(wanted)
         if len(indices) != len(wanted):
             raise QuantlineError(
