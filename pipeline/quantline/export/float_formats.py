@@ -32,7 +32,7 @@ def tensors_that_may_overflow(model: ir.Model, number_format: str) -> dict[str, 
     return {name_of(v): [] for v in values if v.name and v.type == ir.TensorType(FLOAT)}
 
 
-def _batch_transposes(model: ir.Model) -> Iterator[ir.Node]:
+def batch_transposes(model: ir.Model) -> Iterator[ir.Node]:
     """Yield each Transpose that moves the batch axes forward, for a MatMul of unlike ranks.
 
     A batch_first LSTM ends in one. onnxruntime's MatmulTransposeFusion ends the process on it.
@@ -61,7 +61,7 @@ def export_float_format(
     if precision == "float16":
         peaks = {name: max(-seen.low, seen.high) for name, seen in statistics.items()}
         reasons = at_risk(model, peaks) | reasons
-        reasons |= dict.fromkeys(_batch_transposes(model), "onnxruntime crashes on it in float16")
+        reasons |= dict.fromkeys(batch_transposes(model), "onnxruntime crashes on it in float16")
         changed = retype(model, FLOAT, ir.DataType.FLOAT16, reasons).changed
     elif precision == "bfloat16":
         changed, _ = round_to_bfloat16(model, "stored", reasons)

@@ -7,6 +7,7 @@ from typing import Annotated
 import onnx_ir as ir
 import typer
 
+from quantline.export.float_formats import batch_transposes
 from quantline.graph.operands import FLOAT, size_arithmetic
 from quantline.graph.retype import retype
 from quantline.quantize.fp16_overflow import at_risk
@@ -33,7 +34,7 @@ def _narrow(model: ir.Model, source: Path, shapes: Shapes, convert_io: bool) -> 
     peaks = random_peaks(source, shapes)
     require_format(model, "fp32", "fp16")
     risky = at_risk(model, peaks)
-    keep = {*risky, *size_arithmetic(model)}
+    keep = {*risky, *size_arithmetic(model), *batch_transposes(model)}
     done = retype(model, FLOAT, FLOAT16, keep, keep_interface=not convert_io)
     note = (
         "Overflow was judged from the graph and one random input, and onnxruntime's CPU kernels "
