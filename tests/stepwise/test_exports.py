@@ -143,7 +143,7 @@ def test_a_batch_first_head_loads_in_float16(project):
     # In a process of its own, as the fault is a segmentation fault.
     command = [sys.executable, "-m", "quantline", "convert", job.config]
     assert subprocess.run(command, capture_output=True, check=False).returncode == 0
-    tool = [*command[:3], "tools", "convert_fp32_to_fp16", "--input", job.model]
+    tool = [*command[:3], "tools", "convert_fp32_to_fp16", "--input", job.folder / "model.onnx"]
     done = subprocess.run([*tool, "--output", job.folder / "half.onnx"], capture_output=True)
     assert done.returncode == 0, done.stderr
     loading = "import onnxruntime, sys; onnxruntime.InferenceSession(sys.argv[1])"
