@@ -123,3 +123,11 @@ def test_nearly_constant_channels_are_centered_before_they_are_rounded(tmp_path)
     job.convert(overrides=[f"plan={tmp_path / 'plain.json'}"])
     job.actual = log_shares(job.quantized, job.ids, PROMPT)
     assert centered < min(divergence(job) / 3, 1e-3)
+
+
+def test_infer_spells_the_likeliest_next_token(tmp_path):
+    job = converted(tmp_path, False, metric="perplexity")
+    (tmp_path / "one.txt").write_text((tmp_path / "text.txt").read_text().splitlines()[0])
+    last = job.expected[0, -1]
+    printed = cli("infer", job.config, tmp_path / "one.txt").output
+    assert f"'w{last.argmax()}' ({np.exp(last.max()):.1%})" in printed

@@ -1,7 +1,7 @@
 """Running a config's models on the user's data."""
 
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,6 +10,7 @@ from quantline.config.plugins import is_reference
 from quantline.config.schema import TASK_BUDGETS
 from quantline.data.dataset import datasets_of
 from quantline.data.samples import Item
+from quantline.data.tokens import token_speller
 from quantline.errors import QuantlineError
 from quantline.files import write_atomically
 from quantline.metrics.evaluator import Evaluator
@@ -62,6 +63,13 @@ def evaluate_config(
     write_atomically(files.evaluation, json.dumps(record, indent=1))
     warnings = run.warnings + evaluation.warnings
     return EvaluationResult(evaluation, files.evaluation, missed, warnings)
+
+
+def next_token_speller(path: Path, overrides: Iterable[str]) -> Callable[[int], str] | None:
+    """Return what spells a token, if the config is that of a text decoder."""
+    config = load_config(path, overrides)[0]
+    tokenizer, metric = config.preprocess_parameters.tokenizer, config.evaluation_parameters.metric
+    return token_speller(tokenizer) if tokenizer and metric == "perplexity" else None
 
 
 def infer_files(

@@ -33,7 +33,7 @@ def infer(
 ) -> None:
     """Run samples through the float and the quantized model of CONFIG."""
     with terminal() as progress:
-        from quantline.api.evaluation import infer_files
+        from quantline.api.evaluation import infer_files, next_token_speller
         from quantline.report.evaluation import print_table
         from quantline.report.inference import views
         from quantline.report.output_dump import MODELS
@@ -44,8 +44,10 @@ def infer(
         for count, (item, by_model) in enumerate(results, 1):
             if dump and count > _SHOWN_WITH_DUMP:
                 continue
+            if count == 1:  # by now the config has been checked
+                spell = next_token_speller(config, overrides or ())
             console.print(literal(f"\n{item.name}", "bold"), end="", soft_wrap=True)
-            for view in views(by_model):
+            for view in views(by_model, spell):
                 print_table(console, (view.title, *map(str.title, models)), view.rows, align=False)
     if dump:
         folders = " and ".join(shown(dump / model) for model in models)

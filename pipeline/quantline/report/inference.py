@@ -1,6 +1,6 @@
 """The few rows that `infer` prints about each output."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -20,7 +20,10 @@ class OutputView:
     rows: list[tuple[str, ...]]  # a caption, then a cell for each model
 
 
-def views(by_model: Sequence[Outputs]) -> list[OutputView]:
+def views(
+    by_model: Sequence[Outputs], spell: Callable[[int], str] | None = None
+) -> list[OutputView]:
+    """With `spell`, the scores of a decoder are shown as the tokens that could come next."""
     found = []
     for name, reference in by_model[0].items():
         if not is_numeric(reference):
@@ -28,7 +31,12 @@ def views(by_model: Sequence[Outputs]) -> list[OutputView]:
             found.append(OutputView(name, [("value", *cells)]))
             continue
         arrays = [outputs[name] for outputs in by_model]
-        columns = [_describe(name, array, reference) for array in arrays]
+        columns = [
+            _next_tokens(array, spell)
+            if spell and array.ndim == 3 and array.size
+            else _describe(name, array, reference)
+            for array in arrays
+        ]
         rows = [
             (caption, *(column.get(caption, "") for column in columns))
             for caption in dict.fromkeys(caption for column in columns for caption in column)
@@ -38,6 +46,11 @@ def views(by_model: Sequence[Outputs]) -> list[OutputView]:
             rows += [("SQNR", "", f"{error.sqnr_db:.1f} dB"), ("cosine", "", f"{error.cosine:.5f}")]
         found.append(OutputView(f"{name} {shape_text(reference.shape)}", rows))
     return found
+
+
+def _next_tokens(output: Array, spell: Callable[[int], str]) -> dict[str, str]:
+    shares, (best,) = probabilities(output[:1, -1]), top_classes(output[:1, -1], _TOP)
+    return {f"next {n}": f"{spell(c)} ({shares[0, c]:.1%})" for n, c in enumerate(best.tolist(), 1)}
 
 
 def _describe(name: str, output: Array, reference: Array) -> dict[str, str]:
