@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from quantline.data.samples import Sample
-from quantline.data.steps import Frames, Stepping
+from quantline.data.steps import Frames
 from quantline.errors import QuantlineError
 from quantline.files import shown
 from quantline.parallel import ordered_map
@@ -79,8 +79,6 @@ def _inspect(sample: Sample) -> _Inspection:
     for (spec, array), (_, paths) in zip(arrays, sources, strict=True):
         check_batch(spec, array, paths)
     content, stepping = hashlib.sha256(), sample.stepping
-    if stepping != Stepping():
-        content.update(repr(stepping).encode())
     for spec, array in sorted(arrays, key=lambda pair: pair[0].name):
         content.update(f"{array.shape}".encode() + spec.stored(array).tobytes())
     peaks = [float(array.max(initial=0)) for _, array in arrays]
@@ -89,7 +87,8 @@ def _inspect(sample: Sample) -> _Inspection:
     images = len(arrays[0][1]) if arrays[0][1].ndim == 4 else len(sources[0][1])  # in its batch
     if isinstance(stepping, Frames):  # its first axis is no batch, and one step may well be silent
         is_plain, images = False, 1
-    hashed, size = replace(sample, digest=content.hexdigest()), sum(a.size for _, a in arrays)
+    hashed = replace(sample, digest=content.hexdigest() + stepping.digest_suffix)
+    size = sum(array.size for _, array in arrays)
     return _Inspection(hashed, peaks, is_plain, is_dark, len(sample.items) or images, size)
 
 

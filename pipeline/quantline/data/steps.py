@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from quantline.errors import QuantlineError
+from quantline.files import digest
 from quantline.signature import Array, Feed, Outputs, shape_text
 
 RunStep = Callable[[Feed], Outputs]
@@ -42,6 +43,11 @@ class Stepping:
 
     states: tuple[State, ...] = ()
     unit, is_sequence = "step", False
+
+    @property
+    def digest_suffix(self) -> str:
+        """Tells a sample's ways of running apart, yet leaves its place in the split to its data."""
+        return "" if self == Stepping() else digest(repr(self))
 
     def steps(self, feed: Feed) -> list[Feed]:
         """Cut a sample into its steps. The first also holds the empty state."""

@@ -150,7 +150,8 @@ def _draw_samples(request: Request) -> tuple[Split, list[str], Outcome]:
     drawn = enumerate(random_sources(request.inputs))
     stepping = Stepping(request.ports.states)
     samples = [
-        Sample([part], digest(request.inputs, stepping, n), (), stepping) for n, part in drawn
+        Sample([part], digest(request.inputs, n) + stepping.digest_suffix, (), stepping)
+        for n, part in drawn
     ]
     warnings = [
         f"{spec.name} has dynamic axes, so its random samples are "
