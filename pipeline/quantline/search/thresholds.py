@@ -9,7 +9,7 @@ from dataclasses import dataclass
 DEFAULT_AIM_DB = 25.5  # new data scores up to 3 dB lower, and must still be `good` (20 dB)
 INT4_AIM_DB = 21.5  # 4-bit weights were asked for, so it is enough to stay `good`
 INT4_DECODER_AIM_DB = 15.0  # a divergence of about 0.1 nats, which is usual for 4-bit decoders
-STATE_MARGIN_DB = 4.0  # errors build up in state, and real sequences are longer than the samples
+STATE_MARGIN_DB = 10.0  # errors in state come in rare bursts; new streams scored up to 6 dB lower
 LIMIT_MARGIN_DB = 1.0  # the config's limit is judged on other samples than the search sees
 LEAST_DEFAULT_DB = 22.5  # `good` with that margin, where the task's decisions are kept anyway
 LEAST_BUDGET_DB = 12.0  # a budget on decisions may leave the model `degraded`, but not `broken`
