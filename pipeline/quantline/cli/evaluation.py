@@ -40,12 +40,11 @@ def infer(
 
         console, count = progress.console, 0
         models = MODELS[:1] if float_only else MODELS
+        spell = next_token_speller(config, overrides or ())
         results = infer_files(config, overrides or (), files, float_only, dump, progress)
         for count, (item, by_model) in enumerate(results, 1):
             if dump and count > _SHOWN_WITH_DUMP:
                 continue
-            if count == 1:  # by now the config has been checked
-                spell = next_token_speller(config, overrides or ())
             console.print(literal(f"\n{item.name}", "bold"), end="", soft_wrap=True)
             for view in views(by_model, spell):
                 print_table(console, (view.title, *map(str.title, models)), view.rows, align=False)
